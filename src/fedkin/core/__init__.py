@@ -1,0 +1,30 @@
+"""What a method is written with: weights, keys, and the protocol between server and sites."""
+
+from fedkin.core.keys import Key
+from fedkin.core.method import Method, Objective, SGDMethod
+from fedkin.core.optimizers import SGD
+from fedkin.core.protocol import Batch, PerSite, Replies, Site, Sites, per_site
+from fedkin.core.releases import METRIC, MODEL, SITE_METRIC, on_site, statistic
+from fedkin.core.state import State
+from fedkin.core.weights import Weights
+
+__all__ = [
+    "METRIC",
+    "MODEL",
+    "SGD",
+    "SITE_METRIC",
+    "Batch",
+    "Key",
+    "Method",
+    "Objective",
+    "PerSite",
+    "Replies",
+    "SGDMethod",
+    "Site",
+    "Sites",
+    "State",
+    "Weights",
+    "on_site",
+    "per_site",
+    "statistic",
+]

@@ -1,0 +1,126 @@
+"""What a method and an objective provide. Both are frozen settings; state lives elsewhere."""
+
+import math
+from abc import abstractmethod
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
+from torch import Tensor, nn
+
+from fedkin.core.optimizers import SGD
+from fedkin.core.protocol import PerSite, Site, Sites
+from fedkin.core.settings import BelowOne, Count, NonNegative, Positive, Settings
+from fedkin.core.state import State, Values
+from fedkin.core.weights import Weights
+
+
+class Objective(Settings):
+    """What one site minimises. It knows nothing of federation."""
+
+    name: ClassVar[str]
+    uses_labels: ClassVar[bool] = False
+    defaults: ClassVar[Values] = {}
+    """Settings of an `SGDMethod` that suit this objective."""
+
+    @abstractmethod
+    def network(self, encoder: nn.Module, features: int, classes: int) -> nn.Sequential:
+        """The encoder, as the child "encoder", followed by the heads that the loss needs."""
+
+    def site_state(self, model: Weights) -> Values:
+        """What the objective keeps at a site between rounds."""
+        return {}
+
+    @abstractmethod
+    def train(self, site: Site, optimizer: SGD) -> Tensor:
+        """Trains the optimizer's weights on the round's batches. Returns the mean loss."""
+
+
+class Method(Settings):
+    """A server-side `round`, and the functions that it asks the sites to run."""
+
+    name: ClassVar[str]
+    pools_data: ClassVar[bool] = False
+    """True for a baseline that trains on all sites' data in one place."""
+
+    objective: Objective
+    """What each site minimises."""
+    lr: Positive = 0.01
+    """The learning rate."""
+    weight_decay: NonNegative = 0.0
+    """The L2 penalty: this multiple of the weights is added to the gradient."""
+    batch_size: Count = 20
+    """Examples in a batch. A site with fewer uses all that it has."""
+    local_steps: Count = 10
+    """Batches that a site trains on in a round."""
+    local_epochs: Count | None = None
+    """Passes over a site's data in a round, in place of `local_steps`. Whole batches only."""
+
+    @model_validator(mode="after")
+    def _steps_or_epochs(self) -> Self:
+        if self.local_epochs is not None and "local_steps" in self.model_fields_set:
+            raise ValueError("set local_steps or local_epochs, not both")
+        return self
+
+    def start(self, model: Weights, sites: Sites) -> State:
+        """The server's state before round 1."""
+        return State(model=model)
+
+    def site_state(self, model: Weights) -> Values:
+        """A site's private state before round 1: weights and tensors of width 1."""
+        return self.objective.site_state(model)
+
+    @abstractmethod
+    def round(self, state: State, sites: Sites) -> State:
+        """One round, as the server sees it."""
+
+    def handout(self, state: State) -> Weights | PerSite:
+        """What the server would give the sites if training ended now."""
+        return state.model
+
+    def personal(self, site: Site, model: Weights) -> Weights:
+        """The model that a site would use, given the handout."""
+        return model
+
+    @property
+    def ends_with_one_model(self) -> bool:
+        """Whether `personal` is the same handout at every site."""
+        return type(self).personal is Method.personal and type(self).handout is Method.handout
+
+    @property
+    def gradients_per_batch(self) -> int:
+        """The work behind one batch. Training alone is given as many gradients."""
+        return 1
+
+    def summary(self, state: State) -> Values:
+        """Entries for the results. Those under "sites" are lists with one value a site."""
+        return {}
+
+    def workload(self, examples: int) -> tuple[int, int]:
+        """The steps in a round and the batch size, at a site with this many examples."""
+        batch = max(1, min(self.batch_size, examples))
+        if self.local_epochs is None:
+            return self.local_steps, batch
+        return self.local_epochs * (examples // batch), batch
+
+
+class SGDMethod(Method):
+    """A method whose sites run SGD, with defaults that follow its objective."""
+
+    momentum: BelowOne = 0.0
+    """SGD's momentum. It starts from zero in each round."""
+    clip_norm: NonNegative = 0.0
+    """The largest norm of a gradient; 0 sets no limit."""
+    schedule: Literal["constant", "cosine"] = "cosine"
+    """How the learning rate changes from round to round."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suit_the_objective(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        objective = given.get("objective", cls.model_fields["objective"].default)
+        return objective.defaults | given if isinstance(objective, Objective) else given
+
+    def optimizer(self, model: Weights, site: Site) -> SGD:
+        decay = (1 + math.cos(math.pi * site.progress)) / 2 if self.schedule == "cosine" else 1
+        return SGD(model, self.lr * decay, self.momentum, self.weight_decay, self.clip_norm)

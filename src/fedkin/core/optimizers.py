@@ -1,0 +1,67 @@
+"""Stochastic gradient descent on the weights of many sites at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fedkin.core.weights import Weights, along_sites
+
+
+@dataclass(eq=False)
+class SGD:
+    """PyTorch's SGD with a site axis, made afresh each round.
+
+    Inside ``with optimizer:`` the weights track gradients, so a loss computed from them can be
+    handed to `minimize`.
+    """
+
+    weights: Weights
+    lr: float
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    clip_norm: float = 0.0
+    _velocity: list[Tensor] = field(default_factory=list, init=False)
+
+    def __enter__(self) -> Self:
+        self._track(True)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._track(False)
+
+    def minimize(self, loss: Tensor) -> None:
+        """One step down ``loss``, which has one entry a site."""
+        # Sites share no weights, so the gradient of the sum holds each site's own gradient.
+        params = list(self.weights.params.values())
+        self.step(torch.autograd.grad(loss.sum(), params, materialize_grads=True))
+
+    @torch.no_grad()
+    def step(self, gradients: Sequence[Tensor]) -> None:
+        """One step against ``gradients``, given in the order of the parameters."""
+        params = list(self.weights.params.values())
+        update = _clipped(gradients, self.clip_norm) if self.clip_norm else list(gradients)
+        if self.weight_decay:
+            update = list(torch._foreach_add(update, params, alpha=self.weight_decay))
+        if self.momentum:
+            if self._velocity:
+                torch._foreach_mul_(self._velocity, self.momentum)
+                torch._foreach_add_(self._velocity, update)
+            else:
+                self._velocity = [tensor.clone() for tensor in update]
+            update = self._velocity
+        torch._foreach_add_(params, update, alpha=-self.lr)
+
+    def _track(self, tracking: bool) -> None:
+        params = self.weights.params
+        for name, tensor in params.items():
+            params[name] = tensor.detach().requires_grad_(tracking)
+
+
+def _clipped(gradients: Sequence[Tensor], limit: float) -> list[Tensor]:
+    """Shrinks each site's whole gradient to a norm of at most ``limit``."""
+    norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in gradients]).norm(dim=0)
+    shrink = limit / norms.clamp(min=limit)
+    return [gradient * along_sites(shrink, gradient) for gradient in gradients]

@@ -1,0 +1,140 @@
+"""The boundary: `Sites` is all that the server sees, `Site` all that a site function sees."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from fedkin.core.keys import Key
+from fedkin.core.releases import SiteFunction
+from fedkin.core.state import Values
+from fedkin.core.weights import Weights
+
+
+class Batch(Protocol):
+    """The same number of examples from each site at work."""
+
+    @property
+    def inputs(self) -> Tensor:
+        """Standardised inputs: [sites, examples, ...]."""
+
+    @property
+    def labels(self) -> Tensor:
+        """Class indices: [sites, examples]. Pretraining has none."""
+
+    def views(self, count: int) -> Tensor:
+        """Fresh augmentations of the inputs: [sites, count, examples, ...]."""
+
+
+class Site(Protocol):
+    """One site, or several side by side: every tensor here has a leading site axis."""
+
+    @property
+    def state(self) -> Any:
+        """What the site keeps to itself: the entries of `Method.site_state`, as attributes."""
+
+    @property
+    def sizes(self) -> Tensor:
+        """The number of training examples."""
+
+    @property
+    def round(self) -> int:
+        """The round, counted from 1."""
+
+    @property
+    def progress(self) -> float:
+        """The share of the run's rounds that came before this one."""
+
+    def batches(self, steps: int | None = None, purpose: str = "batches") -> Iterator[Batch]:
+        """The round's training batches. Another ``purpose`` gives an independent draw."""
+
+    def records(self, limit: int | None = None) -> Iterator[Batch]:
+        """Each training example once, or a random ``limit`` of them, in chunks."""
+
+    def held_out(self, part: str) -> Iterator[Batch]:
+        """Each "validation" or "test" example once. For scoring functions only."""
+
+    def forward(
+        self, weights: Weights, inputs: Tensor, *, until: str | None = None, training: bool = True
+    ) -> Tensor:
+        """The network's output for [sites, examples, ...], or that of its child ``until``."""
+
+    def gradient(self, weights: Weights, batch: Batch) -> tuple[Tensor, Weights]:
+        """The batch's mean cross-entropy, and its gradient."""
+
+    def descend(
+        self,
+        weights: Weights,
+        batch: Batch,
+        *,
+        lr: float,
+        steps: int = 1,
+        toward: Weights | None = None,
+        pull: float = 0.0,
+        weight_decay: float = 0.0,
+    ) -> Tensor:
+        """Takes ``steps`` of ``w -= lr (grad f(w) + pull (w - toward) + weight_decay w)``.
+
+        Works in place. f is the batch's mean cross-entropy; its first value is returned.
+        """
+
+
+@dataclass(frozen=True)
+class PerSite:
+    values: Weights | Tensor
+    rows: Tensor | None
+
+
+def per_site(values: Weights | Tensor, rows: Tensor | None = None) -> PerSite:
+    """A payload of which site i gets only ``values[i]``, or ``values[rows[i]]``."""
+    return PerSite(values, rows)
+
+
+@dataclass(frozen=True)
+class Replies:
+    """The answers to one request, stacked in site order. Released fields are attributes."""
+
+    sites: Tensor
+    """The positions, in the federation, of the sites that answered."""
+    sizes: Tensor
+    """Their numbers of training examples."""
+    fields: Values
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["fields"][name]
+        except KeyError:
+            raise AttributeError(f"The sites released no field named '{name}'.") from None
+
+
+class Sites(Protocol):
+    """The sites chosen for one round."""
+
+    @property
+    def sizes(self) -> Tensor:
+        """Training examples at every site of the federation; 0 for one that is left out."""
+
+    @property
+    def round(self) -> int:
+        """The round, counted from 1."""
+
+    @property
+    def progress(self) -> float:
+        """The share of the run's rounds that came before this one."""
+
+    @property
+    def everyone(self) -> "Sites":
+        """All sites that can train, chosen for this round or not."""
+
+    def ask(self, function: SiteFunction, /, **payload: Any) -> Replies:
+        """Runs ``function(site, **payload)`` at each site, on the site's own copy of the payload.
+
+        Weights and tensors arrive with a leading site axis; JSON values arrive as they are.
+        """
+
+    def key(self, purpose: str) -> Key:
+        """The server's randomness for this round."""
+
+    def log(self, **values: Any) -> None:
+        """Adds JSON values to this round's line of metrics."""

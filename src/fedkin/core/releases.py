@@ -1,0 +1,65 @@
+"""A site function declares what it releases; the gate holds it to that."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+Shape = tuple[int, ...]
+SiteFunction = Callable[..., Mapping[str, Any]]
+Declared = TypeVar("Declared", bound=SiteFunction)
+
+
+@dataclass(frozen=True)
+class Release:
+    """One field of a reply."""
+
+    kind: Literal["model", "statistic", "metric", "site-metric"]
+    shape: Callable[[Any], Shape] = lambda owner: ()
+
+
+MODEL = Release("model")
+"""Weights of the network in training."""
+
+METRIC = Release("metric")
+"""One number a site. Its mean over the round's sites, by size, is logged."""
+
+SITE_METRIC = Release("site-metric")
+"""One number a site, logged under each site's name."""
+
+
+def statistic(shape: Callable[[Any], Shape] = lambda owner: ()) -> Release:
+    """A tensor computed from a site's data. ``shape(method)`` gives its shape at one site."""
+    return Release("statistic", shape)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    releases: Mapping[str, Release]
+    batched: bool
+    scoring: bool
+
+
+def on_site(
+    *, releases: Mapping[str, Release], batched: bool = True, scoring: bool = False
+) -> Callable[[Declared], Declared]:
+    """Marks a function as one that runs at the sites, through `Sites.ask`.
+
+    Args:
+        releases: Every field of the reply. Nothing else leaves the site.
+        batched: False runs one site at a time, as `Site.records` needs.
+        scoring: Opens `Site.held_out`, and discards any change to the site's state, so that
+            held-out data cannot reach a weight.
+    """
+
+    def declare(function: Declared) -> Declared:
+        vars(function)["declaration"] = Declaration(releases, batched and not scoring, scoring)
+        return function
+
+    return declare
+
+
+def declaration_of(function: SiteFunction) -> Declaration:
+    declaration = getattr(function, "declaration", None)
+    if declaration is None:
+        raise TypeError(f"{function.__qualname__} runs at the sites, so it needs @on_site(...).")
+    return declaration

@@ -1,0 +1,82 @@
+"""State and messages are named values: weights, tensors and JSON. Never a pickle."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fedkin.core.weights import Weights
+
+Values = dict[str, Any]
+
+
+class State(SimpleNamespace):
+    """What the server keeps between rounds, as attributes."""
+
+
+def pack(values: Mapping[str, Any]) -> tuple[dict[str, Tensor], Values]:
+    """Splits values into flat tensors for safetensors and a JSON description of the rest."""
+    tensors: dict[str, Tensor] = {}
+    layout: Values = {}
+    for name, value in values.items():
+        if isinstance(value, Weights):
+            layout[name] = {"params": list(value.params), "buffers": list(value.buffers)}
+            tensors |= {f"{name}/{inner}": tensor for inner, tensor in value.items()}
+        elif isinstance(value, Tensor):
+            layout[name] = {"tensor": True}
+            tensors[name] = value
+        else:
+            layout[name] = {"json": value}
+    # Copies, because safetensors refuses tensors that share memory.
+    return {name: _own_copy(tensor, "cpu") for name, tensor in tensors.items()}, layout
+
+
+def unpack(tensors: Mapping[str, Tensor], layout: Values, device: torch.device | str) -> Values:
+    """The inverse of `pack`."""
+    values: Values = {}
+    for name, entry in layout.items():
+        if "json" in entry:
+            values[name] = entry["json"]
+        elif "tensor" in entry:
+            values[name] = _own_copy(tensors[name], device)
+        else:
+            params, buffers = (
+                {inner: _own_copy(tensors[f"{name}/{inner}"], device) for inner in entry[group]}
+                for group in ("params", "buffers")
+            )
+            values[name] = Weights(params, buffers)
+    return values
+
+
+def to_bytes(values: Mapping[str, Any]) -> bytes:
+    """One safetensors file, with the JSON in its metadata."""
+    tensors, layout = pack(values)
+    return safetensors.torch.save(tensors, {"layout": json.dumps(layout, allow_nan=False)})
+
+
+def from_bytes(raw: bytes, device: torch.device | str) -> Values:
+    """The inverse of `to_bytes`."""
+    tensors = safetensors.torch.load(raw)
+    # The library reads metadata from files only. The header is JSON, after its 8-byte length.
+    header = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])
+    return unpack(tensors, json.loads(header["__metadata__"]["layout"]), device)
+
+
+def digest(tensors: Mapping[str, Tensor], description: Any = None) -> str:
+    """SHA-256 of the tensors' names, types, shapes and contents, and of a JSON description."""
+    sha = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
+    for name in sorted(tensors):
+        tensor = tensors[name].detach().cpu().contiguous()
+        sha.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
+        if tensor.numel():
+            sha.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return sha.hexdigest()
+
+
+def _own_copy(tensor: Tensor, device: torch.device | str) -> Tensor:
+    return tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
