@@ -1,0 +1,152 @@
+"""CGPFL: each site's model is guided by the sites most like it."""
+
+from typing import ClassVar, Literal, Self
+
+import torch
+from pydantic import model_validator
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from fedkin.core import (
+    METRIC,
+    MODEL,
+    Method,
+    PerSite,
+    Replies,
+    Site,
+    Sites,
+    State,
+    Weights,
+    on_site,
+    per_site,
+)
+from fedkin.core.settings import Count, Fraction, NonNegative, Positive
+from fedkin.core.state import Values
+from fedkin.methods.contexts import Points, match, paper_error, recluster, relative_error
+from fedkin.objectives import Supervised
+
+
+class CGPFL(Method):
+    """Tang, Guo and Guo (IJCAI 2022), Algorithm 1. With one context it is pFedMe.
+
+    A site keeps its own model theta, and gets its context's model omega. On each of
+    ``local_steps`` (R) batches::
+
+        repeat inner_steps times:  theta -= lr (grad f(theta) + pull (theta - omega))
+        omega += follow_rate (theta - omega)
+
+    The server clusters the returned omegas by k-means, and moves each context's model toward its
+    cluster's mean. CGPFL-Heur, ``contexts="auto"``, picks their number after round 1.
+
+    Leaves a site: omega and its loss.
+    Stays: theta, with its BatchNorm statistics.
+
+    Where the paper is silent: all models start equal, so that round 1 clusters pure updates;
+    ``follow_rate`` is pFedMe's; every site takes part in round 1; and later rounds start k-means
+    from the last assignment.
+    """
+
+    name: ClassVar[str] = "cgpfl"
+
+    objective: Supervised = Supervised()
+    """Cross-entropy."""
+    lr: Positive = 0.005
+    """The learning rate of a site's own model (eta)."""
+    contexts: Literal["auto"] | Count = "auto"
+    """The number of contexts (K), or "auto" to choose it after round 1."""
+    inner_steps: Count = 5
+    """Steps on each batch (S)."""
+    pull: NonNegative = 12.0
+    """How strongly a site's model is drawn to its context's (lambda)."""
+    follow_rate: Fraction | None = None
+    """How far omega follows theta after a batch (gamma), or 2 beta / N. Default: lr x pull."""
+    context_rate: Fraction = 1.0
+    """How far a context's model moves toward its cluster's mean (alpha)."""
+    criterion: Literal["relative", "paper"] = "relative"
+    """The e(K) that "auto" minimises: scaled to suit any model, or the paper's own."""
+    cost_weight: Positive = 5.0
+    """The weight of the clustering cost in e(K) (mu). The paper's form needs a far larger one."""
+    max_contexts: Count = 32
+    """The most contexts that "auto" tries. It never tries more than half the sites."""
+
+    @model_validator(mode="after")
+    def _stable(self) -> Self:
+        if self.lr * self.pull >= 2:
+            raise ValueError(f"lr x pull is {self.lr * self.pull:g}; it diverges unless below 2")
+        return self
+
+    def start(self, model: Weights, sites: Sites) -> State:
+        return State(centers=model, context=torch.zeros_like(sites.sizes), curve=None)
+
+    def site_state(self, model: Weights) -> Values:
+        return {"theta": model}
+
+    def round(self, state: State, sites: Sites) -> State:
+        asked = sites.everyone if sites.round == 1 else sites
+        uploads = asked.ask(self.train, omega=per_site(state.centers, state.context))
+
+        if sites.round == 1:
+            cluster, state.curve = self.first_clusters(uploads, sites)
+            means = uploads.omega.mean(one_hot(cluster).T)
+            label = torch.arange(means.width).to(cluster)
+            state.centers = state.centers[torch.zeros_like(label)]
+            state.context.fill_(cluster.bincount().argmax())  # for sites that cannot train
+        else:
+            cluster = recluster(uploads.omega.flat(), start=state.context[uploads.sites])
+            means = uploads.omega.mean(one_hot(cluster).T)
+            label = match(means.flat(), state.centers.flat())
+
+        state.centers[label] = state.centers[label].lerp_(means, self.context_rate)
+        state.context[uploads.sites] = label[cluster]
+        sites.log(context=state.context.tolist())
+        return state
+
+    @on_site(releases={"omega": MODEL, "loss": METRIC})
+    def train(self, site: Site, omega: Weights) -> Values:
+        theta, losses = site.state.theta, []
+        follow_rate = self.lr * self.pull if self.follow_rate is None else self.follow_rate
+        for batch in site.batches():
+            loss = site.descend(
+                theta,
+                batch,
+                lr=self.lr,
+                steps=self.inner_steps,
+                toward=omega,
+                pull=self.pull,
+                weight_decay=self.weight_decay,
+            )
+            omega.lerp_(theta, follow_rate)
+            losses.append(loss)
+        return {"omega": omega, "loss": torch.stack(losses).mean(0)}
+
+    def first_clusters(self, uploads: Replies, sites: Sites) -> tuple[Tensor, list[float] | None]:
+        """Each upload's cluster and, for CGPFL-Heur, e(K) for K = 1, 2, ..."""
+        points = Points(uploads.omega.flat(), sites.key("cluster"))
+        if self.contexts != "auto":
+            return points.cluster(self.contexts), None
+        most = max(1, min(self.max_contexts, len(uploads.sites) // 2))
+        tried = [points.cluster(count) for count in range(1, most + 1)]
+        costs = [points.cost(cluster, uploads.sizes) for cluster in tried]
+        if self.criterion == "relative":
+            curve = relative_error(costs, self.cost_weight)
+        else:
+            examples = int(uploads.sizes.sum())
+            curve = paper_error(costs, self.cost_weight, uploads.omega.size, examples)
+        return tried[curve.index(min(curve))], curve
+
+    def handout(self, state: State) -> PerSite:
+        return per_site(state.centers, state.context)
+
+    def personal(self, site: Site, model: Weights) -> Weights:
+        return site.state.theta
+
+    @property
+    def gradients_per_batch(self) -> int:
+        return self.inner_steps
+
+    def summary(self, state: State) -> Values:
+        return {
+            "contexts": state.centers.width,
+            "context_error": state.curve,
+            "sites": {"context": state.context.tolist()},
+        }

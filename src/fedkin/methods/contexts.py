@@ -1,0 +1,106 @@
+"""Grouping sites by their models: k-means, stable labels, and the choice of K."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.optimize import linear_sum_assignment
+from sklearn.cluster import KMeans
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from fedkin.core import Key
+
+RESTARTS = 10
+LARGEST_EXACT = 1024  # more models than this are clustered on their leading principal components
+COMPONENTS = 64
+
+
+class Points:
+    """Flattened models, in as few coordinates as keep their distances.
+
+    N models span at most N dimensions, so k-means costs the same for a model of any size.
+    """
+
+    def __init__(self, models: Tensor, key: Key) -> None:
+        self.key, self.device = key, models.device
+        self.coordinates = _embed(models - models.mean(0), key)
+        spread = np.abs(self.coordinates).max() or 1.0
+        self.distinct = len(np.unique((self.coordinates / spread).round(5) + 0.0, axis=0))
+
+    def cluster(self, count: int, start: Tensor | None = None) -> Tensor:
+        """At most ``count`` clusters, none empty, by k-means++ or from the assignment ``start``."""
+        count = min(count, self.distinct)
+        if start is not None and count == start.max() + 1:
+            kmeans = KMeans(count, init=self._means(start.cpu().numpy()), n_init=1, tol=0)
+        else:
+            kmeans = KMeans(count, n_init=RESTARTS, random_state=(self.key / count).seed())
+        return _in_order_of_appearance(kmeans.fit_predict(self.coordinates)).to(self.device)
+
+    def cost(self, cluster: Tensor, sizes: Tensor) -> float:
+        """The squared distance from a model to its cluster's mean, averaged over examples."""
+        labels = cluster.cpu().numpy()
+        squared = np.square(self.coordinates - self._means(labels)[labels]).sum(1)
+        return float(np.average(squared, weights=sizes.cpu().numpy()))
+
+    def _means(self, labels: NDArray[np.int64]) -> NDArray[np.float64]:
+        return np.stack([self.coordinates[labels == k].mean(0) for k in range(labels.max() + 1)])
+
+
+def recluster(models: Tensor, start: Tensor) -> Tensor:
+    """k-means from an earlier assignment. Clusters are numbered from 0, without gaps."""
+    cluster = start.unique(return_inverse=True)[1]
+    # Most rounds move nobody, and one product shows that for far less than a run of k-means.
+    centered = models - models.mean(0)
+    members = one_hot(cluster).T.to(models)
+    means = members @ centered / members.sum(1, keepdim=True)
+    nearest = (means.square().sum(1) - 2 * centered @ means.T).argmin(1)
+    if torch.equal(nearest, cluster):
+        return cluster
+    return Points(models, Key("recluster")).cluster(len(means), start=cluster)
+
+
+def match(means: Tensor, centers: Tensor) -> Tensor:
+    """A different center for each mean, with the least total squared distance."""
+    origin = centers.mean(0)
+    means, centers = means - origin, centers - origin
+    # A mean's own squared norm is the same for every center, so it is left out.
+    costs = centers.square().sum(1) - 2 * means @ centers.T
+    return torch.from_numpy(linear_sum_assignment(costs.cpu().numpy())[1]).to(means.device)
+
+
+def relative_error(costs: Sequence[float], weight: float) -> list[float]:
+    """e(K) = sqrt(K) + weight cost(K) / cost(1).
+
+    The raw cost grows with the model and the step size, so no fixed weight suits it; the ratio
+    has no scale.
+    """
+    return [math.sqrt(k) + weight * cost / (costs[0] or 1) for k, cost in enumerate(costs, 1)]
+
+
+def paper_error(costs: Sequence[float], weight: float, params: int, examples: int) -> list[float]:
+    """e(K) = sqrt(d K / m ln(e m / d)) + weight cost(K), for d parameters and m examples.
+
+    The first term comes from Sauer's bound, which needs d <= m; beyond that the logarithm falls
+    and turns negative. So d is capped at m, where the bound still holds.
+    """
+    ratio = min(params, examples) / examples
+    capacity = ratio * math.log(math.e / ratio)
+    return [math.sqrt(capacity * k) + weight * cost for k, cost in enumerate(costs, 1)]
+
+
+def _embed(centered: Tensor, key: Key) -> NDArray[np.float64]:
+    if len(centered) > LARGEST_EXACT:
+        with key.seeding_torch():
+            left, spread, _ = torch.svd_lowrank(centered.cpu(), min(COMPONENTS, centered.shape[1]))
+        return (left * spread).double().numpy()
+    blocks = (block.cpu().double() for block in centered.split(1 << 14, dim=1))
+    values, vectors = torch.linalg.eigh(sum(block @ block.T for block in blocks))
+    return (vectors * values.clamp(min=0).sqrt()).numpy()
+
+
+def _in_order_of_appearance(labels: NDArray[np.int64]) -> Tensor:
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(labels.tolist()))}
+    return torch.tensor([numbers[label] for label in labels.tolist()])

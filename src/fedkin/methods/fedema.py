@@ -1,0 +1,103 @@
+"""FedEMA: the further a site has diverged, the more of its own model it keeps."""
+
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from fedkin.core import (
+    METRIC,
+    MODEL,
+    SITE_METRIC,
+    SGDMethod,
+    Site,
+    Sites,
+    State,
+    Weights,
+    on_site,
+    per_site,
+)
+from fedkin.core.settings import Fraction, NonNegative
+from fedkin.core.state import Values
+from fedkin.objectives.byol import BYOL, without_predictor
+
+
+class FedEMA(SGDMethod):
+    """Zhuang, Wen and Zhang (ICLR 2022), Algorithm 1, on BYOL.
+
+    Before training, a site mixes its last encoder and predictor with the shared ones::
+
+        mu     = min(scale * divergence, 1)
+        online = mu * own + (1 - mu) * shared
+
+    The autoscaler sets each site's scale once, so that its first mu is ``first_keep``. A site that
+    missed the last round starts again from the shared model, target included.
+
+    Leaves a site: its encoder and predictor, its loss, and mu.
+    Stays: its target, and its own copy of the encoder and predictor.
+
+    BatchNorm statistics are not mixed: a site takes the shared ones. The "drift" divergence
+    covers every convolution, where the authors' code skips a ResNet's shortcuts.
+    """
+
+    name: ClassVar[str] = "fedema"
+
+    objective: BYOL = BYOL()
+    """BYOL and its heads."""
+    scale: Literal["auto"] | NonNegative = "auto"
+    """Turns divergence into mu (lambda). The paper's fixed 0.8 suits only "drift"."""
+    first_keep: Fraction = 0.7
+    """The mu that the autoscaler gives a site's first divergence (tau)."""
+    divergence: Literal["distance", "drift"] = "distance"
+    """The paper's distance from the shared encoder, or its code's drift in the last training."""
+
+    def start(self, model: Weights, sites: Sites) -> State:
+        scale = 0.0 if self.scale == "auto" else self.scale
+        return State(model=model, scales=model.flat().new_full(sites.sizes.shape, scale))
+
+    def site_state(self, model: Weights) -> Values:
+        own = {"online": model, "drift": model.flat().new_zeros(1)}
+        return self.objective.site_state(model) | own
+
+    def round(self, state: State, sites: Sites) -> State:
+        uploads = sites.ask(self.train, model=state.model, scale=per_site(state.scales))
+        model = uploads.model.mean(uploads.sizes)
+
+        scales = state.scales
+        if self.scale == "auto":
+            if self.divergence == "distance":
+                first = distance(uploads.model, model)
+            else:  # a site without a scale has mu 0, so it started from the shared model
+                first = drift(uploads.model, state.model)
+            known = scales[uploads.sites]
+            fitted = torch.where((known == 0) & (first > 0), self.first_keep / first, known)
+            scales = scales.index_copy(0, uploads.sites, fitted)
+        return State(model=model, scales=scales)
+
+    @on_site(releases={"model": MODEL, "loss": METRIC, "mu": SITE_METRIC})
+    def train(self, site: Site, model: Weights, scale: Tensor) -> Values:
+        own = site.state
+        was_absent = (own.last_round == 0) | (own.last_round < site.round - 1)
+        own.target.copy_(model, where=was_absent)
+
+        divergence = distance(own.online, model) if self.divergence == "distance" else own.drift
+        mu = (scale * divergence).clamp(max=1).masked_fill(was_absent, 0)  # equation 3
+        model.lerp_(own.online, mu)  # equations 1 and 2
+
+        before = model.clone()
+        loss = self.objective.train(site, self.optimizer(model, site))
+        own.online, own.drift = model, drift(model, before)
+        return {"model": model, "loss": loss, "mu": mu}
+
+
+def distance(model: Weights, other: Weights) -> Tensor:
+    """The paper's divergence: one L2 distance over the encoder and projector."""
+    return without_predictor(model).distance(other)
+
+
+def drift(model: Weights, other: Weights) -> Tensor:
+    """The code's divergence: the mean L2 distance of the convolutions, or else of the matrices."""
+    params = without_predictor(model).params
+    kernels = {name: tensor for name, tensor in params.items() if tensor[0].ndim > 2}
+    matrices = {name: tensor for name, tensor in params.items() if tensor[0].ndim == 2}
+    return Weights(kernels or matrices).distances(other).mean(0)

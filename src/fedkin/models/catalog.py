@@ -1,0 +1,104 @@
+"""From a model's settings to its encoder."""
+
+import inspect
+import math
+
+import torch
+from pydantic import field_validator
+from torch import nn
+
+from fedkin.core.imports import import_named
+from fedkin.core.settings import Count, Settings
+from fedkin.errors import InputError, suggest
+from fedkin.models import conv, dense, fixup, resnet
+from fedkin.models.layers import Norm
+
+WIDTHS = {
+    "linear": 0,
+    "mlp": 128,
+    "cnn": 32,
+    "small-conv": 32,
+    "resnet18": 64,
+    "resnet20": 128,
+    "resnet50": 64,
+}
+
+
+class Model(Settings):
+    """The encoder. Each stage adds the heads that it needs."""
+
+    name: str = "linear"
+    """linear, mlp, cnn, small-conv, resnet18, resnet20, resnet50, or module:callable."""
+    norm: Norm | None = None
+    """Default: "batch" for resnet18 and resnet50, "group" for small-conv, "none" for cnn."""
+    stem: resnet.Stem = "small"
+    """resnet18 and resnet50: 3 x 3 as in the papers, or 7 x 7 with pooling as on ImageNet."""
+    width: Count | None = None
+    """Units or channels in the first layer. Default: 128 (mlp, resnet20), 64 (ResNets), else 32."""
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if ":" in name:
+            return name
+        if name.strip().lower() not in WIDTHS:
+            raise ValueError(f"there is no model named '{name}'. {suggest(name, WIDTHS)}")
+        return name.strip().lower()
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.name in WIDTHS
+
+    def build(self, shape: tuple[int, ...]) -> nn.Module:
+        """A new encoder for inputs of this shape."""
+        if not self.is_built_in:
+            return _build_users_own(self.name, shape)
+        width = self.width or WIDTHS[self.name]
+        if self.name in ("linear", "mlp", "resnet20") and self.norm not in (None, "none"):
+            raise InputError(f"The model '{self.name}' has no normalisation. Remove model.norm.")
+        if self.name == "linear":
+            return dense.linear()
+        if self.name == "mlp":
+            return dense.mlp(math.prod(shape), width)
+        if len(shape) != 3:
+            raise InputError(f"The model '{self.name}' needs images. Use 'linear' or 'mlp'.")
+        if self.name == "cnn":
+            return conv.cnn(shape, width, self.norm or "none")
+        if self.name == "small-conv":
+            return conv.small_conv(shape, width, self.norm or "group")
+        if self.name == "resnet20":
+            return fixup.resnet20(shape[0], width)
+        norm = self.norm or "batch"
+        return resnet.resnet(
+            18 if self.name == "resnet18" else 50, shape[0], width, norm, self.stem
+        )
+
+
+def count_features(encoder: nn.Module, shape: tuple[int, ...]) -> int:
+    """The size of the encoder's output, found by trying it. Refuses one that does not fit."""
+    like = next(encoder.parameters(), torch.zeros(()))
+    try:
+        with torch.no_grad():
+            output = encoder.eval()(torch.zeros(2, *shape, dtype=like.dtype, device=like.device))
+    except Exception as error:  # a user's module can fail in any way
+        raise InputError(f"The model fails on inputs of shape {list(shape)}: {error}") from error
+    if not isinstance(output, torch.Tensor) or output.ndim != 2 or len(output) != 2:
+        found = list(output.shape) if isinstance(output, torch.Tensor) else type(output).__name__
+        raise InputError(
+            f"The model must return one vector an example, but for 2 examples it gave {found}."
+        )
+    return output.shape[1]
+
+
+def _build_users_own(name: str, shape: tuple[int, ...]) -> nn.Module:
+    builder = import_named(name)
+    try:
+        wants_shape = "shape" in inspect.signature(builder).parameters
+        encoder = builder(shape=shape) if wants_shape else builder()
+    except TypeError as error:
+        raise InputError(
+            f"Cannot call '{name}': {error}. It may take one argument, 'shape', or none."
+        ) from error
+    if not isinstance(encoder, nn.Module):
+        raise InputError(f"'{name}' returned {type(encoder).__name__}, not a torch.nn.Module.")
+    return encoder

@@ -1,0 +1,25 @@
+"""What the convolutional encoders have in common."""
+
+import math
+from typing import Literal
+
+from torch import nn
+
+Norm = Literal["batch", "group", "none"]
+
+
+def norm_layer(norm: Norm, channels: int) -> nn.Module:
+    if norm == "batch":
+        return nn.BatchNorm2d(channels)
+    if norm == "group":
+        return nn.GroupNorm(math.gcd(8, channels), channels)
+    return nn.Identity()
+
+
+def he_initialize(module: nn.Module, mode: Literal["fan_in", "fan_out"] = "fan_in") -> None:
+    """He et al. (2015): unlike torch's default, keeps the signal's size through ReLU layers."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.kaiming_normal_(layer.weight, mode=mode, nonlinearity="relu")
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
