@@ -1,0 +1,21 @@
+"""Data sets, their division into sites, and augmentation."""
+
+from fedkin.data.augment import Augment
+from fedkin.data.dataset import UNLABELED, Dataset
+from fedkin.data.federation import Federation, SiteRows
+from fedkin.data.partitions import IID, Classes, Dirichlet
+from fedkin.data.sources import load
+from fedkin.data.splitting import split
+
+__all__ = [
+    "IID",
+    "UNLABELED",
+    "Augment",
+    "Classes",
+    "Dataset",
+    "Dirichlet",
+    "Federation",
+    "SiteRows",
+    "load",
+    "split",
+]

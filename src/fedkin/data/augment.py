@@ -1,0 +1,171 @@
+"""Augmentation as batched tensor code, on the device that trains.
+
+Each image has its own parameters. All geometry is one `grid_sample`; all colour is one matrix.
+"""
+
+import functools
+import math
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+from torch import Tensor
+from torch.nn.functional import grid_sample, interpolate
+
+from fedkin.core.settings import Fraction, NonNegative, Settings
+from fedkin.errors import InputError
+
+Preset = Literal["natural", "strong", "grey", "digits", "vectors", "none"]
+Array = NDArray[np.float64]
+
+_PHOTO = {"stretch": 4 / 3, "flip": 0.5, "greyscale": 0.2}
+PRESETS: dict[str, dict[str, float]] = {
+    "natural": _PHOTO
+    | {"crop": 0.2, "brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.1},
+    "strong": _PHOTO
+    | {"crop": 0.08, "brightness": 0.8, "contrast": 0.8, "saturation": 0.8, "hue": 0.2},
+    "grey": {"crop": 0.5, "stretch": 1.2, "rotation": 10, "brightness": 0.3, "contrast": 0.3},
+    "digits": {
+        "zoom": 1.2,
+        "stretch": 1.3,
+        "rotation": 15,
+        "shear": 0.3,
+        "shift": 0.1,
+        "warp": 0.05,
+    },
+    "vectors": {"noise": 0.3},
+    "none": {},
+}
+
+KNOTS = 4  # the warp is interpolated between KNOTS x KNOTS random displacements
+LUMA = np.array([0.299, 0.587, 0.114])
+TO_YIQ = np.array([LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
+
+
+class Augment(Settings):
+    """How pretraining makes views of an example. A part that is set overrides the preset's."""
+
+    preset: Preset = "none"
+    """natural (FedSC's), strong (FedEMA's), grey, digits, vectors or none. Default: by the data."""
+    crop: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The least share of the image's area that a crop keeps."""
+    zoom: Annotated[float, Field(ge=1)] = 1.0
+    """The most by which the image grows or shrinks."""
+    stretch: Annotated[float, Field(ge=1)] = 1.0
+    """The most by which its aspect ratio changes."""
+    rotation: Annotated[float, Field(ge=0, le=180)] = 0.0
+    """The largest rotation, in degrees."""
+    shear: NonNegative = 0.0
+    """The largest slant, as sideways movement per unit of height."""
+    shift: Fraction = 0.0
+    """The largest shift, as a share of the side."""
+    warp: Fraction = 0.0
+    """The deviation of a smooth random distortion, as a share of the side."""
+    flip: Fraction = 0.0
+    """The chance of a left-right flip."""
+    jitter: Fraction = 0.8
+    """The chance that brightness, contrast, saturation and hue change."""
+    brightness: Fraction = 0.0
+    """The largest relative change of brightness."""
+    contrast: Fraction = 0.0
+    """The largest relative change of contrast."""
+    saturation: Fraction = 0.0
+    """The largest relative change of saturation."""
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """The largest change of hue, in turns of the colour wheel."""
+    greyscale: Fraction = 0.0
+    """The chance that a colour image turns grey."""
+    noise: NonNegative = 0.0
+    """The deviation of Gaussian noise, added after standardising. The one part for vectors."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_from_preset(cls, given: Any) -> Any:
+        return (
+            PRESETS.get(str(given.get("preset")), {}) | given if isinstance(given, dict) else given
+        )
+
+    def suited_to(self, shape: tuple[int, ...], preset: str | None) -> "Augment":
+        """With the data's preset, or one for its shape, filled in if none was chosen."""
+        by_shape = "vectors" if len(shape) == 1 else "natural" if shape[0] == 3 else "grey"
+        given = self.model_dump(exclude_unset=True)
+        suited = Augment.model_validate({"preset": preset or by_shape} | given)
+        image_parts = suited.model_dump(exclude_defaults=True).keys() - {"preset", "noise"}
+        if len(shape) == 1 and image_parts:
+            raise InputError(
+                f"augment.{min(image_parts)} applies to images, and these examples are vectors. "
+                'Use augment.preset = "vectors".'
+            )
+        return suited
+
+    def distort(self, images: Tensor, rng: np.random.Generator) -> Tensor:
+        """A view of each of [images, channels, height, width], whose values run from 0 to 1."""
+        count, _, height, width = images.shape
+        coefficients = torch.from_numpy(self._geometry(count, height / width, rng)).to(images)
+        grid = coefficients @ _basis(height, width, images.dtype, images.device)
+        grid = grid.mT.unflatten(1, (height, width))
+        images = grid_sample(images, grid, padding_mode="border", align_corners=False)
+        if self.brightness or self.contrast or self.saturation or self.hue or self.greyscale:
+            images = self._recolor(images, rng)
+        return images
+
+    def _geometry(self, count: int, aspect: float, rng: np.random.Generator) -> Array:
+        """Where each output pixel is read from, as coefficients of `_basis`: [images, 2, basis]."""
+        area, zoom, stretch, angle, shear, flip = rng.uniform(-1, 1, (6, count))
+        place, shift = rng.uniform(-1, 1, (2, count, 2))
+        side = np.sqrt(self.crop + (1 - self.crop) * (area + 1) / 2)
+        sides = side[:, None] * self.stretch ** (stretch[:, None] * [0.5, -0.5])
+        if self.crop < 1:
+            sides = sides.clip(max=1)  # a crop stays inside the image
+        center = place * (1 - sides).clip(min=0) + 2 * self.shift * shift
+        across, down = (sides * self.zoom ** zoom[:, None]).T
+        across = np.where((flip + 1) / 2 < self.flip, -across, across)
+        cos, sin = (f(angle * math.radians(self.rotation)) for f in (np.cos, np.sin))
+        slant = self.shear * shear
+        # Coordinates run from -1 to 1 on both axes, so a true rotation needs the aspect ratio.
+        affine = [
+            [across * cos, down * (slant * cos - sin) * aspect, center[:, 0]],
+            [across * sin / aspect, down * (slant * sin + cos), center[:, 1]],
+        ]
+        warp = 2 * self.warp * rng.standard_normal((count, 2, KNOTS**2))
+        return np.concatenate([np.transpose(affine, (2, 0, 1)), warp], axis=2)
+
+    def _recolor(self, images: Tensor, rng: np.random.Generator) -> Tensor:
+        count, channels = images.shape[:2]
+        limits = np.array([self.brightness, self.contrast, self.saturation, self.hue])
+        changes = (
+            rng.uniform(-1, 1, (4, count)) * limits[:, None] * (rng.random(count) < self.jitter)
+        )
+        brightness, contrast, saturation = 1 + changes[:3]
+        if channels == 3:
+            saturation = saturation * (rng.random(count) >= self.greyscale)
+            mixing, luma = _chroma_matrices(saturation, changes[3]), LUMA
+        else:
+            mixing, luma = np.eye(channels), np.full(channels, 1 / channels)
+        gain = torch.from_numpy((brightness * contrast)[:, None, None] * mixing).to(images)
+        to_mean = torch.from_numpy((brightness * (1 - contrast))[:, None, None] * luma).to(images)
+        pixels = images.flatten(2)
+        offset = to_mean @ pixels.mean(2, keepdim=True)
+        return torch.baddbmm(offset, gain, pixels).clamp_(0, 1).view_as(images)
+
+
+def _chroma_matrices(saturation: Array, hue: Array) -> Array:
+    """RGB to RGB: scales and turns the chroma plane of YIQ, and leaves luma alone."""
+    cos, sin = (saturation * f(2 * math.pi * hue) for f in (np.cos, np.sin))
+    zero, one = np.zeros_like(hue), np.ones_like(hue)
+    in_yiq = np.transpose([[one, zero, zero], [zero, cos, -sin], [zero, sin, cos]], (2, 0, 1))
+    return np.linalg.inv(TO_YIQ) @ in_yiq @ TO_YIQ
+
+
+@functools.lru_cache(maxsize=8)
+def _basis(height: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For each pixel: its x, its y, 1, and the weight of each warp knot. [basis, pixels]."""
+    centers = ((2 * torch.arange(n, dtype=torch.float64) + 1) / n - 1 for n in (height, width))
+    y, x = torch.meshgrid(*centers, indexing="ij")
+    knots = torch.eye(KNOTS**2, dtype=torch.float64).view(1, -1, KNOTS, KNOTS)
+    weights = interpolate(knots, (height, width), mode="bilinear", align_corners=True)[0]
+    return (
+        torch.cat([torch.stack([x, y, torch.ones_like(x)]), weights]).flatten(1).to(device, dtype)
+    )
