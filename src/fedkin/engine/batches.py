@@ -1,0 +1,83 @@
+"""Drawing batches from resident data. No DataLoader, and no Python work for each example."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkin.core import Key
+from fedkin.data import Augment
+from fedkin.data.dataset import Rows
+from fedkin.engine.holdings import Holdings
+from fedkin.models.trained import Standardize
+
+
+@dataclass
+class Feed:
+    """Everything between a row number and a network's input."""
+
+    holdings: Holdings
+    standardize: Standardize
+    augment: Augment
+    views_trained: int = 0
+
+
+class Draws:
+    """One random stream for each site, made only if something is drawn."""
+
+    def __init__(self, keys: Sequence[Key], purpose: str) -> None:
+        self.keys, self.purpose = keys, purpose
+
+    @cached_property
+    def generators(self) -> list[np.random.Generator]:
+        return [(key / self.purpose / "views").generator() for key in self.keys]
+
+
+class RowBatch:
+    """A `Batch` of the rows [sites, examples]."""
+
+    def __init__(self, feed: Feed, rows: Tensor, draws: Draws, training: bool) -> None:
+        self._feed, self._rows, self._draws, self._training = feed, rows, draws, training
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        return self._feed.standardize(self._gather(self._feed.holdings.inputs))
+
+    @cached_property
+    def labels(self) -> Tensor:
+        if self._feed.holdings.labels is None:
+            raise TypeError("Pretraining has no labels. A method that needs them personalizes.")
+        return self._gather(self._feed.holdings.labels)
+
+    def views(self, count: int) -> Tensor:
+        feed = self._feed
+        stored = self._gather(feed.holdings.inputs)
+        records = stored.to(feed.standardize.mean.dtype)
+        if stored.dtype == torch.uint8:
+            records /= 255
+        views = []
+        # Site by site, so that a site's views do not depend on who runs beside it.
+        for own, rng in zip(records, self._draws.generators, strict=True):
+            copies = torch.cat([own] * count)
+            view = feed.standardize(feed.augment.distort(copies, rng) if own.ndim == 4 else copies)
+            if feed.augment.noise:
+                view += feed.augment.noise * torch.from_numpy(rng.normal(size=view.shape)).to(view)
+            views.append(view.unflatten(0, (count, -1)))
+        if self._training:
+            feed.views_trained += count * self._rows.numel()
+        return torch.stack(views)
+
+    def _gather(self, store: Tensor) -> Tensor:
+        return store.index_select(0, self._rows.flatten()).unflatten(0, self._rows.shape)
+
+
+def draw_batches(rows: Rows, steps: int, size: int, rng: np.random.Generator) -> Rows:
+    """[steps, size]. No example repeats until a pass over the site has no whole batch left."""
+    if steps * size <= len(rows):
+        return rng.choice(rows, (steps, size), replace=False)
+    batches_per_pass = len(rows) // size
+    passes = rng.permuted(np.tile(rows, (-(-steps // batches_per_pass), 1)), axis=1)
+    return passes[:, : batches_per_pass * size].reshape(-1, size)[:steps]

@@ -1,0 +1,130 @@
+"""The `Site` that a site function works with: one site, or several in step."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkin.core import Batch, Key, Weights
+from fedkin.core.state import Values
+from fedkin.data.dataset import Rows
+from fedkin.engine.batches import Draws, Feed, RowBatch, draw_batches
+from fedkin.engine.network import Descent, Network
+
+# Passes over a site's data take as many examples at a time as hold about this many values.
+CHUNK_VALUES = 1 << 18
+
+
+class PrivateState:
+    """Copies of these sites' rows of the private state, fetched on first use."""
+
+    def __init__(self, table: Values, members: Tensor) -> None:
+        self._table, self._members = table, members
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._table:
+            raise AttributeError(f"'{name}' is not an entry of the method's site_state().")
+        vars(self)[name] = self._table[name][self._members]
+        return vars(self)[name]
+
+    def _commit(self) -> None:
+        for name, value in vars(self).items():
+            if name.startswith("_"):
+                continue
+            if name not in self._table:
+                raise AttributeError(f"'{name}' is not an entry of the method's site_state().")
+            self._table[name][self._members] = (
+                value.detach() if isinstance(value, Tensor) else value
+            )
+
+
+@dataclass(eq=False)
+class Cohort:
+    """Sites with the same number of steps and the same batch size, so that nothing is padded."""
+
+    state: PrivateState
+    round: int
+    progress: float
+    _members: Sequence[int]
+    _keys: Sequence[Key]
+    _workload: tuple[int, int]
+    _feed: Feed
+    _network: Network
+    _scoring: bool
+    _forward_passes: int = 0
+
+    @property
+    def sizes(self) -> Tensor:
+        holdings = self._feed.holdings
+        sizes = [len(holdings.train[member]) for member in self._members]
+        return torch.tensor(sizes, device=holdings.inputs.device)
+
+    def batches(self, steps: int | None = None, purpose: str = "batches") -> Iterator[Batch]:
+        usual_steps, size = self._workload
+        steps = usual_steps if steps is None else steps
+        train = self._feed.holdings.train
+        plans = [
+            draw_batches(train[member], steps, size, (key / purpose).generator())
+            for member, key in zip(self._members, self._keys, strict=True)
+        ]
+        draws = Draws(self._keys, purpose)
+        for rows in self._on_device(np.stack(plans, axis=1)):
+            yield RowBatch(self._feed, rows, draws, training=True)
+
+    def records(self, limit: int | None = None) -> Iterator[Batch]:
+        rows = self._feed.holdings.train[self._only_member()]
+        if limit is not None and limit < len(rows):
+            rows = (self._keys[0] / "records").generator().choice(rows, limit, replace=False)
+        return self._chunks(rows, "records")
+
+    def held_out(self, part: str) -> Iterator[Batch]:
+        held_out = self._feed.holdings.held_out
+        if not (self._scoring and held_out):
+            raise TypeError("Held-out data is open only to scoring functions, after pretraining.")
+        return self._chunks(held_out[part][self._only_member()], part)
+
+    def forward(
+        self, weights: Weights, inputs: Tensor, *, until: str | None = None, training: bool = True
+    ) -> Tensor:
+        return self._network.forward(weights, inputs, self._seeds, until, training)
+
+    def gradient(self, weights: Weights, batch: Batch) -> tuple[Tensor, Weights]:
+        return self._network.gradient(weights, batch.inputs, batch.labels, self._seeds)
+
+    def descend(
+        self,
+        weights: Weights,
+        batch: Batch,
+        *,
+        lr: float,
+        steps: int = 1,
+        toward: Weights | None = None,
+        pull: float = 0.0,
+        weight_decay: float = 0.0,
+    ) -> Tensor:
+        descent = Descent(lr, steps, toward, pull, weight_decay)
+        return self._network.descend(weights, batch.inputs, batch.labels, self._seeds, descent)
+
+    def _seeds(self) -> Iterable[Key]:
+        self._forward_passes += 1
+        return [key / "forward" / self._forward_passes for key in self._keys]
+
+    def _only_member(self) -> int:
+        if len(self._members) > 1:
+            raise TypeError(
+                "Sites differ in size, so a pass over one needs on_site(batched=False)."
+            )
+        return self._members[0]
+
+    def _chunks(self, rows: Rows, purpose: str) -> Iterator[Batch]:
+        size = max(16, CHUNK_VALUES // math.prod(self._feed.holdings.inputs.shape[1:]))
+        draws, resident = Draws(self._keys, purpose), self._on_device(rows)
+        for start in range(0, len(rows), size):
+            yield RowBatch(self._feed, resident[None, start : start + size], draws, training=False)
+
+    def _on_device(self, rows: Rows) -> Tensor:
+        return torch.from_numpy(rows).to(self._feed.holdings.inputs.device)

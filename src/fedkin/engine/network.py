@@ -1,0 +1,82 @@
+"""The plain path: any `nn.Module`, run site by site, with gradients from autograd."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.functional import cross_entropy
+
+from fedkin.core import Key, Weights
+
+Seeds = Callable[[], Iterable[Key]]
+"""Gives each site's key for one forward pass, for layers such as dropout."""
+
+
+class Network:
+    """Computes with an architecture and any weights for it. `Site` describes the operations."""
+
+    width = 1
+    """How many sites are worth running together."""
+
+    def __init__(self, module: nn.Sequential, bfloat16: bool = False) -> None:
+        self.module, self.bfloat16 = module, bfloat16
+        self.children = [name for name, _ in module.named_children()]
+
+    def forward(
+        self, weights: Weights, inputs: Tensor, seeds: Seeds, until: str | None, training: bool
+    ) -> Tensor:
+        module: nn.Module = self.module
+        if until is not None:
+            count = self.children.index(until) + 1
+            module, weights = self.module[:count], weights.part(*self.children[:count])
+        module.train(training)
+        # Squeezing is free to differentiate, where unbinding would copy each gradient.
+        rows = {
+            name: [tensor.squeeze(0)] if len(inputs) == 1 else tensor.unbind(0)
+            for name, tensor in weights.items()
+        }
+        outputs = []
+        for site, key in enumerate(seeds()):
+            tensors = {name: row[site] for name, row in rows.items()}
+            autocast = torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.bfloat16)
+            with key.seeding_torch(inputs.device), autocast:
+                outputs.append(functional_call(module, tensors, inputs[site]).to(inputs.dtype))
+            for name in weights.buffers:
+                if tensors[name] is not rows[name][site]:  # the module rebound its buffer
+                    rows[name][site].copy_(tensors[name].detach())
+        return torch.stack(outputs)
+
+    def gradient(
+        self, weights: Weights, inputs: Tensor, labels: Tensor, seeds: Seeds
+    ) -> tuple[Tensor, Weights]:
+        params = {name: tensor.detach().requires_grad_() for name, tensor in weights.params.items()}
+        logits = self.forward(Weights(params, weights.buffers), inputs, seeds, None, training=True)
+        loss = cross_entropy(logits.mT, labels, reduction="none").mean(1)
+        gradients = torch.autograd.grad(loss.sum(), list(params.values()), materialize_grads=True)
+        return loss.detach(), Weights(dict(zip(params, gradients, strict=True)))
+
+    def descend(
+        self, weights: Weights, inputs: Tensor, labels: Tensor, seeds: Seeds, descent: "Descent"
+    ) -> Tensor:
+        losses = []
+        for _ in range(descent.steps):
+            loss, gradient = self.gradient(weights, inputs, labels, seeds)
+            for name, tensor in weights.params.items():
+                tensor.mul_(descent.keep).sub_(gradient.params[name], alpha=descent.lr)
+                if descent.toward is not None:
+                    tensor.add_(descent.toward.params[name], alpha=descent.draw)
+            losses.append(loss)
+        return losses[0]
+
+
+class Descent:
+    """Proximal steps, each written as ``w = keep w + draw toward - lr gradient``."""
+
+    def __init__(
+        self, lr: float, steps: int, toward: Weights | None, pull: float, weight_decay: float
+    ) -> None:
+        if pull and toward is None:
+            raise TypeError("descend() needs `toward` when it is given a `pull`.")
+        self.lr, self.steps, self.toward = lr, steps, toward if pull else None
+        self.keep, self.draw = 1 - lr * (pull + weight_decay), lr * pull

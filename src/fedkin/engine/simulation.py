@@ -1,0 +1,130 @@
+"""One method on one federation, a round at a time."""
+
+import time
+from collections import Counter
+
+import torch
+from torch import Tensor, nn
+
+from fedkin.core import Key, Method, State, Weights
+from fedkin.core.state import Values
+from fedkin.data import Augment
+from fedkin.engine import census
+from fedkin.engine.batches import Feed
+from fedkin.engine.dense import network_for
+from fedkin.engine.holdings import Holdings
+from fedkin.engine.host import Host
+from fedkin.engine.roster import Roster
+from fedkin.engine.runtime import Runtime
+from fedkin.models.trained import Standardize, Trained
+
+
+class Simulation:
+    """The server and all sites in one process.
+
+    Args:
+        module: The network, with the weights that training starts from.
+        standardize: Fixed input scaling. By default the sites agree on one.
+        one_scale: Whether that scaling divides all columns by the same number.
+    """
+
+    def __init__(
+        self,
+        method: Method,
+        module: nn.Sequential,
+        holdings: Holdings,
+        *,
+        rounds: int,
+        participation: float = 1.0,
+        runtime: Runtime | None = None,
+        augment: Augment | None = None,
+        standardize: Standardize | None = None,
+        one_scale: bool = False,
+    ) -> None:
+        runtime = runtime or Runtime()
+        device, shape = runtime.find_device(), tuple(holdings.inputs.shape[1:])
+        self.names, self.rounds, self.participation = holdings.names, rounds, participation
+        self.round, self.train_seconds = 0, 0.0
+
+        least = census.least_examples(method, module, [len(rows) for rows in holdings.train])
+        if method.pools_data:
+            at_work = self._how_many(sum(len(rows) > 0 for rows in holdings.train))
+            method = method.model_copy(update={"local_steps": method.local_steps * at_work})
+            holdings = holdings.pooled()
+        self.method = method
+
+        module = module.to(device, runtime.dtype)
+        network = network_for(module, shape, device, runtime.precision == "bfloat16")
+        unscaled = Standardize(torch.zeros(1), torch.ones(1)).to(device, runtime.dtype)
+        feed = Feed(holdings.to(device, runtime.dtype), unscaled, augment or Augment())
+        stage = "personalize" if method.objective.uses_labels else "pretrain"
+        self.host = Host(method, network, feed, Key(runtime.seed, stage), rounds, runtime.engine)
+
+        reported: Tensor = self.host.answer(census.count, range(len(holdings.names)), 0, {})["size"]
+        self.sizes = reported * (reported >= least)
+        self._trainable: list[int] = self.sizes.nonzero().flatten().tolist()
+        self.left_out = {
+            name: f"it has {size} of the {least} examples that training needs"
+            for name, size in zip(holdings.names, reported.tolist(), strict=True)
+            if size < least and not method.pools_data
+        }
+        sites = self._roster(self._trainable, 0)
+        standardize = standardize or census.Moments(shape[0]).agree(sites, shape, one_scale)
+        feed.standardize = standardize.to(device, runtime.dtype)
+        self.state = method.start(Weights.of(module), sites)
+        self.bytes_sent: Counter[str] = Counter()
+        """What the method's rounds released, by kind, over all sites."""
+
+    def step(self) -> Values:
+        """Runs the next round, and returns what it logged."""
+        started = time.perf_counter()
+        sites = self._roster(self.participants(self.round + 1), self.round + 1)
+        before = self.host.gate.bytes_sent.copy()
+        self.state = self.method.round(self.state, sites)
+        self.round += 1
+        self.bytes_sent += self.host.gate.bytes_sent - before
+        self.train_seconds += time.perf_counter() - started
+        return sites.logged
+
+    def participants(self, round: int) -> list[int]:
+        count = self._how_many(len(self._trainable))
+        if count == len(self._trainable):
+            return self._trainable
+        rng = (self.host.key / "participants" / round).generator()
+        return sorted(rng.choice(self._trainable, count, replace=False).tolist())
+
+    def all_sites(self) -> Roster:
+        """For scoring, which also covers the sites that cannot train."""
+        return self._roster(list(range(len(self.names))), self.round)
+
+    def trained(self) -> Trained:
+        """The models that the sites would have if training ended now."""
+        count = 1 if self.method.ends_with_one_model else len(self.names)
+        weights = self.host.personal_models(self.method.handout(self.state), count, self.round)
+        return Trained(self.host.network.module, weights, self.host.feed.standardize)
+
+    def snapshot(self) -> Values:
+        """All that `restore` needs. Nothing random is in it, since draws come from names."""
+        return {
+            "round": self.round,
+            "train_seconds": self.train_seconds,
+            "views_trained": self.host.feed.views_trained,
+            "bytes_sent": dict(self.bytes_sent),
+            **{f"server/{name}": value for name, value in vars(self.state).items()},
+            **{f"sites/{name}": value for name, value in self.host.private.items()},
+        }
+
+    def restore(self, snapshot: Values) -> None:
+        def under(prefix: str) -> Values:
+            return {n.removeprefix(prefix): v for n, v in snapshot.items() if n.startswith(prefix)}
+
+        self.round, self.train_seconds = snapshot["round"], snapshot["train_seconds"]
+        self.host.feed.views_trained = snapshot["views_trained"]
+        self.bytes_sent = Counter(snapshot["bytes_sent"])
+        self.state, self.host.private = State(**under("server/")), under("sites/")
+
+    def _how_many(self, sites: int) -> int:
+        return max(1, round(self.participation * sites))
+
+    def _roster(self, members: list[int], round: int) -> Roster:
+        return Roster(self.sizes, round, members, self.host)
