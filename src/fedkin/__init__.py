@@ -1,0 +1,55 @@
+"""Federated learning for sites whose data differ and are mostly unlabeled."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fedkin.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from fedkin.api import open_run, run, train
+    from fedkin.data import Augment, Classes, Dataset, Dirichlet, Federation, load, split
+    from fedkin.evaluate import Evaluate
+    from fedkin.methods import CGPFL, Central, FedAvg, FedEMA, FedSC, Local
+    from fedkin.models import Model
+    from fedkin.objectives import BYOL, Spectral
+    from fedkin.stages import Result
+
+__all__ = [
+    "BYOL",
+    "CGPFL",
+    "Augment",
+    "Central",
+    "Classes",
+    "Dataset",
+    "Dirichlet",
+    "Evaluate",
+    "FedAvg",
+    "FedEMA",
+    "FedSC",
+    "Federation",
+    "InputError",
+    "Local",
+    "Model",
+    "Result",
+    "RunError",
+    "Spectral",
+    "load",
+    "open_run",
+    "run",
+    "split",
+    "train",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # Names load on first use, so that the command line starts without importing torch.
+        if name in __all__:
+            for home in ("data", "models", "objectives", "methods", "evaluate", "api"):
+                module = importlib.import_module(f"fedkin.{home}")
+                if hasattr(module, name):
+                    return getattr(module, name)
+        raise AttributeError(f"module 'fedkin' has no attribute '{name}'")
+
+    def __dir__() -> list[str]:
+        return __all__

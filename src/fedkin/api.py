@@ -1,0 +1,124 @@
+"""Running and reopening runs from Python."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import nn
+
+from fedkin.config import Config, Stage, read_config
+from fedkin.config.checking import build
+from fedkin.config.stage import Personalize
+from fedkin.core import Method
+from fedkin.data import Augment, Federation, load
+from fedkin.engine import Runtime
+from fedkin.errors import InputError
+from fedkin.evaluate import Evaluate
+from fedkin.methods import Local
+from fedkin.models import Model
+from fedkin.stages import Pretrained, Result, run_job
+from fedkin.stages.result import read_result
+
+PathLike = str | os.PathLike[str]
+
+
+def run(
+    config: PathLike,
+    out: PathLike | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Result:
+    """Does what ``fedkin run`` does.
+
+    Args:
+        config: A TOML file, or a recipe's name.
+        out: The run folder. One that holds this run is resumed. Without it nothing is written.
+        overrides: Settings by dotted name, such as ``{"personalize.rounds": 20}``.
+        progress: Whether to show progress on standard error.
+    """
+    settings = read_config(config, overrides or {})
+    assert settings.data and settings.split and settings.model
+    data = load(settings.data.source, size=settings.data.size)
+    federation = settings.split.apply(data, settings.runtime.seed)
+    return run_job(settings, federation, settings.model, _path(out), progress)
+
+
+def train(
+    method: Method,
+    sites: Federation,
+    *,
+    model: str | Model | nn.Module | Pretrained,
+    rounds: int,
+    out: PathLike | None = None,
+    participation: float = 1.0,
+    augment: Augment | None = None,
+    alone: Local | None = None,
+    evaluate: Evaluate | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    precision: Literal["float32", "float64", "bfloat16"] = "float32",
+    engine: Literal["batched", "serial", "wire"] = "batched",
+    checkpoint_seconds: float = 30.0,
+    progress: bool = True,
+) -> Result:
+    """Runs one stage: pretraining if the method needs no labels, and else personalization.
+
+    Args:
+        method: Such as ``FedSC()`` or ``CGPFL()``.
+        sites: From `fedkin.split`.
+        model: A model's name or settings; an earlier result's `with_head`; or your own module,
+            which is copied. A module is an encoder, and gets the heads that the method needs,
+            unless a supervised method finds that it has one output a class already.
+        rounds: Rounds of training.
+        out: The run folder. One that holds this run is resumed. Without it nothing is written.
+        alone: The optimizer settings for the score ``alone``.
+
+    The other arguments are the settings of the same names.
+    """
+    if not isinstance(method, Method):
+        raise InputError(f"method must be an object such as fedkin.CGPFL(), not {method!r}.")
+    if not isinstance(sites, Federation):
+        raise InputError(f"sites must come from fedkin.split(), and is a {type(sites).__name__}.")
+    if isinstance(model, str):
+        model = build(Model, {"name": model}, "model")
+    if not isinstance(model, Model | nn.Module | Pretrained):
+        raise InputError("model must be a name, a Model, an nn.Module, or a result's with_head().")
+
+    stage = {"method": method, "rounds": rounds, "participation": participation}
+    pretrain = personalize = None
+    if method.objective.uses_labels:
+        train_encoder = isinstance(model, Pretrained) and model.train_encoder
+        own = {"train_encoder": train_encoder, "local": alone or Local()}
+        personalize = build(Personalize, stage | own, "")
+    elif isinstance(model, Pretrained):
+        raise InputError(f"with_head() is for a supervised method, and {method.name} pretrains.")
+    else:
+        pretrain = build(Stage, stage, "")
+    runtime = {"seed": seed, "device": device, "precision": precision, "engine": engine}
+    config = Config(
+        runtime=build(Runtime, runtime | {"checkpoint_seconds": checkpoint_seconds}, ""),
+        data=None,
+        split=None,
+        model=model if isinstance(model, Model) else None,
+        augment=augment or Augment(),
+        pretrain=pretrain,
+        personalize=personalize,
+        evaluate=evaluate or Evaluate(),
+    )
+    return run_job(config, sites, model, _path(out), progress)
+
+
+def open_run(folder: PathLike, *, model: nn.Module | None = None) -> Result:
+    """The result of a finished run, without its data.
+
+    Args:
+        folder: The run folder.
+        model: If the run used your own module, one of the same architecture.
+    """
+    return read_result(Path(folder).expanduser(), model)
+
+
+def _path(out: PathLike | None) -> Path | None:
+    return None if out is None else Path(out).expanduser()

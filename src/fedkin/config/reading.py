@@ -1,0 +1,135 @@
+"""From a TOML file or a recipe's name, and any --set, to a `Config`."""
+
+import codecs
+import os
+import re
+import sys
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedkin import recipes
+from fedkin.config.checking import Table, dotted, section
+from fedkin.config.schema import STAGES, Config
+from fedkin.core.imports import import_named
+from fedkin.data.sources import BUILT_IN
+from fedkin.errors import InputError, suggest
+
+LARGEST_FILE = 1 << 20
+
+
+def read_config(source: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Config:
+    """``overrides`` maps dotted names to values. They outrank everything in the file."""
+    path = Path(source)
+    if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises for an overlong name
+        text, folder = _read_text(path), path.resolve().parent
+    elif str(source) in recipes.names():
+        text, folder = recipes.text(str(source)), Path.cwd()
+    else:
+        raise InputError(
+            f"'{source}' is neither a file nor a recipe. {suggest(str(source), recipes.names())}"
+        )
+    try:
+        table = _tidy_keys(_parse(text), "")
+        _anchor_source(table, folder)
+        stage_overrides = _override(table, overrides)
+        _anchor_source(table, Path.cwd())
+        with _importing_from(folder):
+            config = Config.from_table(table, stage_overrides)
+            if config.model and not config.model.is_built_in:
+                import_named(config.model.name)  # now, while its folder is on the path
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
+    return config
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(raw) > LARGEST_FILE:
+        raise InputError(f"{path} is over 1 MB, so it is not a settings file.")
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = raw.decode("cp1252", errors="replace")  # what Windows editors call ANSI
+    if "\0" in text:
+        raise InputError(f"{path} is not plain text. Save it as UTF-8.")
+    return re.sub(r"\r+\n|\r", "\n", text)
+
+
+def _parse(text: str) -> Table:
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        number = re.search(r"line (\d+)", str(error))
+        line = (
+            text.rstrip().split("\n")[-1]
+            if number is None
+            else text.split("\n")[int(number[1]) - 1]
+        )
+        if "\\" in line:
+            hint = "Write a Windows path with / or in 'single quotes'."
+        elif not line.isascii():
+            hint = 'Use straight "quotes" and plain spaces.'
+        else:
+            hint = 'Write key = value, with text in "quotes" and a point in decimals.'
+        raise InputError(f"Not valid TOML: {error}: `{line.strip()[:80]}`. {hint}") from None
+    return table
+
+
+def _tidy(key: str) -> str:
+    return key.strip().lower()
+
+
+def _tidy_keys(table: Table, where: str) -> Table:
+    """Keys are read in any letter case."""
+    if where.count(".") > 2:
+        raise InputError(f"There is no section [{where}].")
+    tidied: Table = {}
+    for key, value in table.items():
+        name = dotted(where, _tidy(key))
+        if _tidy(key) in tidied:
+            raise InputError(f"'{name}' is set twice, in different letter cases.")
+        tidied[_tidy(key)] = _tidy_keys(value, name) if isinstance(value, dict) else value
+    return tidied
+
+
+def _override(table: Table, overrides: Mapping[str, Any]) -> dict[str, Table]:
+    """Changes the table. A stage's own keys are returned instead, to outrank its method's table."""
+    for_stages: dict[str, Table] = {}
+    for name, value in overrides.items():
+        *sections, key = map(_tidy, name.split("."))
+        if len(sections) == 1 and sections[0] in STAGES and not isinstance(value, dict):
+            for_stages.setdefault(sections[0], {})[key] = value
+            continue
+        inner = table
+        for depth, step in enumerate(sections):
+            inner[step] = section(inner, step, ".".join(sections[:depth]))
+            inner = inner[step]
+        inner[key] = value
+    return for_stages
+
+
+def _anchor_source(table: Table, folder: Path) -> None:
+    """Makes a relative path absolute. A bare name that is not there is left for FEDKIN_DATA."""
+    source = section(table, "data").get("source")
+    if not isinstance(source, str) or not source or _tidy(source) in BUILT_IN:
+        return
+    path = Path(os.path.expanduser(source.replace("\\", "/")))  # noqa: PTH111 - never raises
+    if len(path.parts) > 1 or os.path.exists(folder / path):  # noqa: PTH110
+        table["data"]["source"] = str(folder / path)
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    sys.path.append(str(folder))
+    try:
+        yield
+    finally:
+        sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(str(folder)))

@@ -1,0 +1,163 @@
+"""The sections [pretrain] and [personalize]: a method, its objective, and how long to run."""
+
+import inspect
+import logging
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from fedkin import methods, objectives
+from fedkin.config.checking import Table, build, choose, only_for, refuse_unknown, section
+from fedkin.core import Method, Objective
+from fedkin.core.imports import import_named
+from fedkin.core.settings import Count, Settings
+from fedkin.errors import InputError
+
+StageName = Literal["pretrain", "personalize"]
+METHODS = {"pretrain": methods.PRETRAIN, "personalize": methods.PERSONALIZE}
+BUDGET = ("batch_size", "local_steps", "local_epochs")
+log = logging.getLogger("fedkin")
+
+
+class Stage(Settings):
+    """One stage of a run."""
+
+    method: Method
+    """The method's name, or module:Class for your own."""
+    rounds: Count = 100
+    """Rounds of training."""
+    participation: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the sites that take part in a round."""
+
+    def as_table(self) -> Table:
+        method, objective = self.method, self.method.objective
+        names = {"method": _name_of(method)}
+        if not objective.uses_labels:
+            names["objective"] = _name_of(objective)
+        own = self.model_dump(exclude={"method", "local"})
+        return (
+            names
+            | own
+            | _method_table(method)
+            | objective.model_dump(mode="json", exclude_none=True)
+        )
+
+
+class Personalize(Stage):
+    """The second stage."""
+
+    train_encoder: bool = False
+    """After pretraining: train the whole model, and not only a head on the frozen encoder."""
+    local: methods.Local = methods.Local()
+    """The table [personalize.local]. Its optimizer settings also serve for the score `alone`."""
+
+    def alone(self) -> Method:
+        """Training alone, with as many gradients as the method takes, each on a fresh batch."""
+        method = self.method
+        if isinstance(method, methods.Local):
+            return method
+        work = "local_steps" if method.local_epochs is None else "local_epochs"
+        budget = {
+            "batch_size": method.batch_size,
+            work: getattr(method, work) * method.gradients_per_batch,
+        }
+        return methods.Local(**self.local.model_dump(exclude={"objective", *BUDGET}), **budget)
+
+    def as_table(self) -> Table:
+        is_alone = isinstance(self.method, methods.Local)
+        return super().as_table() | ({} if is_alone else {"local": _method_table(self.alone())})
+
+
+def resolve_stage(name: StageName, table: Table, overrides: Table) -> Stage:
+    """Later layers win: the section, its objective's table, its method's table, then --set."""
+    stage_kind = Stage if name == "pretrain" else Personalize
+    known_objectives = objectives.LABEL_FREE if name == "pretrain" else {}
+    chosen = table | overrides
+    method_kind = _pick(
+        chosen.get("method", next(iter(METHODS[name]))), METHODS[name], Method, f"{name}.method"
+    )
+    for_method = section(table, method_kind.name, name)
+    objective_kind = _objective_kind(
+        name, method_kind, (table | for_method | overrides).get("objective")
+    )
+
+    kinds = [
+        stage_kind,
+        method_kind,
+        objective_kind,
+        *METHODS[name].values(),
+        *known_objectives.values(),
+    ]
+    tables = {method_kind.name, objective_kind.name, *METHODS[name], *known_objectives}
+    refuse_unknown(chosen, kinds, name, also=tables)
+    for other in tables:
+        owners = (
+            [METHODS[name][other], Stage, *known_objectives.values()]
+            if other in METHODS[name]
+            else kinds
+        )
+        refuse_unknown(section(table, other, name), [*owners, objective_kind], f"{name}.{other}")
+
+    given: Table = {}
+    for layer in (table, section(table, objective_kind.name, name), for_method, overrides):
+        if layer.keys() & {"local_steps", "local_epochs"}:  # either one replaces the other
+            given = {k: v for k, v in given.items() if k not in ("local_steps", "local_epochs")}
+        given |= {k: v for k, v in layer.items() if k not in {*tables, "method", "objective"}}
+
+    objective = build(objective_kind, only_for(objective_kind, given), name)
+    method = build(method_kind, only_for(method_kind, given) | {"objective": objective}, name)
+    own = only_for(stage_kind, given) | {"method": method}
+    if name == "personalize":
+        own["local"] = build(
+            methods.Local, only_for(methods.Local, section(table, "local", name)), f"{name}.local"
+        )
+    unused = given.keys() - {key for kind in kinds[:3] for key in kind.model_fields}
+    if unused:
+        log.info(
+            "[%s] %s: not used by %s, so set aside.", name, ", ".join(sorted(unused)), method.name
+        )
+    return build(stage_kind, own, name)
+
+
+def _objective_kind(stage: StageName, method: type[Method], asked: Any) -> type[Objective]:
+    field = method.model_fields["objective"]
+    default = field.default if isinstance(field.default, Objective) else objectives.Supervised()
+    is_free = field.annotation is Objective
+    kind = type(default)
+    if stage == "pretrain":
+        if asked is not None:
+            wanted = _pick(asked, objectives.LABEL_FREE, Objective, "pretrain.objective")
+            if is_free or issubclass(wanted, kind):
+                kind = wanted
+            else:
+                log.info(
+                    "[pretrain] objective: %s always uses %s, so set aside.", method.name, kind.name
+                )
+        elif is_free and kind.uses_labels:
+            kind = objectives.Spectral
+    elif asked not in (None, kind.name):
+        raise InputError("personalize.objective cannot be set: this stage learns from labels.")
+    if kind.uses_labels != (stage == "personalize"):
+        needs = "needs labels" if kind.uses_labels else "uses no labels"
+        raise InputError(f"{method.name} {needs}, so it cannot run under [{stage}].")
+    return kind
+
+
+def _pick(name: Any, built_in: dict[str, Any], base: type, where: str) -> Any:
+    if not (isinstance(name, str) and ":" in name):
+        return choose(name, built_in, where)
+    kind = import_named(name)
+    if not (inspect.isclass(kind) and issubclass(kind, base)) or inspect.isabstract(kind):
+        raise InputError(f"{where}: '{name}' is not a complete fedkin.core.{base.__name__} class.")
+    return kind
+
+
+def _name_of(settings: Method | Objective) -> str:
+    kind = type(settings)
+    is_built_in = kind.__module__.startswith("fedkin.")
+    return kind.name if is_built_in else f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _method_table(method: Method) -> Table:
+    unused = {"objective"} if method.local_epochs is None else {"objective", "local_steps"}
+    return method.model_dump(mode="json", exclude=unused, exclude_none=True)

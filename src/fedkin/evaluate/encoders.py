@@ -1,0 +1,112 @@
+"""Scoring an encoder. It pools the sites' data and reads every label, as only a simulation can."""
+
+import math
+from statistics import fmean
+
+import torch
+from torch import Tensor, nn
+
+from fedkin.core import Key
+from fedkin.core.state import Values
+from fedkin.data import UNLABELED, Federation
+from fedkin.data.dataset import Rows
+from fedkin.evaluate import probes
+from fedkin.evaluate.settings import Evaluate
+from fedkin.models.trained import Trained
+
+SCORES = ("linear", "knn", "few_shot")
+MOST_ENCODERS = 10  # where each site has its own encoder, a score is the mean over this many
+CURVE_BANK, CURVE_QUERIES, RANK_SAMPLE = 4000, 1000, 512
+CHUNK_VALUES = 1 << 18
+
+
+@torch.no_grad()
+def embed(encoder: nn.Module, inputs: Tensor, rows: Rows) -> Tensor:
+    """The features of those rows, on the CPU. ``encoder`` comes from `Trained.module`."""
+    device = next(encoder.buffers()).device
+    chunks = torch.from_numpy(rows).split(max(16, CHUNK_VALUES // math.prod(inputs.shape[1:])))
+    return torch.cat([encoder(inputs[chunk].to(device)).cpu() for chunk in chunks])
+
+
+def effective_rank(features: Tensor) -> float:
+    """How many directions the features really use (Roy and Vetterli, 2007). 0 if constant."""
+    features = features.double()
+    spread = torch.linalg.svdvals(features - features.mean(0))
+    if spread.norm() <= 1e-4 * features.norm():
+        return 0.0
+    return float(torch.special.entr(spread / spread.sum()).sum().exp())
+
+
+class EncoderScores:
+    def __init__(self, federation: Federation, settings: Evaluate, key: Key) -> None:
+        self.inputs, self.labels = federation.inputs, federation.labels
+        self.settings, self.key = settings, key
+        train = (key / "train").generator().permutation(federation.rows("train"))
+        self.sample = train[:RANK_SAMPLE]
+        self.bank = train[self.labels.numpy()[train] != UNLABELED][: settings.probe_examples]
+        self.held_out = {
+            part: (key / part).generator().permutation(rows)
+            for part, rows in (
+                ("validation", federation.rows("validation")),
+                ("test", federation.rows("test")),
+            )
+            if len(rows) and len(self.bank)
+        }
+
+    def final(self, encoders: Trained) -> Values:
+        """Test scores; and, under "validation", the same on validation data, if there is any."""
+        each = [self._probe(encoder) for encoder in self._modules(encoders) if self.held_out]
+        means = {
+            part: {name: fmean(scores[part][name] for scores in each) for name in SCORES}
+            for part in self.held_out
+        }
+        return means.pop("test", dict.fromkeys(SCORES)) | means
+
+    def curve_point(self, encoders: Trained) -> Values:
+        """A quick kNN score, on validation data if there is any, and the effective rank."""
+        point: Values = {"effective_rank": self.rank(encoders)}
+        if self.held_out:
+            bank, queries = (
+                self.bank[:CURVE_BANK],
+                next(iter(self.held_out.values()))[:CURVE_QUERIES],
+            )
+            accuracies = []
+            for encoder in self._modules(encoders):
+                features = embed(encoder, self.inputs, bank)
+                classify = probes.knn(features, self.labels[bank], self.settings.neighbors)
+                accuracies.append(
+                    self._accuracy(classify, embed(encoder, self.inputs, queries), queries)
+                )
+            point["knn"] = fmean(accuracies)
+        return point
+
+    def rank(self, encoders: Trained) -> float:
+        """The least effective rank among the encoders, on training examples. Needs no labels."""
+        return min(
+            effective_rank(embed(e, self.inputs, self.sample)) for e in self._modules(encoders)
+        )
+
+    def _probe(self, encoder: nn.Module) -> dict[str, dict[str, float]]:
+        features, labels = embed(encoder, self.inputs, self.bank), self.labels[self.bank]
+        classifiers = {
+            "linear": [probes.linear(features, labels)],
+            "knn": [probes.knn(features, labels, self.settings.neighbors)],
+            "few_shot": [
+                probes.few_shot(features, labels, self.settings.shots, self.key / "shots" / draw)
+                for draw in range(self.settings.draws)
+            ],
+        }
+        scores = {}
+        for part, rows in self.held_out.items():
+            queries = embed(encoder, self.inputs, rows)
+            scores[part] = {
+                name: fmean(self._accuracy(classify, queries, rows) for classify in drawn)
+                for name, drawn in classifiers.items()
+            }
+        return scores
+
+    def _accuracy(self, classify: probes.Classifier, features: Tensor, rows: Rows) -> float:
+        return 100 * int((classify(features) == self.labels[rows]).sum()) / len(rows)
+
+    def _modules(self, encoders: Trained) -> list[nn.Module]:
+        return [encoders.module(site) for site in range(min(encoders.weights.width, MOST_ENCODERS))]

@@ -1,0 +1,82 @@
+"""Stage one: a shared encoder from unlabeled data."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from fedkin.config import Stage
+from fedkin.core import Key
+from fedkin.core.state import Values
+from fedkin.data import Federation
+from fedkin.engine import Holdings, Simulation
+from fedkin.evaluate.encoders import EncoderScores
+from fedkin.models.trained import Trained
+from fedkin.stages.runner import Runner, section_for
+
+COLLAPSED_RANK = 3.0
+
+
+def pretrain(
+    runner: Runner, stage: Stage, federation: Federation, network: nn.Sequential
+) -> tuple[Trained, Values]:
+    """The encoder, and its section of the results."""
+    config = runner.config
+    simulation = Simulation(
+        stage.method,
+        network,
+        Holdings.of(federation, labeled=False),
+        rounds=stage.rounds,
+        participation=stage.participation,
+        runtime=config.runtime,
+        augment=config.augment,
+    )
+    runner.warn_of_left_out("pretraining", simulation)
+    scores = EncoderScores(federation, config.evaluate, Key(config.runtime.seed, "evaluate"))
+    untrained = _encoders(simulation).first()
+    untrained_rank = scores.rank(untrained)
+
+    def check_for_collapse(rank: float) -> None:
+        # Relative to the start, since narrow encoders and simple data have a low rank by nature.
+        if rank < min(COLLAPSED_RANK, untrained_rank / 2) or rank == 0:
+            runner.warn(
+                "The encoder has collapsed: its features use fewer than 3 directions, against "
+                f"{untrained_rank:.0f} before training. Try a lower lr or milder augmentation."
+            )
+
+    def curve_point() -> Values:
+        point = scores.curve_point(_encoders(simulation))
+        if point["effective_rank"] == 0:  # a low rank can recover, so it is judged at the end
+            check_for_collapse(0)
+        return point
+
+    runner.run_rounds("pretrain", simulation, curve_point)
+    encoders = _encoders(simulation)
+    rank = scores.rank(encoders)
+    check_for_collapse(rank)
+    measured = runner.remember(
+        "pretrain", lambda: scores.final(encoders) | {"untrained": scores.final(untrained)}
+    )
+    if (
+        measured["few_shot"] is not None
+        and measured["few_shot"] < measured["untrained"]["few_shot"]
+    ):
+        runner.warn(
+            "The encoder's few-shot score is below the untrained one's. Short pretraining can "
+            "hurt: try more rounds, or augmentation that suits the data."
+        )
+    return encoders, section_for(simulation) | {
+        "objective": stage.method.objective.name,
+        "views_trained": simulation.host.feed.views_trained,
+        "effective_rank": rank,
+        **measured,
+    }
+
+
+def _encoders(simulation: Simulation) -> Trained:
+    """Without the objective's heads."""
+    trained = simulation.trained()
+    return replace(
+        trained,
+        architecture=trained.architecture.get_submodule("encoder"),
+        weights=trained.weights.inside("encoder"),
+    )

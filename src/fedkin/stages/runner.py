@@ -1,0 +1,82 @@
+"""What the stages of one run share: its folder, its warnings, and the loop over rounds."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fedkin.config import Config
+from fedkin.core.state import Values
+from fedkin.engine import Simulation
+from fedkin.stages.progress import reporting
+from fedkin.store.folder import RunFolder
+
+MOST_NAMED = 10
+log = logging.getLogger("fedkin")
+
+
+@dataclass
+class Runner:
+    config: Config
+    folder: RunFolder | None
+    show_progress: bool
+    resumed: dict[str, int] = field(default_factory=dict)
+    """The rounds that each stage took from a checkpoint."""
+    warnings: list[str] = field(default_factory=list)
+
+    def run_rounds(
+        self, stage: str, simulation: Simulation, curve_point: Callable[[], Values]
+    ) -> None:
+        """Brings the simulation to its last round, from the stage's checkpoint if it has one."""
+        folder, rounds = self.folder, simulation.rounds
+        if folder:
+            if snapshot := folder.checkpoints(stage).latest(simulation.host.device):
+                simulation.restore(snapshot)
+                self.resumed[stage] = simulation.round
+                log.info("Resuming %s after round %d of %d.", stage, simulation.round, rounds)
+            folder.metrics.rewind(stage, simulation.round)
+
+        title, saved_at = f"{stage} {simulation.method.name}", time.monotonic()
+        with reporting(title, simulation.round, rounds, self.show_progress) as report:
+            while simulation.round < rounds:
+                logged = simulation.step()
+                line = {"stage": stage, "round": simulation.round} | logged
+                line["train_seconds"] = simulation.train_seconds
+                if folder:
+                    if self.config.evaluate.is_due(simulation.round, rounds):
+                        line |= curve_point()
+                    # By elapsed time, since a round can cost less than an fsync.
+                    is_due = time.monotonic() - saved_at >= self.config.runtime.checkpoint_seconds
+                    saving = is_due or simulation.round == rounds
+                    folder.metrics.append(line, durably=saving)
+                    if saving:
+                        folder.checkpoints(stage).save(simulation.round, simulation.snapshot())
+                        saved_at = time.monotonic()
+                report(line)
+
+    def remember(self, stage: str, compute: Callable[[], Values]) -> Values:
+        if self.folder is None:
+            return compute()
+        return self.folder.remember(stage, self.config.evaluate.model_dump(), compute)
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            log.warning("%s", message)
+            self.warnings.append(message)
+
+    def warn_of_left_out(self, stage: str, simulation: Simulation) -> None:
+        named = [f"{name} ({reason})" for name, reason in simulation.left_out.items()]
+        if named:
+            more = f", and {len(named) - MOST_NAMED} more" if len(named) > MOST_NAMED else ""
+            self.warn(f"Left out of {stage}: {', '.join(named[:MOST_NAMED])}{more}.")
+
+
+def section_for(simulation: Simulation) -> Values:
+    """What every stage reports."""
+    return {
+        "method": simulation.method.name,
+        "rounds": simulation.rounds,
+        "train_seconds": simulation.train_seconds,
+        "bytes_sent": dict(simulation.bytes_sent),
+        "left_out": simulation.left_out,
+    }

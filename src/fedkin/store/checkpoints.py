@@ -1,0 +1,78 @@
+"""One stage's checkpoints: a folder each, complete or absent."""
+
+import logging
+import shutil
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from fedkin.core.state import Values, digest, pack, unpack
+from fedkin.errors import InputError
+from fedkin.store import files
+
+KEPT = 2
+log = logging.getLogger("fedkin")
+
+
+class Checkpoints:
+    """``origin`` holds the digests of the settings and data that the checkpoints belong to."""
+
+    def __init__(self, folder: Path, origin: dict[str, str]) -> None:
+        self.folder, self.origin = folder, origin
+
+    def save(self, round: int, values: Values) -> None:
+        tensors, layout = pack(values)
+        manifest = {"digests": self.origin | {"state": digest(tensors, layout)}, "layout": layout}
+        partial, final = self.folder / files.PARTIAL, self.folder / f"round-{round:06}"
+        with files.writing(final):
+            try:
+                partial.mkdir(parents=True, exist_ok=True)
+                files.write_durably(partial / "state.safetensors", safetensors.torch.save(tensors))
+                files.write_durably(partial / "manifest.json", files.json_bytes(manifest))
+                files.sync_folder(partial)
+                partial.rename(final)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+            files.sync_folder(self.folder)
+            for old in self._saved()[:-KEPT]:
+                shutil.rmtree(old)
+
+    def latest(self, device: torch.device) -> Values | None:
+        """The newest checkpoint that is whole. Damaged ones after it are set aside."""
+        damaged: dict[Path, Exception] = {}
+        for path in reversed(self._saved()):
+            try:
+                values = self._read(path, device)
+            except InputError:
+                raise
+            except (OSError, ValueError, KeyError, SafetensorError) as error:
+                damaged[path] = error
+                continue
+            for later, cause in damaged.items():
+                log.warning("%s is damaged (%s). Going back to %s.", later, cause, path.name)
+                aside = later.with_name(f"damaged-{later.name}")
+                with files.writing(aside):
+                    shutil.rmtree(aside, ignore_errors=True)
+                    later.rename(aside)
+            return values
+        if damaged:
+            raise InputError(
+                f"Every checkpoint in {self.folder} is damaged ({next(iter(damaged.values()))}). "
+                "Restore them from a copy, or start again in a new folder."
+            )
+        return None
+
+    def _read(self, path: Path, device: torch.device) -> Values:
+        manifest = files.read_json(path / "manifest.json")
+        tensors = safetensors.torch.load_file(path / "state.safetensors")
+        if manifest["digests"]["state"] != digest(tensors, manifest["layout"]):
+            raise ValueError("its contents do not match its digest")
+        if any(manifest["digests"][name] != value for name, value in self.origin.items()):
+            raise ValueError("it comes from other settings or data")
+        return unpack(tensors, manifest["layout"], device)
+
+    def _saved(self) -> list[Path]:
+        found = (path for path in self.folder.glob("round-*") if path.name[6:].isdecimal())
+        return sorted(found, key=lambda path: int(path.name[6:]))

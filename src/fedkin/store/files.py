@@ -1,0 +1,74 @@
+"""Writing so that a crash or a full disk leaves the old file or the new one, never a mixture."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedkin.errors import InputError, RunError
+
+FORMAT = 1
+"""The version of everything in a run folder."""
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror or error}. Any earlier checkpoint is intact; "
+            "the same command resumes from it."
+        ) from error
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes a rename last. Windows has no such call."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    partial = path.with_name(path.name + PARTIAL)
+    with writing(path):
+        try:
+            write_durably(partial, content)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        sync_folder(path.parent)
+
+
+def json_bytes(content: dict[str, Any]) -> bytes:
+    return (json.dumps({"format": FORMAT} | content, indent=2, allow_nan=False) + "\n").encode()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Raises OSError or ValueError for a damaged file, and InputError for one from the future."""
+    return checked_format(json.loads(path.read_bytes()), path)
+
+
+def checked_format(content: Any, path: Path) -> dict[str, Any]:
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise ValueError("it has no format version")
+    if content["format"] > FORMAT:
+        raise InputError(
+            f"{path} has format {content['format']}, and this fedkin reads up to {FORMAT}. "
+            "Upgrade fedkin."
+        )
+    return content

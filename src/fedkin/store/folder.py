@@ -1,0 +1,108 @@
+"""The run folder: whose it is, and who may write to it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import filelock
+import tomli_w
+
+from fedkin.core.state import Values, digest
+from fedkin.errors import InputError
+from fedkin.store import files
+from fedkin.store.checkpoints import Checkpoints
+from fedkin.store.metrics import Metrics
+
+LOCK = ".lock"
+
+
+class RunFolder:
+    def __init__(self, path: Path, identity: Values, data_digest: str) -> None:
+        self.path, self.metrics = path, Metrics(path / "metrics.jsonl")
+        self._origin = {"config": digest({}, identity), "data": data_digest}
+
+    def checkpoints(self, stage: str) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints" / stage, self._origin)
+
+    def remember(self, stage: str, settings: Values, compute: Callable[[], Values]) -> Values:
+        """A finished stage's scores, computed once for the same ``settings``."""
+        path = self.path / "checkpoints" / stage / "scores.json"
+        with suppress(OSError, ValueError, KeyError):
+            if (stored := files.read_json(path))["settings"] == settings:
+                return stored["scores"]
+        scores = compute()
+        files.replace_file(path, files.json_bytes({"settings": settings, "scores": scores}))
+        return scores
+
+
+@contextmanager
+def claim(path: Path, config: Values, identity: Values, data_digest: str) -> Iterator[RunFolder]:
+    """Locks the folder for a new run, or for the same run again.
+
+    Args:
+        config: The resolved settings, for config.toml.
+        identity: Those of them that can change a weight, by dotted name.
+    """
+    lock = filelock.FileLock(path / LOCK)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        _refuse_a_foreign_folder(path)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(
+            f"Another process is running in {path}. Wait for it, or stop it."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot use {path} as the run folder: {error.strerror}.") from error
+    try:
+        # Until a checkpoint exists there is nothing to lose, so corrected settings may replace
+        # those of a start that failed.
+        if any(path.glob("checkpoints/*/round-*")) or (path / "results.json").exists():
+            _refuse_another_run(path, identity, data_digest)
+        record = {"settings": identity, "data": data_digest}
+        files.replace_file(path / "run.json", files.json_bytes(record))
+        toml = tomli_w.dumps({"format": files.FORMAT} | config)
+        files.replace_file(path / "config.toml", toml.encode())
+        yield RunFolder(path, identity, data_digest)
+    finally:
+        lock.release()
+
+
+def _refuse_a_foreign_folder(path: Path) -> None:
+    names = {entry.name for entry in path.iterdir()} - {"run.json" + files.PARTIAL}
+    if "run.json" in names:
+        _read_record(path)
+    elif visible := sorted(name for name in names if not name.startswith(".")):
+        raise InputError(
+            f"{path} holds other files ({visible[0]}) and is not a run folder. "
+            "Choose a new or empty folder."
+        )
+
+
+def _read_record(path: Path) -> tuple[Values, str]:
+    try:
+        record = files.read_json(path / "run.json")
+        return dict(record["settings"]), record["data"]
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path / 'run.json'} is damaged, or is not fedkin's ({error}). Choose another folder."
+        ) from error
+
+
+def _refuse_another_run(path: Path, identity: Values, data_digest: str) -> None:
+    settings, data = _read_record(path)
+    differences = [
+        f"{name}: was {settings.get(name, 'not set')}, now {identity.get(name, 'not set')}"
+        for name in settings | identity
+        if settings.get(name) != identity.get(name)
+    ]
+    if data != data_digest:
+        differences.append(f"the sites' data: its digest was {data[:12]}, now {data_digest[:12]}")
+    if differences:
+        raise InputError(
+            f"{path} holds a different run:\n  "
+            + "\n  ".join(differences)
+            + "\nUndo the change to resume it, or choose another folder."
+        )

@@ -1,0 +1,43 @@
+"""Finished models: encoder.safetensors and models.safetensors."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from safetensors import SafetensorError
+from torch import nn
+
+from fedkin.core import Weights
+from fedkin.core.state import Values, from_bytes, to_bytes
+from fedkin.errors import InputError
+from fedkin.models.trained import Standardize, Trained
+from fedkin.store import files
+
+ENCODER, MODELS = "encoder.safetensors", "models.safetensors"
+
+
+def write_trained(path: Path, trained: Trained, about: Values) -> None:
+    files.replace_file(
+        path, to_bytes(trained.values() | {"about": {"format": files.FORMAT} | about})
+    )
+
+
+def read_trained(path: Path, architecture: Callable[[Values], nn.Module]) -> tuple[Trained, Values]:
+    """``architecture`` builds the network from what `write_trained` was told about it."""
+    try:
+        values = from_bytes(path.read_bytes(), "cpu")
+        about = files.checked_format(values["about"], path)
+        weights, standardize = values["weights"], Standardize(values["mean"], values["deviation"])
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise InputError(f"Cannot read {path}: {error}.") from error
+    module = architecture(about).to(standardize.mean.dtype)
+    stored, needed = (
+        {name: t.shape[1:] for name, t in w.items()} for w in (weights, Weights.of(module))
+    )
+    if stored != needed:
+        name = min(name for name in stored | needed if stored.get(name) != needed.get(name))
+        raise InputError(
+            f"The model does not have the architecture stored in {path}: see '{name}'."
+        )
+    return Trained(module, weights, standardize), about
