@@ -16,6 +16,9 @@ Built = TypeVar("Built", bound=Settings)
 def build(kind: type[Built], table: Mapping[str, Any], where: str) -> Built:
     """``where`` is the table's dotted name, or "" at the top."""
     refuse_unknown(table, [kind], where)
+    for name, field in kind.model_fields.items():
+        if field.is_required() and name not in table:
+            raise InputError(f"{dotted(where, name)} must be set.")
     try:
         return kind.model_validate(dict(table))
     except ValidationError as error:
@@ -77,6 +80,4 @@ def _explain(error: ValidationError, table: Mapping[str, Any], where: str) -> st
     if not place:
         return f"[{where}]: {reason}."
     key = str(place[0])
-    if key not in table:
-        return f"{dotted(where, key)} must be set."
     return f"{dotted(where, key)} = {table[key]!r}: {reason}."

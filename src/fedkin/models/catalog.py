@@ -95,7 +95,7 @@ def _build_users_own(name: str, shape: tuple[int, ...]) -> nn.Module:
     try:
         wants_shape = "shape" in inspect.signature(builder).parameters
         encoder = builder(shape=shape) if wants_shape else builder()
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise InputError(
             f"Cannot call '{name}': {error}. It may take one argument, 'shape', or none."
         ) from error

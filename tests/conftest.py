@@ -1,0 +1,22 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+# Test workers share the cores, and child processes must compute as this one does.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path_factory):
+    """No test reads the user's cache, or downloads from a real address."""
+    from dataclasses import replace
+
+    from fedkin.data import published
+
+    monkeypatch.setattr(published, "_cache", lambda: tmp_path_factory.getbasetemp() / "no-cache")
+    for name, entry in published.CATALOG.items():
+        monkeypatch.setitem(published.CATALOG, name, replace(entry, address="offline://"))
