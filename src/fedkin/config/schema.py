@@ -2,7 +2,9 @@
 
 import logging
 from dataclasses import dataclass
-from typing import cast
+from typing import Annotated, cast
+
+from pydantic import Field
 
 from fedkin.config.checking import Table, build, choose, only_for, refuse_unknown, section
 from fedkin.config.stage import Personalize, Stage, StageName, resolve_stage
@@ -25,7 +27,7 @@ log = logging.getLogger("fedkin")
 class Data(Settings):
     """The data set to divide into sites."""
 
-    source: str
+    source: Annotated[str, Field(min_length=1)]
     """digits, digits-shifted, mnist, fashion-mnist, cifar10, cifar100, svhn, or a Parquet path."""
     size: Count | None = None
     """Scale images to this height and width."""

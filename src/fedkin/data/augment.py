@@ -32,14 +32,16 @@ PRESETS: dict[str, dict[str, float]] = {
         "stretch": 1.3,
         "rotation": 15,
         "shear": 0.3,
-        "shift": 0.1,
-        "warp": 0.05,
+        "shift": 0.07,
+        "warp": 0.025,
+        "gamma": 4,
     },
     "vectors": {"noise": 0.3},
     "none": {},
 }
 
 KNOTS = 4  # the warp is interpolated between KNOTS x KNOTS random displacements
+BLACK = 0.5 / 255
 LUMA = np.array([0.299, 0.587, 0.114])
 TO_YIQ = np.array([LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 
@@ -75,6 +77,8 @@ class Augment(Settings):
     """The largest relative change of saturation."""
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     """The largest change of hue, in turns of the colour wheel."""
+    gamma: Annotated[float, Field(ge=1)] = 1.0
+    """Pixels are raised to a power between 1 / gamma and gamma, which thickens or thins strokes."""
     greyscale: Fraction = 0.0
     """The chance that a colour image turns grey."""
     noise: NonNegative = 0.0
@@ -109,6 +113,10 @@ class Augment(Settings):
         images = grid_sample(images, grid, padding_mode="border", align_corners=False)
         if self.brightness or self.contrast or self.saturation or self.hue or self.greyscale:
             images = self._recolor(images, rng)
+        if self.gamma > 1:
+            powers = torch.from_numpy(self.gamma ** rng.uniform(-1, 1, (count, 1, 1, 1))).to(images)
+            # Black is left alone: a power is slow at 0, and would turn rounding errors grey.
+            images = images.clamp(min=BLACK).log_().mul_(powers).exp_().mul_(images > BLACK)
         return images
 
     def _geometry(self, count: int, aspect: float, rng: np.random.Generator) -> Array:

@@ -25,5 +25,5 @@ def shifted() -> Dataset:
     """
     data = plain()
     canvas = pad(resize(data.inputs, 12), (2, 2, 2, 2)) / 255
-    moved = Augment(shift=0.125, rotation=20).distort(canvas, Key("digits-shifted").generator())
+    moved = Augment(shift=0.09375, rotation=15).distort(canvas, Key("digits-shifted").generator())
     return replace(data, inputs=(moved * 255).round().to(torch.uint8))

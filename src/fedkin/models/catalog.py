@@ -30,7 +30,7 @@ class Model(Settings):
     name: str = "linear"
     """linear, mlp, cnn, small-conv, resnet18, resnet20, resnet50, or module:callable."""
     norm: Norm | None = None
-    """Default: "batch" for resnet18 and resnet50, "group" for small-conv, "none" for cnn."""
+    """batch, group, layer or none. Default: batch (resnet18, resnet50), layer (small-conv)."""
     stem: resnet.Stem = "small"
     """resnet18 and resnet50: 3 x 3 as in the papers, or 7 x 7 with pooling as on ImageNet."""
     width: Count | None = None
@@ -65,7 +65,7 @@ class Model(Settings):
         if self.name == "cnn":
             return conv.cnn(shape, width, self.norm or "none")
         if self.name == "small-conv":
-            return conv.small_conv(shape, width, self.norm or "group")
+            return conv.small_conv(shape, width, self.norm or "layer")
         if self.name == "resnet20":
             return fixup.resnet20(shape[0], width)
         norm = self.norm or "batch"

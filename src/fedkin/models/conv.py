@@ -5,7 +5,7 @@ from torch import nn
 from fedkin.errors import InputError
 from fedkin.models.layers import Norm, he_initialize, norm_layer
 
-FEATURES = 128
+FEATURES = 256
 LARGEST_GRID = 4
 
 
@@ -30,17 +30,22 @@ def cnn(shape: tuple[int, ...], width: int, norm: Norm) -> nn.Module:
 
 
 def small_conv(shape: tuple[int, ...], width: int, norm: Norm) -> nn.Module:
-    """Three strided 3 x 3 convolutions and a dense layer: small enough to pretrain on a CPU."""
+    """Three strided 3 x 3 convolutions and a dense layer: small enough to pretrain on a CPU.
+
+    Each norm follows its ReLU. That removes the large common component of ReLU outputs, which
+    otherwise caps the learning rate of the spectral loss and kills units.
+    """
     channels, *sides = shape
     layers: list[nn.Module] = []
     for outputs in (width, 2 * width, 4 * width):
-        convolution = nn.Conv2d(channels, outputs, 3, stride=2, padding=1, bias=norm == "none")
-        layers += [convolution, norm_layer(norm, outputs), nn.ReLU()]
+        convolution = nn.Conv2d(channels, outputs, 3, stride=2, padding=1)
+        layers += [convolution, nn.ReLU(), norm_layer(norm, outputs)]
         channels, sides = outputs, [(side + 1) // 2 for side in sides]
     if max(sides) > LARGEST_GRID:
         sides = [min(side, LARGEST_GRID) for side in sides]
         layers.append(nn.AdaptiveAvgPool2d((sides[0], sides[1])))
     dense = nn.Linear(channels * sides[0] * sides[1], FEATURES)
-    encoder = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+    layers += [nn.Flatten(), dense, nn.ReLU(), norm_layer(norm, FEATURES, spatial=False)]
+    encoder = nn.Sequential(*layers)
     he_initialize(encoder)
     return encoder

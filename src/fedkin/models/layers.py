@@ -3,14 +3,24 @@
 import math
 from typing import Literal
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.functional import layer_norm
 
-Norm = Literal["batch", "group", "none"]
+Norm = Literal["batch", "group", "layer", "none"]
 
 
-def norm_layer(norm: Norm, channels: int) -> nn.Module:
+class LayerNorm(nn.Module):
+    """Standardises each example over all its channels and positions. It learns nothing."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layer_norm(x, x.shape[1:])
+
+
+def norm_layer(norm: Norm, channels: int, spatial: bool = True) -> nn.Module:
     if norm == "batch":
-        return nn.BatchNorm2d(channels)
+        return nn.BatchNorm2d(channels) if spatial else nn.BatchNorm1d(channels)
+    if norm == "layer":
+        return LayerNorm()
     if norm == "group":
         return nn.GroupNorm(math.gcd(8, channels), channels)
     return nn.Identity()

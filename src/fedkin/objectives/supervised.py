@@ -15,7 +15,7 @@ class Supervised(Objective):
 
     name: ClassVar[str] = "supervised"
     uses_labels: ClassVar[bool] = True
-    defaults: ClassVar[Values] = {"lr": 0.02}
+    defaults: ClassVar[Values] = {"lr": 0.01}
 
     def network(self, encoder: nn.Module, features: int, classes: int) -> nn.Sequential:
         return nn.Sequential(OrderedDict(encoder=encoder, head=nn.Linear(features, classes)))

@@ -34,6 +34,8 @@ def run_job(
     """Runs or resumes the configured stages. Bad input is refused before ``out`` is touched."""
     seed, shape, classes = config.runtime.seed, federation.shape, len(federation.classes)
     device = config.runtime.find_device()
+    if config.pretrain:
+        config = replace(config, augment=config.augment.suited_to(shape, federation.augment))
     encoders = None
     if isinstance(model, Pretrained):
         encoders, about = model.for_federation(federation, device, config.runtime.dtype)
@@ -42,7 +44,6 @@ def run_job(
         about = About.of(federation, config.model)
         encoder = networks.new_encoder(model, shape, seed)
     if config.pretrain:
-        config = replace(config, augment=config.augment.suited_to(shape, federation.augment))
         network = networks.with_heads(
             encoder, config.pretrain.method.objective, shape, classes, seed
         )

@@ -1,0 +1,56 @@
+"""Writes the tables of settings.md from the settings classes: python docs/make_settings.py"""
+
+import json
+from pathlib import Path
+
+from fedkin import Augment, Evaluate, Model, methods, objectives
+from fedkin.config import Data
+from fedkin.config.schema import PARTITIONS
+from fedkin.config.stage import Personalize
+from fedkin.core import Method, SGDMethod
+from fedkin.core.settings import Settings
+from fedkin.data.splitting import Split
+from fedkin.engine import Runtime
+
+PAGE = Path(__file__).with_name("settings.md")
+MARK = "<!-- The rest of this page is written by make_settings.py. -->\n"
+
+
+def table(title: str, kind: type[Settings], beyond: type[Settings] = Settings) -> str:
+    """The settings that ``kind`` adds to ``beyond``, or gives another default."""
+    rows = []
+    for name, field in kind.model_fields.items():
+        inherited = beyond.model_fields.get(name)
+        if name == "objective" or (inherited and inherited.default == field.default):
+            continue
+        is_plain = isinstance(field.default, int | float | str) and name != "preset"
+        default = f"`{json.dumps(field.default)}`" if is_plain else ""
+        rows.append(f"| `{name}` | {default} | {' '.join((field.description or '').split())} |\n")
+    header = "| Setting | Default | Meaning |\n|---|---|---|\n"
+    return f"\n{title}\n\n{header}{''.join(rows)}" if rows else ""
+
+
+def page() -> str:
+    parts = [
+        table("## Top level", Runtime),
+        table("## [data]", Data),
+        table("## [split]", Split),
+        *(table(f'### by = "{name}"', kind) for name, kind in PARTITIONS.items()),
+        table("## [model]", Model),
+        table("## [augment]", Augment),
+        table("## [evaluate]", Evaluate),
+        table("## [pretrain] and [personalize]", Personalize),
+        table("### Every method", Method),
+        table("### Every method but cgpfl", SGDMethod, Method),
+    ]
+    for name, kind in (methods.PRETRAIN | methods.PERSONALIZE).items():
+        parts.append(table(f"### {name}", kind, SGDMethod))
+    for name, objective in (objectives.LABEL_FREE | {"supervised": objectives.Supervised}).items():
+        changed = ", ".join(f"`{key} = {value}`" for key, value in objective.defaults.items())
+        title = f"### The objective {name}\n\nChanges the defaults of those methods to {changed}."
+        parts.append(table(title, objective) or f"\n{title}\n")
+    return PAGE.read_text(encoding="utf-8").split(MARK)[0] + MARK + "".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
