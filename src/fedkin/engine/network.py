@@ -8,6 +8,7 @@ from torch.func import functional_call
 from torch.nn.functional import cross_entropy
 
 from fedkin.core import Key, Weights
+from fedkin.models.layers import takes_channels_last, to_channels_last
 
 Seeds = Callable[[], Iterable[Key]]
 """Gives each site's key for one forward pass, for layers such as dropout."""
@@ -21,7 +22,11 @@ class Network:
 
     def __init__(self, module: nn.Sequential, bfloat16: bool = False) -> None:
         self.module, self.bfloat16 = module, bfloat16
+        self._training: bool | None = None
         self.children = [name for name, _ in module.named_children()]
+        tensors = module.state_dict(keep_vars=True).values()
+        self.has_tied_weights = len(set(map(id, tensors))) < len(tensors)
+        self.channels_last = takes_channels_last(module)
 
     def forward(
         self, weights: Weights, inputs: Tensor, seeds: Seeds, until: str | None, training: bool
@@ -30,7 +35,9 @@ class Network:
         if until is not None:
             count = self.children.index(until) + 1
             module, weights = self.module[:count], weights.part(*self.children[:count])
-        module.train(training)
+        if self._training is not training:
+            self.module.train(training)
+            self._training = training
         # Squeezing is free to differentiate, where unbinding would copy each gradient.
         rows = {
             name: [tensor.squeeze(0)] if len(inputs) == 1 else tensor.unbind(0)
@@ -40,8 +47,10 @@ class Network:
         for site, key in enumerate(seeds()):
             tensors = {name: row[site] for name, row in rows.items()}
             autocast = torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.bfloat16)
+            x = to_channels_last(inputs[site]) if self.channels_last else inputs[site]
             with key.seeding_torch(inputs.device), autocast:
-                outputs.append(functional_call(module, tensors, inputs[site]).to(inputs.dtype))
+                output = functional_call(module, tensors, x, tie_weights=self.has_tied_weights)
+            outputs.append(output.to(inputs.dtype))
             for name in weights.buffers:
                 if tensors[name] is not rows[name][site]:  # the module rebound its buffer
                     rows[name][site].copy_(tensors[name].detach())

@@ -12,6 +12,7 @@ from fedkin.data import UNLABELED, Federation
 from fedkin.data.dataset import Rows
 from fedkin.evaluate import probes
 from fedkin.evaluate.settings import Evaluate
+from fedkin.models.layers import takes_channels_last, to_channels_last
 from fedkin.models.trained import Trained
 
 SCORES = ("linear", "knn", "few_shot")
@@ -25,7 +26,8 @@ def embed(encoder: nn.Module, inputs: Tensor, rows: Rows) -> Tensor:
     """The features of those rows, on the CPU. ``encoder`` comes from `Trained.module`."""
     device = next(encoder.buffers()).device
     chunks = torch.from_numpy(rows).split(max(16, CHUNK_VALUES // math.prod(inputs.shape[1:])))
-    return torch.cat([encoder(inputs[chunk].to(device)).cpu() for chunk in chunks])
+    arrange = to_channels_last if takes_channels_last(encoder) else lambda x: x
+    return torch.cat([encoder(arrange(inputs[chunk].to(device))).cpu() for chunk in chunks])
 
 
 def effective_rank(features: Tensor) -> float:

@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
@@ -13,6 +14,9 @@ class LayerNorm(nn.Module):
     """Standardises each example over all its channels and positions. It learns nothing."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.ndim == 4 and x.stride(1) == 1:  # channels last: the same numbers, without a copy
+            pixels = x.permute(0, 2, 3, 1)
+            return layer_norm(pixels, pixels.shape[1:]).permute(0, 3, 1, 2)
         return layer_norm(x, x.shape[1:])
 
 
@@ -33,3 +37,15 @@ def he_initialize(module: nn.Module, mode: Literal["fan_in", "fan_out"] = "fan_i
             nn.init.kaiming_normal_(layer.weight, mode=mode, nonlinearity="relu")
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
+
+
+def takes_channels_last(module: nn.Module) -> bool:
+    """Convolutions are faster in that layout, but a user's own layer may `view` its input."""
+    layers = list(module.modules())
+    known = all(type(layer).__module__.startswith(("torch.nn.", "fedkin.")) for layer in layers)
+    return known and any(isinstance(layer, nn.Conv2d) for layer in layers)
+
+
+def to_channels_last(images: Tensor) -> Tensor:
+    # Unlike `contiguous`, this also marks a single channel as last.
+    return images.clone(memory_format=torch.channels_last) if images.ndim == 4 else images
