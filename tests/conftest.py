@@ -1,4 +1,6 @@
+import logging
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -20,3 +22,22 @@ def offline(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(published, "_cache", lambda: tmp_path_factory.getbasetemp() / "no-cache")
     for name, entry in published.CATALOG.items():
         monkeypatch.setitem(published.CATALOG, name, replace(entry, address="offline://"))
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs fedkin in a scratch folder, and returns its status, output and errors."""
+    from fedkin import cli
+    from helpers import TINY_JOB
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.getLogger("fedkin"), "handlers", [])
+    (tmp_path / "job.toml").write_text(TINY_JOB)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fedkin", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -16,6 +16,7 @@ from fedkin.stages import networks
 
 SMALL_SPECTRAL = fedkin.Spectral(embedding=4, hidden=8)
 SMALL_BYOL = fedkin.BYOL(embedding=4, hidden=8)
+SMALL_SIMCLR = fedkin.SimCLR(embedding=4, hidden=8)
 SHORT = {"local_steps": 2, "batch_size": 8}
 
 EVERY_METHOD = {
@@ -26,6 +27,30 @@ EVERY_METHOD = {
     "fedavg-byol": fedkin.FedAvg(objective=SMALL_BYOL, **SHORT),
     "local-byol": fedkin.Local(objective=SMALL_BYOL, **SHORT),
     "central-spectral": fedkin.Central(objective=SMALL_SPECTRAL, **SHORT),
+    "fedema-ablated": fedkin.FedEMA(
+        objective=fedkin.BYOL(embedding=4, hidden=8, predictor=False, stop_gradient=False),
+        encoder_keep=0.4,
+        **SHORT,
+    ),
+    "fedu": fedkin.FedU(objective=SMALL_BYOL, threshold=0.05, **SHORT),
+    "fedx": fedkin.FedX(objective=SMALL_SIMCLR, **SHORT),
+    "fedca": fedkin.FedCA(
+        objective=SMALL_SIMCLR, dictionary=12, site_entries=9, reference_steps=2, **SHORT
+    ),
+    "fedavg-simclr": fedkin.FedAvg(objective=SMALL_SIMCLR, **SHORT),
+    "fedavg-simsiam": fedkin.FedAvg(objective=fedkin.SimSiam(embedding=4, hidden=8), **SHORT),
+    "fedavg-moco-v1": fedkin.FedAvg(objective=fedkin.MoCoV1(embedding=4, queue=20), **SHORT),
+    "fedavg-moco-v2": fedkin.FedAvg(
+        objective=fedkin.MoCoV2(embedding=4, hidden=8, queue=5), **SHORT
+    ),
+    "pfedme": fedkin.PFedMe(server_rate=1.5, own_model="restarted", **SHORT),
+    "ditto": fedkin.Ditto(pull=1, **SHORT),
+    "apfl": fedkin.APFL(lr=0.1, **SHORT),
+    "per-fedavg": fedkin.PerFedAvg(adapt_lr=0.1, **SHORT),
+    "per-fedavg-first-order": fedkin.PerFedAvg(variant="first-order", **SHORT),
+    "l2sgd": fedkin.L2SGD(pull=5, **SHORT),
+    "ifca": fedkin.IFCA(contexts=2, choice_records=9, **SHORT),
+    "fedavg-finetune": fedkin.FedAvgFinetune(finetune_steps=3, **SHORT),
     "cgpfl": fedkin.CGPFL(contexts=2, context_rate=0.7, weight_decay=0.01, lr=0.03, **SHORT),
     "cgpfl-auto": fedkin.CGPFL(local_epochs=1, batch_size=8),
     "fedavg": fedkin.FedAvg(momentum=0.9, clip_norm=0.5, local_epochs=2, batch_size=8),
@@ -87,7 +112,7 @@ def simulate(method, federation, encoder=None, *, engine="batched", precision="f
     """A simulation before round 1, on unscaled inputs."""
     encoder = dense_encoder() if encoder is None else encoder
     shape, classes = federation.shape, len(federation.classes)
-    network = networks.with_heads(encoder, method.objective, shape, classes, seed=0)
+    network = networks.with_heads(encoder, method, shape, classes, seed=0)
     holdings = Holdings.of(federation, labeled=method.objective.uses_labels)
     runtime = Runtime(engine=engine, precision=precision, device=more.pop("device", "cpu"))
     defaults = {"rounds": 4, "standardize": Standardize(torch.zeros(1), torch.ones(1))}
@@ -102,6 +127,11 @@ def schedule(simulation, participants):
     """Fixes who takes part in each round."""
     simulation.participants = lambda round: participants[round - 1]
     return simulation
+
+
+def batches_of(simulation, site, round, steps=None, purpose="batches"):
+    """The batches that a site draws, for a plain version of a method to train on."""
+    return list(simulation.host._cohort([site], round, False).batches(steps, purpose))
 
 
 def as_module(simulation, weights=None, site=0):

@@ -1,5 +1,4 @@
 import json
-import logging
 import subprocess
 import sys
 import tomllib
@@ -7,24 +6,7 @@ import tomllib
 import pytest
 
 import fedkin
-from fedkin import cli
 from helpers import TINY_JOB
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs fedkin in a scratch folder, and returns its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(logging.getLogger("fedkin"), "handlers", [])
-    (tmp_path / "job.toml").write_text(TINY_JOB)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["fedkin", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_run_prints_scores_and_shows_progress_on_standard_error(command, tmp_path):

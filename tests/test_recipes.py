@@ -1,9 +1,62 @@
 """The recipes learn on real data. Full-length figures are in docs/results.md."""
 
+import math
+
 import pytest
+import torch
 
 import fedkin
-from helpers import needs_data
+from fedkin import recipes
+from fedkin.config import read_config
+from fedkin.methods import PERSONALIZE, PRETRAIN
+from helpers import needs_data, simulate, toy_federation
+
+SHAPES = {"mnist": (1, 28, 28), "fashion-mnist": (1, 28, 28), "digits-shifted": (1, 16, 16)}
+
+
+@pytest.mark.parametrize("name", recipes.names())
+def test_every_recipe_takes_a_step_at_batch_4(name):
+    config = read_config(name, {})
+    stage = config.pretrain or config.personalize
+    shape = SHAPES.get(config.data.source, (3, 32, 32))
+    shape = (shape[0], config.data.size, config.data.size) if config.data.size else shape
+    short = {"batch_size": 4, "local_steps": 1, "local_epochs": None, "share_views": 1}
+    method = stage.method.model_copy(
+        update={k: v for k, v in short.items() if hasattr(stage.method, k)}
+    )
+    sites, augment = toy_federation([4], shape), config.augment.suited_to(shape, None)
+    simulation = simulate(
+        method, sites, config.model.build(shape), precision="float32", augment=augment, rounds=1
+    )
+    start = simulation.trained().weights.flat()
+    assert math.isfinite(simulation.step()["loss"])
+    assert not torch.equal(simulation.trained().weights.flat(), start)
+
+    classes = 100 if config.data.source == "cifar100" else 10
+    data = fedkin.Dataset.from_arrays(torch.zeros(60_000, 1), torch.arange(60_000) % classes)
+    divided = config.split.apply(data, seed=0)
+    assert len(divided.labels.unique()) == classes
+
+
+@pytest.mark.parametrize("name", recipes.names())
+def test_any_method_can_be_named_in_any_recipe(name):
+    config = read_config(name, {})
+    for stage, methods in (("pretrain", PRETRAIN), ("personalize", PERSONALIZE)):
+        for method in (
+            methods if getattr(config, stage) and not getattr(config, "privacy", None) else ()
+        ):
+            assert (
+                getattr(read_config(name, {f"{stage}.method": method}), stage).method.name == method
+            )
+
+
+def test_a_file_extends_a_recipe(tmp_path):
+    (tmp_path / "own.toml").write_text(
+        'extends = "cgpfl-mnist"\n[personalize.cgpfl]\nlocal_epochs = 2'
+    )
+    config = read_config(tmp_path / "own.toml", {})
+    assert (config.data.source, config.split.sites) == ("mnist", 40)
+    assert (config.personalize.method.local_epochs, config.personalize.method.pull) == (2, 12)
 
 
 @needs_data("fashion-mnist")

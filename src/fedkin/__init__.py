@@ -7,32 +7,66 @@ from fedkin.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from fedkin.api import open_run, run, train
+    from fedkin.comparison import Comparison, compare
     from fedkin.data import Augment, Classes, Dataset, Dirichlet, Federation, load, split
     from fedkin.evaluate import Evaluate
-    from fedkin.methods import CGPFL, Central, FedAvg, FedEMA, FedSC, Local
+    from fedkin.methods import (
+        APFL,
+        CGPFL,
+        IFCA,
+        L2SGD,
+        Central,
+        Ditto,
+        FedAvg,
+        FedAvgFinetune,
+        FedCA,
+        FedEMA,
+        FedSC,
+        FedU,
+        FedX,
+        Local,
+        PerFedAvg,
+        PFedMe,
+    )
     from fedkin.models import Model
-    from fedkin.objectives import BYOL, Spectral
+    from fedkin.objectives import BYOL, MoCoV1, MoCoV2, SimCLR, SimSiam, Spectral
     from fedkin.stages import Result
 
 __all__ = [
+    "APFL",
     "BYOL",
     "CGPFL",
+    "IFCA",
+    "L2SGD",
     "Augment",
     "Central",
     "Classes",
+    "Comparison",
     "Dataset",
     "Dirichlet",
+    "Ditto",
     "Evaluate",
     "FedAvg",
+    "FedAvgFinetune",
+    "FedCA",
     "FedEMA",
     "FedSC",
+    "FedU",
+    "FedX",
     "Federation",
     "InputError",
     "Local",
+    "MoCoV1",
+    "MoCoV2",
     "Model",
+    "PFedMe",
+    "PerFedAvg",
     "Result",
     "RunError",
+    "SimCLR",
+    "SimSiam",
     "Spectral",
+    "compare",
     "load",
     "open_run",
     "run",
@@ -45,7 +79,15 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         # Names load on first use, so that the command line starts without importing torch.
         if name in __all__:
-            for home in ("data", "models", "objectives", "methods", "evaluate", "api"):
+            for home in (
+                "data",
+                "models",
+                "objectives",
+                "methods",
+                "evaluate",
+                "api",
+                "comparison",
+            ):
                 module = importlib.import_module(f"fedkin.{home}")
                 if hasattr(module, name):
                     return getattr(module, name)

@@ -11,13 +11,14 @@ from fedkin.config import Config, Stage, read_config
 from fedkin.config.checking import build
 from fedkin.config.stage import Personalize
 from fedkin.core import Method
-from fedkin.data import Augment, Federation, load
+from fedkin.data import Augment, Federation
 from fedkin.engine import Runtime
 from fedkin.errors import InputError
 from fedkin.evaluate import Evaluate
 from fedkin.methods import Local
 from fedkin.models import Model
 from fedkin.stages import Pretrained, Result, run_job
+from fedkin.stages.inputs import federation_for
 from fedkin.stages.result import read_result
 
 PathLike = str | os.PathLike[str]
@@ -39,10 +40,8 @@ def run(
         progress: Whether to show progress on standard error.
     """
     settings = read_config(config, overrides or {})
-    assert settings.data and settings.split and settings.model
-    data = load(settings.data.source, size=settings.data.size)
-    federation = settings.split.apply(data, settings.runtime.seed)
-    return run_job(settings, federation, settings.model, _path(out), progress)
+    assert settings.model
+    return run_job(settings, federation_for(settings), settings.model, _path(out), progress)
 
 
 def train(

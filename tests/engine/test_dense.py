@@ -8,7 +8,7 @@ from torch import nn
 
 from fedkin.core import Key, Weights
 from fedkin.engine.dense import DenseNetwork, network_for
-from fedkin.engine.network import Descent, Network
+from fedkin.engine.network import WHOLE, Descent, Network
 from helpers import assert_same
 
 CPU = torch.device("cpu")
@@ -41,7 +41,7 @@ def test_it_computes_what_autograd_does(layers, bias, sites, batch, steps, pull,
         def seeds():
             return [Key()] * sites
 
-        output = network.forward(weights, x, seeds, None, training=True)
+        output = network.forward(weights, x, seeds, WHOLE, training=True)
         loss, gradient = network.gradient(weights, x, y, seeds)
         moved = weights.clone()
         first_loss = network.descend(moved, x, y, seeds, Descent(0.1, steps, toward, pull, decay))
@@ -92,7 +92,7 @@ def test_anything_else_takes_the_plain_path(layers):
     module, x = nn.Sequential(*layers), torch.linspace(-1, 1, 8).view(2, 4)
     network = network_for(module, (4,), CPU, bfloat16=False)
     assert (type(network), network.width) == (Network, 1)
-    output = network.forward(Weights.of(module), x[None], lambda: [Key()], None, training=True)
+    output = network.forward(Weights.of(module), x[None], lambda: [Key()], WHOLE, training=True)
     torch.testing.assert_close(output[0], module(x))
 
 

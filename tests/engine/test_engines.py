@@ -7,9 +7,12 @@ import pytest
 import torch
 
 import fedkin
-from fedkin.core.state import digest, from_bytes, pack, to_bytes
 from fedkin.evaluate.sites import SiteScores
+from fedkin.methods import PERSONALIZE, PRETRAIN
+from fedkin.objectives import LABEL_FREE
+from fedkin.testing import check_method
 from helpers import (
+    EVERY_METHOD,
     assert_same,
     conv_encoder,
     dense_encoder,
@@ -31,37 +34,26 @@ def ragged_run(method, model, **settings):
     return simulate(method, sites, encoder, augment=augment, participation=0.8, **settings)
 
 
-def final_digest(simulation):
+@every_method
+def test_every_method_keeps_the_protocols_promises(method):
+    check_method(method)
+
+
+def test_every_built_in_method_and_objective_is_checked():
+    checked = {(type(method), type(method.objective)) for method in EVERY_METHOD.values()}
+    assert {method for method, _ in checked} == {*PRETRAIN.values(), *PERSONALIZE.values()}
+    assert {objective for _, objective in checked} >= set(LABEL_FREE.values())
+
+
+@pytest.mark.parametrize("method", [fedkin.Local, fedkin.Central])
+@pytest.mark.parametrize("objective", LABEL_FREE.values())
+def test_every_objective_trains_alone_and_centrally(method, objective):
+    small = objective(embedding=4, hidden=8)
+    simulation = ragged_run(method(objective=small, local_steps=2), "dense", rounds=2)
+    start = simulation.trained().weights.flat()
     finish(simulation)
-    return digest(pack(simulation.snapshot() | simulation.trained().values())[0])
-
-
-@every_method
-@pytest.mark.parametrize("model", ["dense", "conv"])
-def test_batched_agrees_with_one_at_a_time_on_ragged_sites(method, model):
-    batched, serial = (ragged_run(method, model, engine=name) for name in ("batched", "serial"))
-    batched.host.width = len(RAGGED)  # also for models that would run one at a time
-    losses = [[line["loss"] for line in finish(run)] for run in (batched, serial)]
-    assert losses[0] == pytest.approx(losses[1], abs=1e-9)
-    assert_same(batched.trained().weights, serial.trained().weights)
-
-
-@every_method
-@pytest.mark.parametrize("model", ["dense", "conv"])
-def test_wire_mode_is_bit_equal_to_one_at_a_time(method, model):
-    wire, serial = (
-        ragged_run(method, model, engine=name, precision="float32") for name in ("wire", "serial")
-    )
-    assert final_digest(wire) == final_digest(serial)
-
-
-@every_method
-def test_a_snapshot_resumes_exactly(method):
-    whole, first, second = (ragged_run(method, "conv", precision="float32") for _ in range(3))
-    first.step(), first.step()
-    second.restore(from_bytes(to_bytes(first.snapshot()), "cpu"))
-    assert final_digest(second) == final_digest(whole)
-    assert second.bytes_sent == whole.bytes_sent
+    moved = simulation.trained().weights.flat() - start
+    assert moved.isfinite().all() and moved.any()
 
 
 @every_method

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import cosine_similarity
 
 import fedkin
-from fedkin.objectives.byol import mismatch
+from fedkin.objectives.similarity import mean_cosine
 from fedkin.objectives.spectral import agreement, clip, correlation
 from helpers import (
     EVERY_METHOD,
@@ -36,7 +36,11 @@ def test_clipping_leaves_short_vectors_alone():
 
 
 @pytest.mark.parametrize(
-    "loss", [lambda z: correlation(clip(z, 4)).square().sum(), lambda z: mismatch(z[0], z[0] + 1)]
+    "loss",
+    [
+        lambda z: correlation(clip(z, 4)).square().sum(),
+        lambda z: 2 - 2 * mean_cosine(z[0], z[0] + 1),
+    ],
 )
 def test_zero_embeddings_give_finite_gradients(loss):
     z = torch.zeros(1, 2, 4, 3, requires_grad=True)
@@ -45,7 +49,7 @@ def test_zero_embeddings_give_finite_gradients(loss):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", ["fedsc", "fedema", "cgpfl"])
+@pytest.mark.parametrize("name", ["fedsc", "fedema", "fedx", "fedca", "fedavg-moco-v1", "cgpfl"])
 def test_black_images_train_to_finite_weights(name, precision):
     sites = toy_federation([10, 10], shape=(3, 8, 8))
     sites = replace(sites, inputs=torch.zeros_like(sites.inputs))
@@ -80,3 +84,17 @@ def test_byol_matches_a_plain_loop_with_a_moving_average_target(decay):
     assert_same(simulation.host.private["model"], online)
     assert_same(simulation.host.private["target"], target)
     assert torch.equal(simulation.host.private["target"].flat()[0], start) == (decay == 1)
+
+
+@pytest.mark.parametrize("kind", [fedkin.SimCLR, fedkin.MoCoV2])
+@pytest.mark.parametrize("method", [fedkin.FedAvg, fedkin.FedX])
+def test_a_low_temperature_stays_finite(kind, method):
+    objective = (fedkin.SimCLR if method is fedkin.FedX else kind)(temperature=1e-3, embedding=4)
+    simulation = simulate(
+        method(objective=objective, lr=1e-4, local_steps=2),
+        toy_federation([9, 9]),
+        precision="float32",
+        augment=fedkin.Augment(noise=1),
+    )
+    finish(simulation)
+    assert simulation.state.model.flat().isfinite().all()

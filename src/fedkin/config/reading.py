@@ -18,6 +18,7 @@ from fedkin.data.sources import BUILT_IN
 from fedkin.errors import InputError, suggest
 
 LARGEST_FILE = 1 << 20
+ALTERNATIVES = ({"local_steps", "local_epochs"},)
 
 
 def read_config(source: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Config:
@@ -32,10 +33,10 @@ def read_config(source: str | os.PathLike[str], overrides: Mapping[str, Any]) ->
             f"'{source}' is neither a file nor a recipe. {suggest(str(source), recipes.names())}"
         )
     try:
-        table = _tidy_keys(_parse(text), "")
-        _anchor_source(table, folder)
+        table = _with_base(_tidy_keys(_parse(text), ""))
+        _anchor_paths(table, folder)
         stage_overrides = _override(table, overrides)
-        _anchor_source(table, Path.cwd())
+        _anchor_paths(table, Path.cwd())
         with _importing_from(folder):
             config = Config.from_table(table, stage_overrides)
             if config.model and not config.model.is_built_in:
@@ -83,6 +84,22 @@ def _parse(text: str) -> Table:
     return table
 
 
+def _with_base(table: Table) -> Table:
+    """``extends`` names a recipe, whose settings stand wherever the table has none."""
+    if "extends" not in table:
+        return table
+    base = _with_base(_parse(recipes.text(_tidy(str(table.pop("extends"))))))
+
+    def merged(under: Table, over: Table) -> Table:
+        for alternatives in ALTERNATIVES:
+            if over.keys() & alternatives:
+                under = {key: value for key, value in under.items() if key not in alternatives}
+        tables = {k for k in under.keys() & over if type(under[k]) is type(over[k]) is dict}
+        return under | over | {key: merged(under[key], over[key]) for key in tables}
+
+    return merged(base, table)
+
+
 def _tidy(key: str) -> str:
     return key.strip().lower()
 
@@ -116,14 +133,15 @@ def _override(table: Table, overrides: Mapping[str, Any]) -> dict[str, Table]:
     return for_stages
 
 
-def _anchor_source(table: Table, folder: Path) -> None:
-    """Makes a relative path absolute. A bare name that is not there is left for FEDKIN_DATA."""
-    source = section(table, "data").get("source")
-    if not isinstance(source, str) or not source or _tidy(source) in BUILT_IN:
-        return
-    path = Path(os.path.expanduser(source.replace("\\", "/")))  # noqa: PTH111 - never raises
-    if len(path.parts) > 1 or os.path.exists(folder / path):  # noqa: PTH110
-        table["data"]["source"] = str(folder / path)
+def _anchor_paths(table: Table, folder: Path) -> None:
+    """Makes relative paths absolute. A bare name that is not there is left for FEDKIN_DATA."""
+    for key in ("source", "public"):
+        source = section(table, "data").get(key)
+        if not isinstance(source, str) or not source or _tidy(source) in BUILT_IN:
+            continue
+        path = Path(os.path.expanduser(source.replace("\\", "/")))  # noqa: PTH111 - never raises
+        if len(path.parts) > 1 or os.path.exists(folder / path):  # noqa: PTH110
+            table["data"][key] = str(folder / path)
 
 
 @contextmanager

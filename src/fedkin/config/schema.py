@@ -31,6 +31,8 @@ class Data(Settings):
     """digits, digits-shifted, mnist, fashion-mnist, cifar10, cifar100, svhn, or a Parquet path."""
     size: Count | None = None
     """Scale images to this height and width."""
+    public: Annotated[str, Field(min_length=1)] | None = None
+    """Unlabeled data that anyone may see, named like `source`. FedCA aligns the sites on it."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Config:
 
     @classmethod
     def from_table(cls, table: Table, stage_overrides: dict[str, Table]) -> "Config":
-        refuse_unknown(table, [Runtime], "", also=(*SECTIONS, "format"))
+        refuse_unknown(table, [Runtime], "", also=(*SECTIONS, "format", "extends"))
         if table.get("format", FORMAT) != FORMAT:
             raise InputError(
                 f"format is {table['format']!r}, and this fedkin reads {FORMAT}. Upgrade it."
@@ -89,7 +91,7 @@ class Config:
 
     def identity(self) -> Table:
         """The settings that a resumed run must keep, by dotted name. The data has its digest."""
-        free = ("device", "engine", "checkpoint_seconds", "evaluate.", "data.source")
+        free = ("device", "engine", "checkpoint_seconds", "evaluate.", "data.source", "data.public")
         return {k: v for k, v in flatten(self.as_table()).items() if not k.startswith(free)}
 
 

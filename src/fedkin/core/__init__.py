@@ -4,7 +4,7 @@ from fedkin.core.keys import Key
 from fedkin.core.method import Method, Objective, SGDMethod
 from fedkin.core.optimizers import SGD
 from fedkin.core.protocol import Batch, PerSite, Replies, Site, Sites, per_site
-from fedkin.core.releases import METRIC, MODEL, SITE_METRIC, on_site, statistic
+from fedkin.core.releases import METRIC, MODEL, SITE_METRIC, features, on_site, statistic
 from fedkin.core.state import State
 from fedkin.core.weights import Weights
 
@@ -24,6 +24,7 @@ __all__ = [
     "Sites",
     "State",
     "Weights",
+    "features",
     "on_site",
     "per_site",
     "statistic",

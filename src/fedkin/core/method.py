@@ -13,6 +13,8 @@ from fedkin.core.settings import BelowOne, Count, NonNegative, Positive, Setting
 from fedkin.core.state import State, Values
 from fedkin.core.weights import Weights
 
+Schedule = Literal["constant", "cosine"]
+
 
 class Objective(Settings):
     """What one site minimises. It knows nothing of federation."""
@@ -41,11 +43,15 @@ class Method(Settings):
     name: ClassVar[str]
     pools_data: ClassVar[bool] = False
     """True for a baseline that trains on all sites' data in one place."""
+    tunable: ClassVar[tuple[str, ...]] = ("lr",)
+    """The positive settings that ``fedkin compare --tune`` searches over."""
 
     objective: Objective
     """What each site minimises."""
     lr: Positive = 0.01
     """The learning rate."""
+    schedule: Schedule = "constant"
+    """How the learning rate changes from round to round: constant or cosine."""
     weight_decay: NonNegative = 0.0
     """The L2 penalty: this multiple of the weights is added to the gradient."""
     batch_size: Count = 20
@@ -60,6 +66,10 @@ class Method(Settings):
         if self.local_epochs is not None and "local_steps" in self.model_fields_set:
             raise ValueError("set local_steps or local_epochs, not both")
         return self
+
+    def network(self, encoder: nn.Module, features: int, classes: int) -> nn.Sequential:
+        """The objective's network, unless the method adds a head of its own."""
+        return self.objective.network(encoder, features, classes)
 
     def start(self, model: Weights, sites: Sites) -> State:
         """The server's state before round 1."""
@@ -95,6 +105,10 @@ class Method(Settings):
         """Entries for the results. Those under "sites" are lists with one value a site."""
         return {}
 
+    def decay(self, progress: float) -> float:
+        """The share of the learning rate that the schedule leaves at this point of the run."""
+        return (1 + math.cos(math.pi * progress)) / 2 if self.schedule == "cosine" else 1
+
     def workload(self, examples: int) -> tuple[int, int]:
         """The steps in a round and the batch size, at a site with this many examples."""
         batch = max(1, min(self.batch_size, examples))
@@ -110,8 +124,8 @@ class SGDMethod(Method):
     """SGD's momentum. It starts from zero in each round."""
     clip_norm: NonNegative = 0.0
     """The largest norm of a gradient; 0 sets no limit."""
-    schedule: Literal["constant", "cosine"] = "cosine"
-    """How the learning rate changes from round to round."""
+    schedule: Schedule = "cosine"
+    """How the learning rate changes from round to round: constant or cosine."""
 
     @model_validator(mode="before")
     @classmethod
@@ -122,5 +136,5 @@ class SGDMethod(Method):
         return objective.defaults | given if isinstance(objective, Objective) else given
 
     def optimizer(self, model: Weights, site: Site) -> SGD:
-        decay = (1 + math.cos(math.pi * site.progress)) / 2 if self.schedule == "cosine" else 1
-        return SGD(model, self.lr * decay, self.momentum, self.weight_decay, self.clip_norm)
+        lr = self.lr * self.decay(site.progress)
+        return SGD(model, lr, self.momentum, self.weight_decay, self.clip_norm)

@@ -1,13 +1,15 @@
 """Stochastic gradient descent on the weights of many sites at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from fedkin.core.weights import Weights, along_sites
+
+Item = TypeVar("Item")
 
 
 @dataclass(eq=False)
@@ -32,11 +34,24 @@ class SGD:
     def __exit__(self, *exception: object) -> None:
         self._track(False)
 
-    def minimize(self, loss: Tensor) -> None:
-        """One step down ``loss``, which has one entry a site."""
+    def run(self, loss_of: Callable[[Item], Tensor], batches: Iterable[Item]) -> Tensor:
+        """One step on each batch. Returns each site's mean loss."""
+        losses = []
+        with self:
+            for batch in batches:
+                loss = loss_of(batch)
+                self.minimize(loss)
+                losses.append(loss.detach())
+        return torch.stack(losses).mean(0)
+
+    def minimize(self, loss: Tensor, *others: "SGD") -> None:
+        """One step down ``loss``, which has one entry a site. Any ``others`` step with it."""
+        optimizers = [each for each in (self, *others) if each.weights.params]
+        params = [tensor for each in optimizers for tensor in each.weights.params.values()]
         # Sites share no weights, so the gradient of the sum holds each site's own gradient.
-        params = list(self.weights.params.values())
-        self.step(torch.autograd.grad(loss.sum(), params, materialize_grads=True))
+        gradients = iter(torch.autograd.grad(loss.sum(), params, materialize_grads=True))
+        for each in optimizers:
+            each.step([next(gradients) for _ in each.weights.params])
 
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor]) -> None:

@@ -47,21 +47,36 @@ class Site(Protocol):
         """The share of the run's rounds that came before this one."""
 
     def batches(self, steps: int | None = None, purpose: str = "batches") -> Iterator[Batch]:
-        """The round's training batches. Another ``purpose`` gives an independent draw."""
+        """The round's training batches. Another ``purpose`` gives an independent draw.
 
-    def records(self, limit: int | None = None) -> Iterator[Batch]:
-        """Each training example once, or a random ``limit`` of them, in chunks."""
+        A site with too few examples to train has none.
+        """
+
+    def records(self, limit: int | None = None, fresh: bool = True) -> Iterator[Batch]:
+        """Each training example once, or a random ``limit`` of them, in chunks.
+
+        Unless ``fresh``, every round gets the same examples in the same order.
+        """
 
     def held_out(self, part: str) -> Iterator[Batch]:
         """Each "validation" or "test" example once. For scoring functions only."""
 
     def forward(
-        self, weights: Weights, inputs: Tensor, *, until: str | None = None, training: bool = True
+        self,
+        weights: Weights,
+        inputs: Tensor,
+        *,
+        after: str | None = None,
+        until: str | None = None,
+        training: bool = True,
     ) -> Tensor:
-        """The network's output for [sites, examples, ...], or that of its child ``until``."""
+        """The network's output for [sites, examples, ...], or that of its child ``until``.
+
+        With ``after``, the inputs are that child's output, and only the later children run.
+        """
 
     def gradient(self, weights: Weights, batch: Batch) -> tuple[Tensor, Weights]:
-        """The batch's mean cross-entropy, and its gradient."""
+        """The batch's mean cross-entropy, and its gradient. One batch has one dropout mask."""
 
     def descend(
         self,
@@ -122,6 +137,14 @@ class Sites(Protocol):
     @property
     def progress(self) -> float:
         """The share of the run's rounds that came before this one."""
+
+    @property
+    def rounds(self) -> int:
+        """The rounds in the run."""
+
+    @property
+    def public(self) -> Site | None:
+        """Unlabeled data that anyone may see, if the run has any. The server holds it."""
 
     @property
     def everyone(self) -> "Sites":

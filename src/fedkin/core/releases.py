@@ -13,7 +13,7 @@ Declared = TypeVar("Declared", bound=SiteFunction)
 class Release:
     """One field of a reply."""
 
-    kind: Literal["model", "statistic", "metric", "site-metric"]
+    kind: Literal["model", "statistic", "features", "metric", "site-metric"]
     shape: Callable[[Any], Shape] = lambda owner: ()
 
 
@@ -30,6 +30,11 @@ SITE_METRIC = Release("site-metric")
 def statistic(shape: Callable[[Any], Shape] = lambda owner: ()) -> Release:
     """A tensor computed from a site's data. ``shape(method)`` gives its shape at one site."""
     return Release("statistic", shape)
+
+
+def features(shape: Callable[[Any], Shape]) -> Release:
+    """A tensor with a row for each of some examples, which tells far more than a statistic."""
+    return Release("features", shape)
 
 
 @dataclass(frozen=True)

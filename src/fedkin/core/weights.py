@@ -112,6 +112,22 @@ class Weights:
                 tensor.lerp_(end.params[name], amount)
         return self
 
+    @torch.no_grad()
+    def add_(self, other: "Weights", times: float | Tensor = 1.0) -> Self:
+        """Adds a multiple of ``other``'s parameters: one multiple for all sites, or one each."""
+        for name, tensor in self.params.items():
+            if isinstance(times, Tensor):
+                tensor.addcmul_(other.params[name], along_sites(times, tensor))
+            else:
+                tensor.add_(other.params[name], alpha=times)
+        return self
+
+    @torch.no_grad()
+    def dot(self, other: "Weights") -> Tensor:
+        """The inner product of the parameters, for each site."""
+        products = (tensor * other.params[name] for name, tensor in self.params.items())
+        return torch.stack([each.reshape(len(each), -1).sum(1) for each in products]).sum(0)
+
     def mean(self, shares: Tensor | None = None) -> "Weights":
         """The average over sites, in proportion to ``shares`` (default: equal).
 

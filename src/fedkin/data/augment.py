@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample, interpolate
 
 from fedkin.core.settings import Fraction, NonNegative, Settings
+from fedkin.data.dataset import LUMA
 from fedkin.errors import InputError
 
 Preset = Literal["natural", "strong", "grey", "digits", "vectors", "none"]
@@ -42,7 +43,6 @@ PRESETS: dict[str, dict[str, float]] = {
 
 KNOTS = 4  # the warp is interpolated between KNOTS x KNOTS random displacements
 BLACK = 0.5 / 255
-LUMA = np.array([0.299, 0.587, 0.114])
 TO_YIQ = np.array([LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 
 
@@ -149,7 +149,7 @@ class Augment(Settings):
         brightness, contrast, saturation = 1 + changes[:3]
         if channels == 3:
             saturation = saturation * (rng.random(count) >= self.greyscale)
-            mixing, luma = _chroma_matrices(saturation, changes[3]), LUMA
+            mixing, luma = _chroma_matrices(saturation, changes[3]), np.array(LUMA)
         else:
             mixing, luma = np.eye(channels), np.full(channels, 1 / channels)
         gain = torch.from_numpy((brightness * contrast)[:, None, None] * mixing).to(images)

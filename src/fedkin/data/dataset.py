@@ -14,6 +14,7 @@ from fedkin.errors import InputError
 
 UNLABELED = -1
 MOST_CLASSES = 100_000
+LUMA = (0.299, 0.587, 0.114)
 Rows = NDArray[np.int64]
 
 
@@ -80,9 +81,22 @@ class Dataset:
         )
 
 
-def resize(images: Tensor, size: int) -> Tensor:
-    scaled = interpolate(images.float(), (size, size), mode="bilinear", antialias=True)
-    return (scaled.round() if images.dtype == torch.uint8 else scaled).to(images.dtype)
+def resize(images: Tensor, size: int | tuple[int, ...]) -> Tensor:
+    return _like(interpolate(images.float(), size, mode="bilinear", antialias=True), images)
+
+
+def conform(images: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Scales images to a shape's height and width, and turns grey to colour or colour to grey."""
+    if images.shape[2:] != shape[1:]:
+        images = torch.cat([resize(chunk, shape[1:]) for chunk in images.split(4096)])
+    if images.shape[1] == 3 and shape[0] == 1:
+        luma = torch.tensor(LUMA).view(3, 1, 1)
+        return _like((images * luma).sum(1, keepdim=True), images)
+    return images.expand(-1, shape[0], -1, -1).contiguous() if images.shape[1] == 1 else images
+
+
+def _like(values: Tensor, images: Tensor) -> Tensor:
+    return (values.round() if images.dtype == torch.uint8 else values).to(images.dtype)
 
 
 def _as_inputs(given: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Simulated sites: one store of examples, and the rows that each site holds."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fedkin.core.state import digest
-from fedkin.data.dataset import Rows
+from fedkin.data.dataset import Dataset, Rows, conform
+from fedkin.errors import InputError
 
 Part = Literal["train", "labeled", "validation", "test"]
 PARTS: tuple[Part, ...] = ("train", "labeled", "validation", "test")
@@ -36,6 +38,8 @@ class Federation:
     classes: tuple[str, ...]
     sites: tuple[SiteRows, ...]
     augment: str | None = None
+    public: Tensor | None = None
+    """Unlabeled examples that anyone may see. FedCA aligns the sites on them."""
 
     @property
     def names(self) -> list[str]:
@@ -54,8 +58,26 @@ class Federation:
         """All the data at a single site."""
         return replace(self, sites=(SiteRows("central", *map(self.rows, PARTS)),))
 
+    def with_public(self, data: Dataset) -> "Federation":
+        """With public data, whose images are brought to the sites' size and channels."""
+        public = data.inputs[: len(data) - data.test_size]
+        if public.ndim == self.inputs.ndim == 4:
+            public = conform(public, self.shape)
+        if public.shape[1:] != self.shape or len(public) < 2:
+            raise InputError(
+                f"The public data is {len(public)} examples of shape {list(public.shape[1:])}. "
+                f"It needs at least 2, of the sites' shape {list(self.shape)}."
+            )
+        return replace(self, public=public)
+
     def digest(self) -> str:
-        tensors = {part: torch.from_numpy(self.rows(part)) for part in PARTS}
+        return self._digest
+
+    @cached_property
+    def _digest(self) -> str:
+        tensors = {str(part): torch.from_numpy(self.rows(part)) for part in PARTS}
+        if self.public is not None:
+            tensors["public"] = self.public
         sizes = [[site.name, *(len(getattr(site, part)) for part in PARTS)] for site in self.sites]
         return digest(
             {"inputs": self.inputs, "labels": self.labels} | tensors, [self.classes, sizes]

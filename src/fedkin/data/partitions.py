@@ -34,8 +34,9 @@ class Classes(Partition):
 
     classes: Count
     """Classes at each site."""
-    pattern: Literal["ring", "random", "disjoint"] = "ring"
-    """Site i holds classes i, i + 1, ...; a random set; or a block that no other site has."""
+    pattern: Literal["ring", "random", "disjoint", "blocks"] = "ring"
+    """ring: site i holds classes i, i + 1, ...; random; disjoint: a block that no other site has;
+    blocks: consecutive blocks that start again when the classes run out."""
     sizes: tuple[Count, Count] | None = None
     """The least and most examples at a site, skewed toward few; default: share classes evenly."""
 
@@ -82,7 +83,7 @@ class Classes(Partition):
                 f"{sites} sites x {self.classes} disjoint classes = {sites * self.classes}, but "
                 f'the data has {classes}. Use fewer, or split.pattern = "ring".'
             )
-        stride = self.classes if self.pattern == "disjoint" else 1
+        stride = 1 if self.pattern == "ring" else self.classes
         return (stride * np.arange(sites)[:, None] + np.arange(self.classes)) % classes
 
 

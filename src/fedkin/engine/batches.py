@@ -39,8 +39,13 @@ class Draws:
 class RowBatch:
     """A `Batch` of the rows [sites, examples]."""
 
-    def __init__(self, feed: Feed, rows: Tensor, draws: Draws, training: bool) -> None:
-        self._feed, self._rows, self._draws, self._training = feed, rows, draws, training
+    def __init__(self, feed: Feed, rows: Tensor, draws: Draws, step: int, training: bool) -> None:
+        self._feed, self._rows, self._draws = feed, rows, draws
+        self._step, self._training = step, training
+
+    def seeds(self) -> list[Key]:
+        """Each site's key for dropout on this batch."""
+        return [key / self._draws.purpose / self._step for key in self._draws.keys]
 
     @cached_property
     def inputs(self) -> Tensor:

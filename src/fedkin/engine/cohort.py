@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from fedkin.core import Batch, Key, Weights
 from fedkin.core.state import Values
 from fedkin.data.dataset import Rows
 from fedkin.engine.batches import Draws, Feed, RowBatch, draw_batches
-from fedkin.engine.network import Descent, Network
+from fedkin.engine.network import Descent, Network, Seeds
 
 # Passes over a site's data take as many examples at a time as hold about this many values.
 CHUNK_VALUES = 1 << 18
@@ -50,12 +51,16 @@ class Cohort:
     round: int
     progress: float
     _members: Sequence[int]
-    _keys: Sequence[Key]
+    _site_keys: Sequence[Key]
     _workload: tuple[int, int]
     _feed: Feed
     _network: Network
     _scoring: bool
     _forward_passes: int = 0
+
+    @cached_property
+    def _keys(self) -> list[Key]:
+        return [key / self.round for key in self._site_keys]
 
     @property
     def sizes(self) -> Tensor:
@@ -66,19 +71,22 @@ class Cohort:
     def batches(self, steps: int | None = None, purpose: str = "batches") -> Iterator[Batch]:
         usual_steps, size = self._workload
         steps = usual_steps if steps is None else steps
+        if not (steps and size):
+            return
         train = self._feed.holdings.train
         plans = [
             draw_batches(train[member], steps, size, (key / purpose).generator())
             for member, key in zip(self._members, self._keys, strict=True)
         ]
         draws = Draws(self._keys, purpose)
-        for rows in self._on_device(np.stack(plans, axis=1)):
-            yield RowBatch(self._feed, rows, draws, training=True)
+        for step, rows in enumerate(self._on_device(np.stack(plans, axis=1))):
+            yield RowBatch(self._feed, rows, draws, step, training=True)
 
-    def records(self, limit: int | None = None) -> Iterator[Batch]:
+    def records(self, limit: int | None = None, fresh: bool = True) -> Iterator[Batch]:
         rows = self._feed.holdings.train[self._only_member()]
         if limit is not None and limit < len(rows):
-            rows = (self._keys[0] / "records").generator().choice(rows, limit, replace=False)
+            key = self._keys[0] if fresh else self._site_keys[0]
+            rows = (key / "records").generator().choice(rows, limit, replace=False)
         return self._chunks(rows, "records")
 
     def held_out(self, part: str) -> Iterator[Batch]:
@@ -88,12 +96,18 @@ class Cohort:
         return self._chunks(held_out[part][self._only_member()], part)
 
     def forward(
-        self, weights: Weights, inputs: Tensor, *, until: str | None = None, training: bool = True
+        self,
+        weights: Weights,
+        inputs: Tensor,
+        *,
+        after: str | None = None,
+        until: str | None = None,
+        training: bool = True,
     ) -> Tensor:
-        return self._network.forward(weights, inputs, self._seeds, until, training)
+        return self._network.forward(weights, inputs, self._seeds, (after, until), training)
 
     def gradient(self, weights: Weights, batch: Batch) -> tuple[Tensor, Weights]:
-        return self._network.gradient(weights, batch.inputs, batch.labels, self._seeds)
+        return self._network.gradient(weights, batch.inputs, batch.labels, _seeds_of(batch))
 
     def descend(
         self,
@@ -107,7 +121,7 @@ class Cohort:
         weight_decay: float = 0.0,
     ) -> Tensor:
         descent = Descent(lr, steps, toward, pull, weight_decay)
-        return self._network.descend(weights, batch.inputs, batch.labels, self._seeds, descent)
+        return self._network.descend(weights, batch.inputs, batch.labels, _seeds_of(batch), descent)
 
     def _seeds(self) -> Iterable[Key]:
         self._forward_passes += 1
@@ -124,7 +138,12 @@ class Cohort:
         size = max(16, CHUNK_VALUES // math.prod(self._feed.holdings.inputs.shape[1:]))
         draws, resident = Draws(self._keys, purpose), self._on_device(rows)
         for start in range(0, len(rows), size):
-            yield RowBatch(self._feed, resident[None, start : start + size], draws, training=False)
+            chunk = resident[None, start : start + size]
+            yield RowBatch(self._feed, chunk, draws, start, training=False)
 
     def _on_device(self, rows: Rows) -> Tensor:
         return torch.from_numpy(rows).to(self._feed.holdings.inputs.device)
+
+
+def _seeds_of(batch: Batch) -> Seeds:
+    return cast(RowBatch, batch).seeds

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.core import Weights
-from fedkin.engine.network import Descent, Network, Seeds
+from fedkin.engine.network import WHOLE, Descent, Network, Seeds, Span
 
 # Sites run together until their models hold this many parameters: past it they fall out of a
 # CPU's cache. A fixed rule, not a timing, so that a run repeats bit for bit.
@@ -48,10 +48,10 @@ class DenseNetwork(Network):
         self.layers, self.width = layers, width
 
     def forward(
-        self, weights: Weights, inputs: Tensor, seeds: Seeds, until: str | None, training: bool
+        self, weights: Weights, inputs: Tensor, seeds: Seeds, span: Span, training: bool
     ) -> Tensor:
-        if until is not None:
-            return super().forward(weights, inputs, seeds, until, training)
+        if span != WHOLE:
+            return super().forward(weights, inputs, seeds, span, training)
         first = self.layers[0].affine(weights, inputs.flatten(2).mT)
         return self._activations(weights, first)[-1].mT
 

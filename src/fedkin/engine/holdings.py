@@ -21,12 +21,14 @@ class Holdings:
     labels: Tensor | None
     train: list[Rows]
     held_out: dict[str, list[Rows]]
+    public: Tensor | None = None
 
     @classmethod
     def of(cls, federation: Federation, labeled: bool) -> "Holdings":
         sites = federation.sites
         if not labeled:
-            return cls(federation.names, federation.inputs, None, [s.train for s in sites], {})
+            train = [site.train for site in sites]
+            return cls(federation.names, federation.inputs, None, train, {}, federation.public)
         held_out = {"validation": [s.validation for s in sites], "test": [s.test for s in sites]}
         train = [site.labeled for site in sites]
         return cls(federation.names, federation.inputs, federation.labels, train, held_out)
@@ -43,6 +45,13 @@ class Holdings:
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Holdings":
         """Resident on the device. Images stay uint8."""
-        inputs = self.inputs.to(dtype) if self.inputs.is_floating_point() else self.inputs
-        labels = None if self.labels is None else self.labels.to(device)
-        return replace(self, inputs=inputs.to(device), labels=labels)
+
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
+
+        return replace(
+            self,
+            inputs=move(self.inputs),
+            labels=None if self.labels is None else move(self.labels),
+            public=None if self.public is None else move(self.public),
+        )

@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,19 +15,31 @@ from fedkin.core.state import Values, from_bytes, to_bytes
 from fedkin.engine.batches import Feed
 from fedkin.engine.cohort import Cohort, PrivateState
 from fedkin.engine.gate import Gate
+from fedkin.engine.holdings import Holdings
 from fedkin.engine.network import Network
 
 
 class Host:
     def __init__(
-        self, method: Method, network: Network, feed: Feed, key: Key, rounds: int, engine: str
+        self,
+        method: Method,
+        network: Network,
+        feed: Feed,
+        key: Key,
+        rounds: int,
+        engine: str,
+        least: int,
     ) -> None:
+        """A site with fewer than ``least`` examples gets no batches."""
         self.method, self.network, self.feed, self.key = method, network, feed, key
         self.rounds, self.names = rounds, feed.holdings.names
         self.width = network.width if engine == "batched" else 1
         self.is_wired = engine == "wire"
         self.device = feed.holdings.inputs.device
-        self.workloads = [method.workload(len(rows)) for rows in feed.holdings.train]
+        self.workloads = [
+            method.workload(len(rows)) if len(rows) >= least else (0, 0)
+            for rows in feed.holdings.train
+        ]
 
         model = Weights.of(network.module)
         self.gate = Gate(model)
@@ -61,6 +75,24 @@ class Host:
             models.put([site], {"model": self.method.personal(cohort, **received)})
         return models.values["model"]
 
+    def public_site(self, round: int) -> Cohort | None:
+        """The public data, as a site that the server runs itself."""
+        public = self.feed.holdings.public
+        if public is None:
+            return None
+        holdings = Holdings(["public"], public, None, [np.arange(len(public))], {})
+        return Cohort(
+            PrivateState({}, torch.tensor([0])),
+            round,
+            self.progress(round),
+            [0],
+            [self.key / "public"],
+            self.method.workload(len(public)),
+            replace(self.feed, holdings=holdings),
+            self.network,
+            _scoring=False,
+        )
+
     def progress(self, round: int) -> float:
         return max(0, round - 1) / self.rounds
 
@@ -82,7 +114,7 @@ class Host:
             round,
             self.progress(round),
             sites,
-            [self.key / "site" / self.names[site] / round for site in sites],
+            [self.key / "site" / self.names[site] for site in sites],
             self.workloads[sites[0]],
             self.feed,
             self.network,

@@ -13,6 +13,10 @@ from fedkin.models.layers import takes_channels_last, to_channels_last
 Seeds = Callable[[], Iterable[Key]]
 """Gives each site's key for one forward pass, for layers such as dropout."""
 
+Span = tuple[str | None, str | None]
+"""The children to run: those after the first name, up to and with the second."""
+WHOLE: Span = (None, None)
+
 
 class Network:
     """Computes with an architecture and any weights for it. `Site` describes the operations."""
@@ -29,12 +33,12 @@ class Network:
         self.channels_last = takes_channels_last(module)
 
     def forward(
-        self, weights: Weights, inputs: Tensor, seeds: Seeds, until: str | None, training: bool
+        self, weights: Weights, inputs: Tensor, seeds: Seeds, span: Span, training: bool
     ) -> Tensor:
         module: nn.Module = self.module
-        if until is not None:
-            count = self.children.index(until) + 1
-            module, weights = self.module[:count], weights.part(*self.children[:count])
+        if span != WHOLE:
+            chosen = slice(*(self.children.index(name) + 1 if name else None for name in span))
+            module, weights = self.module[chosen], weights.part(*self.children[chosen])
         if self._training is not training:
             self.module.train(training)
             self._training = training
@@ -60,7 +64,7 @@ class Network:
         self, weights: Weights, inputs: Tensor, labels: Tensor, seeds: Seeds
     ) -> tuple[Tensor, Weights]:
         params = {name: tensor.detach().requires_grad_() for name, tensor in weights.params.items()}
-        logits = self.forward(Weights(params, weights.buffers), inputs, seeds, None, training=True)
+        logits = self.forward(Weights(params, weights.buffers), inputs, seeds, WHOLE, training=True)
         loss = cross_entropy(logits.mT, labels, reduction="none").mean(1)
         gradients = torch.autograd.grad(loss.sum(), list(params.values()), materialize_grads=True)
         return loss.detach(), Weights(dict(zip(params, gradients, strict=True)))

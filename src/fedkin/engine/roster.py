@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedkin.core import Key, Replies
+from fedkin.core import Key, Replies, Site
 from fedkin.core.releases import SiteFunction, declaration_of
 from fedkin.core.state import Values
 from fedkin.engine.host import Host
@@ -23,6 +23,14 @@ class Roster:
     @property
     def progress(self) -> float:
         return self._host.progress(self.round)
+
+    @property
+    def rounds(self) -> int:
+        return self._host.rounds
+
+    @property
+    def public(self) -> Site | None:
+        return self._host.public_site(self.round)
 
     @property
     def everyone(self) -> "Roster":

@@ -58,7 +58,8 @@ class Simulation:
         unscaled = Standardize(torch.zeros(1), torch.ones(1)).to(device, runtime.dtype)
         feed = Feed(holdings.to(device, runtime.dtype), unscaled, augment or Augment())
         stage = "personalize" if method.objective.uses_labels else "pretrain"
-        self.host = Host(method, network, feed, Key(runtime.seed, stage), rounds, runtime.engine)
+        key = Key(runtime.seed, stage)
+        self.host = Host(method, network, feed, key, rounds, runtime.engine, least)
 
         reported: Tensor = self.host.answer(census.count, range(len(holdings.names)), 0, {})["size"]
         self.sizes = reported * (reported >= least)

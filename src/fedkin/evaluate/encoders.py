@@ -11,6 +11,7 @@ from fedkin.core.state import Values
 from fedkin.data import UNLABELED, Federation
 from fedkin.data.dataset import Rows
 from fedkin.evaluate import probes
+from fedkin.evaluate.finetune import finetuned, labeled_share
 from fedkin.evaluate.settings import Evaluate
 from fedkin.models.layers import takes_channels_last, to_channels_last
 from fedkin.models.trained import Trained
@@ -59,7 +60,7 @@ class EncoderScores:
         """Test scores; and, under "validation", the same on validation data, if there is any."""
         each = [self._probe(encoder) for encoder in self._modules(encoders) if self.held_out]
         means = {
-            part: {name: fmean(scores[part][name] for scores in each) for name in SCORES}
+            part: {name: fmean(scores[part][name] for scores in each) for name in each[0][part]}
             for part in self.held_out
         }
         return means.pop("test", dict.fromkeys(SCORES)) | means
@@ -105,6 +106,14 @@ class EncoderScores:
                 name: fmean(self._accuracy(classify, queries, rows) for classify in drawn)
                 for name, drawn in classifiers.items()
             }
+        for share in self.settings.semi_supervised:
+            few = labeled_share(self.bank, self.labels, share)
+            key = self.key / "finetune" / str(share)
+            model = finetuned(encoder, self.inputs[few], self.labels[few], self.settings, key)
+            for part, rows in self.held_out.items():
+                logits = embed(model, self.inputs, rows)
+                accuracy = self._accuracy(lambda logits: logits.argmax(1), logits, rows)
+                scores[part][f"semi_supervised_{100 * share:g}"] = accuracy
         return scores
 
     def _accuracy(self, classify: probes.Classifier, features: Tensor, rows: Rows) -> float:

@@ -1,6 +1,6 @@
 """Settings of the scores."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -20,6 +20,14 @@ class Evaluate(Settings):
     """Draws of those labels that the few-shot score is averaged over."""
     probe_examples: Count | None = None
     """The most labeled examples that kNN and the probes learn from; default: all."""
+    semi_supervised: tuple[Annotated[float, Field(gt=0, le=1)], ...] = ()
+    """Shares of the labels, such as [0.01, 0.1], on which to fine-tune under an MLP head."""
+    finetune: Literal["whole", "head"] = "whole"
+    """What that trains: the whole model as in the FedEMA paper, or the head as in its code."""
+    finetune_epochs: Count = 100
+    """Its passes over those labels."""
+    head_width: Count = 4096
+    """The width of that head's hidden layer."""
 
     def is_due(self, round: int, rounds: int) -> bool:
         every = max(1, rounds // 10) if self.every is None else self.every

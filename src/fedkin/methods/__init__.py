@@ -1,18 +1,49 @@
 """The methods, one file each, and the names that settings use for them."""
 
 from fedkin.core import Method
+from fedkin.methods.apfl import APFL
 from fedkin.methods.central import Central
 from fedkin.methods.cgpfl import CGPFL
+from fedkin.methods.ditto import Ditto
 from fedkin.methods.fedavg import FedAvg
+from fedkin.methods.fedavg_finetune import FedAvgFinetune
+from fedkin.methods.fedca import FedCA
 from fedkin.methods.fedema import FedEMA
 from fedkin.methods.fedsc import FedSC
+from fedkin.methods.fedu import FedU
+from fedkin.methods.fedx import FedX
+from fedkin.methods.ifca import IFCA
+from fedkin.methods.l2sgd import L2SGD
 from fedkin.methods.local import Local
+from fedkin.methods.per_fedavg import PerFedAvg
+from fedkin.methods.pfedme import PFedMe
 
+_BASELINES = (FedAvg, Local, Central)
 PRETRAIN: dict[str, type[Method]] = {
-    method.name: method for method in (FedSC, FedEMA, FedAvg, Local, Central)
+    method.name: method for method in (FedSC, FedEMA, FedU, FedX, FedCA, *_BASELINES)
 }
 PERSONALIZE: dict[str, type[Method]] = {
-    method.name: method for method in (CGPFL, FedAvg, Local, Central)
+    method.name: method
+    for method in (CGPFL, PFedMe, Ditto, APFL, PerFedAvg, L2SGD, IFCA, FedAvgFinetune, *_BASELINES)
 }
 
-__all__ = ["CGPFL", "PERSONALIZE", "PRETRAIN", "Central", "FedAvg", "FedEMA", "FedSC", "Local"]
+__all__ = [
+    "APFL",
+    "CGPFL",
+    "IFCA",
+    "L2SGD",
+    "PERSONALIZE",
+    "PRETRAIN",
+    "Central",
+    "Ditto",
+    "FedAvg",
+    "FedAvgFinetune",
+    "FedCA",
+    "FedEMA",
+    "FedSC",
+    "FedU",
+    "FedX",
+    "Local",
+    "PFedMe",
+    "PerFedAvg",
+]

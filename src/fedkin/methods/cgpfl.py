@@ -47,6 +47,7 @@ class CGPFL(Method):
     """
 
     name: ClassVar[str] = "cgpfl"
+    tunable: ClassVar[tuple[str, ...]] = ("lr", "pull")
 
     objective: Supervised = Supervised()
     """Cross-entropy."""
@@ -104,12 +105,13 @@ class CGPFL(Method):
     @on_site(releases={"omega": MODEL, "loss": METRIC})
     def train(self, site: Site, omega: Weights) -> Values:
         theta, losses = site.state.theta, []
-        follow_rate = self.lr * self.pull if self.follow_rate is None else self.follow_rate
+        lr = self.lr * self.decay(site.progress)
+        follow_rate = lr * self.pull if self.follow_rate is None else self.follow_rate
         for batch in site.batches():
             loss = site.descend(
                 theta,
                 batch,
-                lr=self.lr,
+                lr=lr,
                 steps=self.inner_steps,
                 toward=omega,
                 pull=self.pull,

@@ -19,6 +19,7 @@ from fedkin.core import (
 )
 from fedkin.core.settings import Fraction, NonNegative
 from fedkin.core.state import Values
+from fedkin.methods.divergence import distance, drift
 from fedkin.objectives.byol import BYOL, without_predictor
 
 
@@ -50,6 +51,10 @@ class FedEMA(SGDMethod):
     """The mu that the autoscaler gives a site's first divergence (tau)."""
     divergence: Literal["distance", "drift"] = "distance"
     """The paper's distance from the shared encoder, or its code's drift in the last training."""
+    encoder_keep: Literal["divergence"] | Fraction = "divergence"
+    """A number is a constant mu for the encoder: an ablation. 0 mixes only the predictor."""
+    predictor_keep: Literal["divergence"] | Fraction = "divergence"
+    """The same for the predictor. 0 mixes only the encoder."""
 
     def start(self, model: Weights, sites: Sites) -> State:
         scale = 0.0 if self.scale == "auto" else self.scale
@@ -67,7 +72,7 @@ class FedEMA(SGDMethod):
         if self.scale == "auto":
             if self.divergence == "distance":
                 first = distance(uploads.model, model)
-            else:  # a site without a scale has mu 0, so it started from the shared model
+            else:  # a site without a scale is new, so it started from the shared model
                 first = drift(uploads.model, state.model)
             known = scales[uploads.sites]
             fitted = torch.where((known == 0) & (first > 0), self.first_keep / first, known)
@@ -82,22 +87,13 @@ class FedEMA(SGDMethod):
 
         divergence = distance(own.online, model) if self.divergence == "distance" else own.drift
         mu = (scale * divergence).clamp(max=1).masked_fill(was_absent, 0)  # equation 3
-        model.lerp_(own.online, mu)  # equations 1 and 2
+        for part, keep in (
+            (without_predictor(model), self.encoder_keep),  # equation 1
+            (model.part("predictor"), self.predictor_keep),  # equation 2
+        ):
+            part.lerp_(own.online, mu if keep == "divergence" else keep * (~was_absent).to(mu))
 
         before = model.clone()
         loss = self.objective.train(site, self.optimizer(model, site))
         own.online, own.drift = model, drift(model, before)
         return {"model": model, "loss": loss, "mu": mu}
-
-
-def distance(model: Weights, other: Weights) -> Tensor:
-    """The paper's divergence: one L2 distance over the encoder and projector."""
-    return without_predictor(model).distance(other)
-
-
-def drift(model: Weights, other: Weights) -> Tensor:
-    """The code's divergence: the mean L2 distance of the convolutions, or else of the matrices."""
-    params = without_predictor(model).params
-    kernels = {name: tensor for name, tensor in params.items() if tensor[0].ndim > 2}
-    matrices = {name: tensor for name, tensor in params.items() if tensor[0].ndim == 2}
-    return Weights(kernels or matrices).distances(other).mean(0)

@@ -2,9 +2,10 @@
 
 import inspect
 import math
+from typing import Annotated
 
 import torch
-from pydantic import field_validator
+from pydantic import Field, field_validator
 from torch import nn
 
 from fedkin.core.imports import import_named
@@ -35,6 +36,10 @@ class Model(Settings):
     """resnet18 and resnet50: 3 x 3 as in the papers, or 7 x 7 with pooling as on ImageNet."""
     width: Count | None = None
     """Units or channels in the first layer. Default: 128 (mlp, resnet20), 64 (ResNets), else 32."""
+    grid: Count = 4
+    """small-conv: its last convolution's output is averaged down to at most grid x grid."""
+    features: Annotated[int, Field(ge=0)] = 256
+    """small-conv: units in its dense layer; 0 leaves that layer out."""
 
     @field_validator("name")
     @classmethod
@@ -65,7 +70,7 @@ class Model(Settings):
         if self.name == "cnn":
             return conv.cnn(shape, width, self.norm or "none")
         if self.name == "small-conv":
-            return conv.small_conv(shape, width, self.norm or "layer")
+            return conv.small_conv(shape, width, self.norm or "layer", self.grid, self.features)
         if self.name == "resnet20":
             return fixup.resnet20(shape[0], width)
         norm = self.norm or "batch"

@@ -5,8 +5,6 @@ from torch import nn
 from fedkin.errors import InputError
 from fedkin.models.layers import Norm, he_initialize, norm_layer
 
-FEATURES = 256
-LARGEST_GRID = 4
 
 
 def cnn(shape: tuple[int, ...], width: int, norm: Norm) -> nn.Module:
@@ -29,7 +27,7 @@ def cnn(shape: tuple[int, ...], width: int, norm: Norm) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
 
 
-def small_conv(shape: tuple[int, ...], width: int, norm: Norm) -> nn.Module:
+def small_conv(shape: tuple[int, ...], width: int, norm: Norm, grid: int, features: int) -> nn.Module:
     """Three strided 3 x 3 convolutions and a dense layer: small enough to pretrain on a CPU.
 
     Each norm follows its ReLU. That removes the large common component of ReLU outputs, which
@@ -41,11 +39,13 @@ def small_conv(shape: tuple[int, ...], width: int, norm: Norm) -> nn.Module:
         convolution = nn.Conv2d(channels, outputs, 3, stride=2, padding=1)
         layers += [convolution, nn.ReLU(), norm_layer(norm, outputs)]
         channels, sides = outputs, [(side + 1) // 2 for side in sides]
-    if max(sides) > LARGEST_GRID:
-        sides = [min(side, LARGEST_GRID) for side in sides]
+    if max(sides) > grid:
+        sides = [min(side, grid) for side in sides]
         layers.append(nn.AdaptiveAvgPool2d((sides[0], sides[1])))
-    dense = nn.Linear(channels * sides[0] * sides[1], FEATURES)
-    layers += [nn.Flatten(), dense, nn.ReLU(), norm_layer(norm, FEATURES, spatial=False)]
+    layers.append(nn.Flatten())
+    if features:
+        dense = nn.Linear(channels * sides[0] * sides[1], features)
+        layers += [dense, nn.ReLU(), norm_layer(norm, features, spatial=False)]
     encoder = nn.Sequential(*layers)
     he_initialize(encoder)
     return encoder

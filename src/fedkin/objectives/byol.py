@@ -1,16 +1,16 @@
 """Bootstrap your own latent."""
 
-from collections import OrderedDict
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
 
 from fedkin.core import SGD, Objective, Site, Weights
 from fedkin.core.settings import Count, Fraction
 from fedkin.core.state import Values
-from fedkin.models.heads import mlp_head
+from fedkin.models.heads import predictive_network
+from fedkin.objectives.similarity import mean_cosine
 
 
 class BYOL(Objective):
@@ -27,7 +27,7 @@ class BYOL(Objective):
 
     name: ClassVar[str] = "byol"
     defaults: ClassVar[Values] = {
-        "lr": 0.1,
+        "lr": 0.4,
         "momentum": 0.9,
         "weight_decay": 5e-4,
         "batch_size": 64,
@@ -38,26 +38,31 @@ class BYOL(Objective):
     hidden: Count = 256
     """The width of their hidden layers."""
     target_decay: Fraction = 0.99
-    """The share of itself that the target keeps at each step (m)."""
+    """The share of itself that the target keeps at each step (m). 1 is the ablation "no EMA"."""
+    predictor: bool = True
+    """False removes the predictor: an ablation."""
+    stop_gradient: bool = True
+    """False trains the target by its gradient too: an ablation."""
+    update_both: bool = False
+    """True restarts the target from the online network in each round: an ablation."""
 
     def network(self, encoder: nn.Module, features: int, classes: int) -> nn.Sequential:
-        projector = mlp_head(features, self.hidden, self.embedding, batch_norm=True)
-        predictor = mlp_head(self.embedding, self.hidden, self.embedding, batch_norm=True)
-        return nn.Sequential(OrderedDict(encoder=encoder, projector=projector, predictor=predictor))
+        return predictive_network(encoder, features, self.hidden, self.embedding, self.predictor)
 
     def site_state(self, model: Weights) -> Values:
         return {"target": without_predictor(model), "last_round": torch.zeros(1, dtype=torch.long)}
 
     def train(self, site: Site, optimizer: SGD) -> Tensor:
         online, target, losses = optimizer.weights, site.state.target, []
-        target.copy_(online, where=site.state.last_round == 0)
-        with optimizer:
+        target.copy_(online, where=None if self.update_both else site.state.last_round == 0)
+        of_target = replace(optimizer, weights=Weights({}) if self.stop_gradient else target)
+        with optimizer, of_target:
             for batch in site.batches():
                 views = batch.views(2).unbind(1)
                 p1, p2 = (site.forward(online, view) for view in views)
                 t1, t2 = (site.forward(target, view, until="projector") for view in views)
-                loss = mismatch(p1, t2) + mismatch(p2, t1)
-                optimizer.minimize(loss)
+                loss = (2 - 2 * mean_cosine(p1, t2)) + (2 - 2 * mean_cosine(p2, t1))
+                optimizer.minimize(loss, of_target)
                 target.lerp_(online, 1 - self.target_decay)
                 losses.append(loss.detach())
         site.state.last_round.fill_(site.round)
@@ -67,9 +72,3 @@ class BYOL(Objective):
 def without_predictor(model: Weights) -> Weights:
     """The part that the target copies, and that the FedEMA paper calls the encoder."""
     return model.part("encoder", "projector")
-
-
-def mismatch(prediction: Tensor, target: Tensor) -> Tensor:
-    """The mean of 2 - 2 cos over each site's examples."""
-    cosine = (normalize(prediction, dim=-1, eps=1e-6) * normalize(target, dim=-1, eps=1e-6)).sum(-1)
-    return 2 - 2 * cosine.mean(1)

@@ -4,11 +4,10 @@ import math
 from collections import OrderedDict
 from typing import Annotated, ClassVar
 
-import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedkin.core import SGD, Objective, Site, Weights
+from fedkin.core import SGD, Batch, Objective, Site, Weights
 from fedkin.core.settings import Count, Positive
 from fedkin.core.state import Values
 from fedkin.models.heads import mlp_head
@@ -28,7 +27,7 @@ class Spectral(Objective):
 
     name: ClassVar[str] = "spectral"
     defaults: ClassVar[Values] = {
-        "lr": 0.05,
+        "lr": 0.1,
         "momentum": 0.9,
         "weight_decay": 5e-4,
         "clip_norm": 3.0,
@@ -54,14 +53,11 @@ class Spectral(Objective):
         return clip(z, self.max_squared_norm).unflatten(1, views.shape[1:3])
 
     def train(self, site: Site, optimizer: SGD) -> Tensor:
-        losses = []
-        with optimizer:
-            for batch in site.batches():
-                z = self.embed(site, optimizer.weights, batch.views(2 * self.view_pairs))
-                loss = -agreement(z) + correlation(z).square().sum((1, 2)) / 2
-                optimizer.minimize(loss)
-                losses.append(loss.detach())
-        return torch.stack(losses).mean(0)
+        def loss(batch: Batch) -> Tensor:
+            z = self.embed(site, optimizer.weights, batch.views(2 * self.view_pairs))
+            return -agreement(z) + correlation(z).square().sum((1, 2)) / 2
+
+        return optimizer.run(loss, site.batches())
 
 
 def clip(z: Tensor, max_squared_norm: float) -> Tensor:

@@ -30,8 +30,12 @@ def run_job(
     model: Model | nn.Module | Pretrained,
     out: Path | None,
     show_progress: bool,
+    known: Values | None = None,
 ) -> Result:
-    """Runs or resumes the configured stages. Bad input is refused before ``out`` is touched."""
+    """Runs or resumes the configured stages. Bad input is refused before ``out`` is touched.
+
+    The runs of a comparison share ``known``, so that each baseline is trained once.
+    """
     seed, shape, classes = config.runtime.seed, federation.shape, len(federation.classes)
     device = config.runtime.find_device()
     if config.pretrain:
@@ -44,9 +48,7 @@ def run_job(
         about = About.of(federation, config.model)
         encoder = networks.new_encoder(model, shape, seed)
     if config.pretrain:
-        network = networks.with_heads(
-            encoder, config.pretrain.method.objective, shape, classes, seed
-        )
+        network = networks.with_heads(encoder, config.pretrain.method, shape, classes, seed)
         if not Weights.of(encoder).params:
             raise InputError(
                 'The model has no weights to pretrain. Try model.name = "small-conv" or "mlp".'
@@ -59,7 +61,8 @@ def run_job(
             least_examples(method, nn.Identity() if is_frozen else encoder, labeled)
 
     with _folder(out, config, federation, encoder, encoders, about) as folder:
-        runner, sections, models = Runner(config, folder, show_progress), {}, None
+        runner = Runner(config, folder, show_progress, {} if known is None else known)
+        sections, models = {}, None
         if config.pretrain:
             encoders, sections["pretrain"] = pretrain(runner, config.pretrain, federation, network)
         if stage:

@@ -5,10 +5,10 @@ from collections import OrderedDict
 
 from torch import nn
 
-from fedkin.core import Key, Objective
+from fedkin.core import Key, Method
+from fedkin.methods import Local
 from fedkin.models import Model
 from fedkin.models.catalog import count_features
-from fedkin.objectives import Supervised
 
 
 def new_encoder(model: Model | nn.Module, shape: tuple[int, ...], seed: int) -> nn.Module:
@@ -20,10 +20,10 @@ def new_encoder(model: Model | nn.Module, shape: tuple[int, ...], seed: int) -> 
 
 
 def with_heads(
-    encoder: nn.Module, objective: Objective, shape: tuple[int, ...], classes: int, seed: int
+    encoder: nn.Module, method: Method, shape: tuple[int, ...], classes: int, seed: int
 ) -> nn.Sequential:
-    with Key(seed, "heads", objective.name).seeding_torch():
-        return objective.network(copy.deepcopy(encoder), count_features(encoder, shape), classes)
+    with Key(seed, "heads", method.objective.name).seeding_torch():
+        return method.network(copy.deepcopy(encoder), count_features(encoder, shape), classes)
 
 
 def classifier(
@@ -32,4 +32,4 @@ def classifier(
     """The encoder with a linear head. A user's module with one output a class needs none."""
     if is_own and count_features(encoder, shape) == classes:
         return nn.Sequential(OrderedDict(encoder=copy.deepcopy(encoder)))
-    return with_heads(encoder, Supervised(), shape, classes, seed)
+    return with_heads(encoder, Local(), shape, classes, seed)

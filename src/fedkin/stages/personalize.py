@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from fedkin.config.stage import Personalize
-from fedkin.core import Method
-from fedkin.core.state import Values
+from fedkin.core import Method, Weights
+from fedkin.core.state import Values, digest, pack
 from fedkin.data import Federation
-from fedkin.engine import Holdings, Simulation
+from fedkin.data.federation import Part
+from fedkin.engine import Holdings, Runtime, Simulation
 from fedkin.evaluate.encoders import embed
 from fedkin.evaluate.sites import SiteScores, Tally
 from fedkin.models.trained import Standardize, Trained
@@ -54,7 +55,9 @@ def personalize(runner: Runner, stage: Personalize, task: Task) -> tuple[Trained
         )
 
     def train(name: str, simulation: Simulation) -> tuple[Tally, Tally]:
-        def tally(part: str) -> Tally:
+        def tally(part: Part) -> Tally:
+            if not len(task.federation.rows(part)):
+                return Tally(*[[0] * len(task.federation)] * 2)
             return SiteScores(simulation.method).tally(
                 simulation.state, simulation.all_sites(), part
             )
@@ -72,7 +75,13 @@ def personalize(runner: Runner, stage: Personalize, task: Task) -> tuple[Trained
     runner.warn_of_left_out("personalization", simulation)
     test, validation = alone, alone_validation = train("personalize", simulation)
     if stage.alone() is not stage.method:
-        alone, alone_validation = train("alone", prepare(stage.alone()))
+        baseline = prepare(stage.alone())
+        name = _name_of(baseline, task, runner.config.runtime)
+        if name not in runner.known:
+            runner.known[name] = train("alone", baseline)
+        alone, alone_validation = runner.known[name]
+    else:
+        runner.known[_name_of(simulation, task, runner.config.runtime)] = test, validation
 
     summary = stage.method.summary(simulation.state)
     by_site = summary.pop("sites", {})
@@ -100,3 +109,14 @@ def personalize(runner: Runner, stage: Personalize, task: Task) -> tuple[Trained
         "worst_site_accuracy": min(scored, default=None),
         "sites": sites,
     }
+
+
+def _name_of(simulation: Simulation, task: Task, runtime: Runtime) -> str:
+    """A digest of all that a simulation's scores depend on."""
+    scaling = dict(simulation.host.feed.standardize.named_buffers())
+    settings = [each.model_dump(mode="json") for each in (simulation.method, runtime)]
+    length = [simulation.rounds, simulation.participation]
+    return digest(
+        pack({"first": Weights.of(task.network)} | scaling)[0],
+        [task.federation.digest(), str(task.network), *settings, *length],
+    )

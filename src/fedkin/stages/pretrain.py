@@ -6,7 +6,7 @@ from torch import nn
 
 from fedkin.config import Stage
 from fedkin.core import Key
-from fedkin.core.state import Values
+from fedkin.core.state import Values, digest, pack
 from fedkin.data import Federation
 from fedkin.engine import Holdings, Simulation
 from fedkin.evaluate.encoders import EncoderScores
@@ -53,9 +53,15 @@ def pretrain(
     encoders = _encoders(simulation)
     rank = scores.rank(encoders)
     check_for_collapse(rank)
-    measured = runner.remember(
-        "pretrain", lambda: scores.final(encoders) | {"untrained": scores.final(untrained)}
-    )
+
+    def final_scores() -> Values:
+        settings = [config.evaluate.model_dump(), config.runtime.seed, str(untrained.architecture)]
+        name = digest(pack(untrained.values())[0], [federation.digest(), *settings])
+        if name not in runner.known:
+            runner.known[name] = scores.final(untrained)
+        return scores.final(encoders) | {"untrained": runner.known[name]}
+
+    measured = runner.remember("pretrain", final_scores)
     if (
         measured["few_shot"] is not None
         and measured["few_shot"] < measured["untrained"]["few_shot"]

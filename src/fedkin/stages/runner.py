@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from fedkin.config import Config
 from fedkin.core.state import Values
@@ -20,6 +21,8 @@ class Runner:
     config: Config
     folder: RunFolder | None
     show_progress: bool
+    known: dict[str, Any] = field(default_factory=dict)
+    """Baselines' scores from a comparison's earlier runs, by a digest of what they depend on."""
     resumed: dict[str, int] = field(default_factory=dict)
     """The rounds that each stage took from a checkpoint."""
     warnings: list[str] = field(default_factory=list)
@@ -57,7 +60,7 @@ class Runner:
     def remember(self, stage: str, compute: Callable[[], Values]) -> Values:
         if self.folder is None:
             return compute()
-        return self.folder.remember(stage, self.config.evaluate.model_dump(), compute)
+        return self.folder.remember(stage, self.config.evaluate.model_dump(mode="json"), compute)
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

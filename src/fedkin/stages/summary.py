@@ -1,29 +1,33 @@
 """A run's results as text."""
 
-from collections.abc import Sequence
-from typing import Any
-
 from fedkin.core.state import Values
+from fedkin.report.text import as_plain
 
 PROBES = {"few_shot": "few-shot probe", "linear": "linear probe", "knn": "kNN"}
+SEMI_SUPERVISED = "semi_supervised_"
 MOST_SITES = 50
 
 
 def probe_rows(section: Values) -> list[Values]:
+    names = [*PROBES, *(name for name in section if name.startswith(SEMI_SUPERVISED))]
     return [
         {"score": name, "trained": section[name], "untrained": section["untrained"][name]}
-        for name in PROBES
+        for name in names
     ]
+
+
+def probe_title(name: str) -> str:
+    return PROBES.get(name) or f"fine-tuned on {name.removeprefix(SEMI_SUPERVISED)}% of the labels"
 
 
 def text(report: Values) -> str:
     parts = []
     if section := report.get("pretrain"):
         rows = [
-            [PROBES[r["score"]], *_compared(r["trained"], r["untrained"])]
+            [probe_title(r["score"]), *_compared(r["trained"], r["untrained"])]
             for r in probe_rows(section)
         ]
-        table = _table(["test accuracy, %", "trained", "untrained", "gain"], rows)
+        table = as_plain(["test accuracy, %", "trained", "untrained", "gain"], rows)
         parts.append(f"Shared encoder: {_title(section)}\n{table}")
     if section := report.get("personalize"):
         contexts = f", {section['contexts']} contexts" if "contexts" in section else ""
@@ -45,7 +49,7 @@ def _sites_table(section: Values) -> str:
         ["pooled", *_compared(section["accuracy"], section["alone"]), *totals, ""][: len(rows[0])]
     )
     header = ["test accuracy, %", section["method"], "alone", "gain", "labels", "tested", "context"]
-    return _table(header[: len(rows[0])], rows)
+    return as_plain(header[: len(rows[0])], rows)
 
 
 def _title(section: Values) -> str:
@@ -56,12 +60,3 @@ def _compared(score: float | None, baseline: float | None) -> list[str | None]:
     if score is None or baseline is None:
         return [None] * 3
     return [f"{score:.1f}", f"{baseline:.1f}", f"{score - baseline:+.1f}"]
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    cells = [["-" if cell is None else str(cell) for cell in row] for row in (header, *rows)]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    lines = (
-        "  ".join(["", row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells
-    )
-    return "\n".join(line.rstrip() for line in lines)

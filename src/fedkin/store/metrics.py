@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from fedkin.core.state import Values
@@ -18,6 +19,15 @@ class Metrics:
             if durably:
                 file.flush()
                 os.fsync(file.fileno())
+
+    def lines(self, stage: str) -> list[Values]:
+        """The stage's lines, without any that a crash tore."""
+        found = []
+        for text in self.path.read_bytes().splitlines() if self.path.exists() else []:
+            with suppress(ValueError, KeyError, TypeError):
+                if (line := json.loads(text))["stage"] == stage:
+                    found.append(line)
+        return found
 
     def rewind(self, stage: str, round: int) -> None:
         """Drops the stage's lines after ``round``, which will be run again, and any torn line."""

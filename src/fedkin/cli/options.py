@@ -1,0 +1,44 @@
+"""Arguments that several commands take."""
+
+import tomllib
+from typing import Annotated, Any
+
+import typer
+
+from fedkin.errors import InputError
+
+Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML file, or a recipe's name.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in split.sites=20."),
+]
+
+
+def overrides(settings: list[str] | None) -> dict[str, Any]:
+    pairs = (_pair(text, "--set", "split.sites=20") for text in settings or [])
+    return {key: _value(value) for key, value in pairs}
+
+
+def grid(sweeps: list[str] | None) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {}
+    for key, text in (_pair(each, "--grid", "personalize.pull=7,12") for each in sweeps or []):
+        values = _value(f"[{text}]")
+        if not isinstance(values, list):  # some of them are bare words
+            values = [_value(part) for part in text.split(",") if part.strip()]
+        found.setdefault(key, []).extend(values)
+    return found
+
+
+def _pair(text: str, option: str, example: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"{option} needs KEY=VALUE, such as {example}, and got '{text}'.")
+    return key.strip(), value
+
+
+def _value(text: str) -> Any:
+    """Read as TOML, or else as a string."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        return text.strip()

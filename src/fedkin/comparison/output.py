@@ -1,0 +1,88 @@
+"""The comparison's folder, and the files in it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedkin.comparison import figures, table
+from fedkin.core.state import Values
+from fedkin.errors import InputError
+from fedkin.report import pages, text
+from fedkin.report.drawing import Curve
+from fedkin.store import files
+
+RECORD = "comparison.json"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A finished comparison. Printing it shows its table."""
+
+    rows: list[Values]
+    """The rows of table.csv."""
+    failures: list[str]
+    """Each run that failed, and why."""
+    _grid: list[str]
+    _score: str
+    _baseline: str
+
+    def __str__(self) -> str:
+        return "\n\n".join([self._caption(), text.as_plain(*self._table()), *self.failures])
+
+    def _table(self) -> tuple[list[str], list[list[str | None]]]:
+        return table.for_reading(self.rows, self._grid, self._score, self._baseline)
+
+    def _caption(self) -> str:
+        return (
+            "Test scores in percent after the last round: mean ± sd over seeds. A difference is "
+            "paired by seed, with its 95% interval."
+        )
+
+
+def claim(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+        if RECORD in names:
+            files.read_json(folder / RECORD)
+        elif set(names) - {RECORD + files.PARTIAL}:
+            raise ValueError(f"it holds other files ({names[0]}). Choose a new or empty one")
+        else:
+            files.replace_file(folder / RECORD, files.json_bytes({}))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot use {folder} for the comparison: {error}.") from error
+
+
+def write(
+    folder: Path,
+    comparison: Comparison,
+    stage: str,
+    curves: Mapping[str, Curve],
+    trials: Sequence[Values],
+    warnings: Sequence[str],
+) -> None:
+    rows, (header, cells) = comparison.rows, comparison._table()
+    notes = [*comparison.failures, *warnings]
+    drawn = {"curves.svg": figures.learning_curves(curves, stage)}
+    titled = {"Learning curves, averaged over seeds": drawn["curves.svg"]}
+    if len(comparison._grid) == 1 and (
+        sweep := figures.sweep(rows, comparison._grid[0], comparison._score)
+    ):
+        drawn["sweep.svg"] = titled["The sweep"] = sweep
+    points = ([name, *at] for name, curve in curves.items() for at in zip(*curve, strict=True))
+    contents = drawn | {
+        "table.csv": text.as_csv(list(rows[0]), (list(row.values()) for row in rows)),
+        "table.md": text.as_markdown(header, cells),
+        "table.tex": text.as_latex(header, cells),
+        "curves.csv": text.as_csv(["method", "round", figures.CURVES[stage][0]], points),
+    }
+    (folder / "sweep.svg").unlink(missing_ok=True)  # an earlier command's
+    for name, content in contents.items():
+        files.replace_file(folder / name, content.encode())
+    page = {"header": header, "rows": cells, "notes": notes, "figures": titled}
+    files.replace_file(
+        folder / "report.html",
+        pages.render("comparison.html", caption=comparison._caption(), **page),
+    )
+    record = {"stage": stage, "score": comparison._score, "rows": rows, "trials": trials}
+    files.replace_file(folder / RECORD, files.json_bytes(record | {"notes": notes}))

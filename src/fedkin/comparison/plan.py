@@ -1,0 +1,146 @@
+"""Which runs a comparison is made of, and where each is kept."""
+
+import itertools
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fedkin.config import Config, read_config
+from fedkin.config.stage import METHODS, StageName
+from fedkin.core.state import Values, digest
+from fedkin.errors import InputError
+
+MOST_RUNS = 100_000
+
+
+@dataclass(frozen=True)
+class Run:
+    """One stage with one seed. It is sent to other processes, so it holds no built settings."""
+
+    source: str
+    overrides: Values
+    stage: StageName
+    root: Path
+
+    @cached_property
+    def config(self) -> Config:
+        with quietly():
+            config = read_config(self.source, self.overrides)
+        return replace(config, personalize=None) if self.stage == "pretrain" else config
+
+    @cached_property
+    def folder(self) -> Path:
+        """Named after its settings, so that equal runs are shared and changed ones are new."""
+        table = self.config.as_table()
+        settings = {k: v for k, v in table.items() if k not in ("seed", "checkpoint_seconds")}
+        name = re.sub(r"[^a-z0-9-]+", "-", str(table[self.stage]["method"]).lower())[-40:]
+        return self.root / "runs" / f"{name}-{digest({}, settings)[:10]}" / f"seed-{table['seed']}"
+
+    @property
+    def pretraining(self) -> "Run | None":
+        """The run whose encoder this one personalizes. Every method gets the same."""
+        is_second = self.stage == "personalize" and self.config.pretrain
+        return replace(self, stage="pretrain") if is_second else None
+
+    def changed(self, overrides: Mapping[str, Any]) -> "Run":
+        return replace(self, overrides=self.overrides | dict(overrides))
+
+    def __getstate__(self) -> Values:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+
+@dataclass
+class Entry:
+    """One row of the table: a method at one point of the grid."""
+
+    method: str
+    point: Values
+    run: Run
+    tuned: Values = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return " ".join([self.method, *(f"{k.split('.')[-1]}={v}" for k, v in self.point.items())])
+
+    def runs(self, seeds: int) -> list[Run]:
+        first, stage = self.run.config.runtime.seed, self.run.stage
+        tuned = {f"{stage}.{name}": value for name, value in self.tuned.items()}
+        return [self.run.changed(tuned | {"seed": first + number}) for number in range(seeds)]
+
+
+def plan(
+    source: str,
+    methods: Sequence[str],
+    stage: str | None,
+    grid: Mapping[str, Sequence[Any]],
+    overrides: Mapping[str, Any],
+    root: Path,
+) -> list[Entry]:
+    """Reads every entry's settings, so that a mistake shows before anything runs."""
+    methods = [method.strip() for method in methods if method.strip()]
+    for name, values in {"--methods": methods, **grid}.items():
+        written = [json.dumps(value, default=str) for value in values]
+        if not written or len(set(written)) < len(written):
+            raise InputError(f"{name} needs at least one value, and none twice.")
+    with quietly():
+        config = read_config(source, overrides)
+    chosen = _stage(config, stage, methods)
+    if reserved := {"seed", f"{chosen}.method"} & {key.strip().lower() for key in grid}:
+        raise InputError(f"--grid cannot vary {min(reserved)}: --seeds and --methods do that.")
+
+    entries = []
+    for values in itertools.islice(itertools.product(*grid.values()), MOST_RUNS):
+        point = dict(zip(grid, values, strict=True))
+        for method in methods:
+            own = {f"{chosen}.{key}": value for key, value in _parse(method).items()}
+            run = Run(source, {**overrides, **point, **own}, chosen, root)
+            _check_variant(method, run.config.as_table()[chosen])
+            entries.append(Entry(method, point, run))
+    return entries
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without notes, such as that one method's settings are set aside for another."""
+    log = logging.getLogger("fedkin")
+    level = log.level
+    log.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+def _parse(method: str) -> Values:
+    """NAME, NAME:OBJECTIVE or NAME:CONTEXTS, where NAME may itself be module:Class."""
+    parts = method.split(":")
+    length = 1 if any(parts[0].lower() in names for names in METHODS.values()) else 2
+    name, variant = ":".join(parts[:length]), ":".join(parts[length:])
+    if variant.isdecimal() or variant == "auto":
+        return {"method": name, "contexts": variant if variant == "auto" else int(variant)}
+    return {"method": name} | ({"objective": variant} if variant else {})
+
+
+def _check_variant(method: str, resolved: Values) -> None:
+    for key, value in _parse(method).items():
+        if key != "method" and str(resolved.get(key)).lower() != str(value).lower():
+            raise InputError(f"--methods {method}: {resolved['method']} cannot take {key} {value}.")
+
+
+def _stage(config: Config, asked: str | None, methods: Sequence[str]) -> StageName:
+    if asked is not None:
+        if asked not in ("pretrain", "personalize"):
+            raise InputError(f"--stage must be pretrain or personalize, not '{asked}'.")
+        return "pretrain" if asked == "pretrain" else "personalize"
+    only_pretrains = METHODS["pretrain"].keys() - METHODS["personalize"].keys()
+    parsed = map(_parse, methods)
+    is_first = any(
+        "objective" in each or each["method"].lower() in only_pretrains for each in parsed
+    )
+    return "pretrain" if is_first or config.personalize is None else "personalize"

@@ -1,0 +1,161 @@
+"""Carrying out a comparison's runs: once each, side by side if asked, and past any failure."""
+
+import functools
+import logging
+import multiprocessing
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from fedkin.comparison.plan import Run, quietly
+from fedkin.core.state import Values
+from fedkin.data import Federation, load
+from fedkin.errors import InputError, RunError
+from fedkin.stages import networks, run_job
+from fedkin.stages.estimate import training_seconds
+from fedkin.stages.inputs import federation_for
+from fedkin.stages.result import read_result
+from fedkin.store import files
+
+log = logging.getLogger("fedkin")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A run's results.json, or why there is none."""
+
+    report: Values | None = None
+    error: str | None = None
+
+
+class Worker:
+    """Runs one run after another, and keeps what they have in common."""
+
+    def __init__(self, show_progress: bool = False) -> None:
+        self.show_progress = show_progress
+        self._load = functools.lru_cache(maxsize=2)(load)
+        self._federations: dict[str, Federation] = {}
+        self._digests: dict[str, str] = {}
+        self._known: Values = {}
+
+    def federation(self, run: Run) -> Federation:
+        name = _data_name(run)
+        if name not in self._federations:
+            self._federations = {name: federation_for(run.config, self._load)}
+            self._digests[name] = self._federations[name].digest()
+        return self._federations[name]
+
+    def finished(self, run: Run) -> Outcome | None:
+        """The stored outcome, if the run ended and the data is still the same."""
+        try:
+            report = files.read_json(run.folder / "results.json")
+            data = files.read_json(run.folder / "run.json")["data"]
+        except (OSError, ValueError, KeyError):
+            return None
+        if _data_name(run) not in self._digests:
+            self.federation(run)
+        if data != self._digests[_data_name(run)]:
+            raise InputError(f"The data has changed since {run.folder} ran. Choose a new --out.")
+        return Outcome(report)
+
+    def estimate(self, run: Run) -> float:
+        config, federation = run.config, self.federation(run)
+        assert config.model
+        encoder = networks.new_encoder(config.model, federation.shape, config.runtime.seed)
+        if run.pretraining:
+            config = replace(config, pretrain=None)
+        with suppress(Exception):  # the run itself will fail, and say why
+            return sum(
+                training_seconds(config, federation, encoder, bool(run.pretraining)).values()
+            )
+        return 0
+
+    def __call__(self, run: Run) -> Outcome:
+        try:
+            with quietly():
+                return Outcome(self._run(run))
+        except (InputError, RunError) as error:
+            return Outcome(error=str(error))
+        except Exception as error:  # a user's method can fail in any way
+            return Outcome(error=f"{type(error).__name__}: {error}")
+
+    def _run(self, run: Run) -> Values:
+        config, federation = run.config, self.federation(run)
+        assert config.model
+        start = None
+        if first := run.pretraining:
+            assert config.personalize
+            encoder = networks.new_encoder(config.model, federation.shape, config.runtime.seed)
+            shared = read_result(first.folder, encoder)
+            start = shared.with_head(train_encoder=config.personalize.train_encoder)
+            config = replace(config, pretrain=None)
+        model = start or run.config.model
+        assert model
+        return run_job(
+            config, federation, model, run.folder, self.show_progress, self._known
+        ).report
+
+
+def pending(worker: Worker, runs: Iterable[Run]) -> list[Run]:
+    """The distinct runs that have not ended, each after the pretraining that it needs."""
+    runs = list(runs)
+    needed = [run.pretraining for run in runs if run.pretraining] + runs
+    distinct = {run.folder: run for run in needed}.values()
+    # By seed within a stage, so that runs with the same data follow each other.
+    in_order = sorted(distinct, key=lambda run: (run.stage != "pretrain", run.config.runtime.seed))
+    return [run for run in in_order if worker.finished(run) is None]
+
+
+def carry_out(worker: Worker, runs: Sequence[Run], jobs: int) -> dict[Path, Outcome]:
+    """Every run's outcome, by its folder."""
+    todo, outcomes = pending(worker, runs), dict[Path, Outcome]()
+    for stage in ("pretrain", "personalize"):
+        batch = [run for run in todo if run.stage == stage]
+        for run in batch:
+            if run.pretraining and (first := outcomes.get(run.pretraining.folder)) and first.error:
+                outcomes[run.folder] = Outcome(error=f"Its pretraining failed. {first.error}")
+        batch = [run for run in batch if run.folder not in outcomes]
+        for run, outcome in zip(batch, _map(worker, batch, jobs), strict=True):
+            outcomes[run.folder] = outcome
+            name = run.folder.relative_to(run.root / "runs")
+            status = f"failed: {outcome.error}" if outcome.error else "done"
+            log.info("Run %d of %d, %s: %s", len(outcomes), len(todo), name, status)
+    return {
+        run.folder: outcomes.get(run.folder) or worker.finished(run) or Outcome() for run in runs
+    }
+
+
+def _map(worker: Worker, runs: Sequence[Run], jobs: int) -> Iterator[Outcome]:
+    if min(jobs, len(runs)) <= 1:
+        yield from map(worker, runs)
+        return
+    threads = max(1, torch.get_num_threads() // jobs)
+    context = multiprocessing.get_context("spawn")  # a forked child cannot use CUDA or OpenMP
+    pool = ProcessPoolExecutor(jobs, context, torch.set_num_threads, (threads,))
+    try:
+        yield from pool.map(_in_child, runs)
+    except BrokenProcessPool as error:
+        raise RunError(
+            "A run's process was killed, perhaps for lack of memory. The same command goes on "
+            "from here; try fewer --jobs."
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@functools.cache
+def _child_worker() -> Worker:
+    return Worker()
+
+
+def _in_child(run: Run) -> Outcome:
+    return _child_worker()(run)
+
+
+def _data_name(run: Run) -> str:
+    return repr((run.config.data, run.config.split, run.config.runtime.seed))

@@ -1,0 +1,97 @@
+"""From the runs' results to the table's rows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean, stdev
+
+from scipy import stats
+
+from fedkin.comparison.plan import Entry
+from fedkin.core.state import Values
+from fedkin.report.text import in_bytes
+
+Sections = Mapping[int, Values]
+"""The compared stage's results, by seed, for the runs that ended."""
+
+BESIDE = {
+    "pretrain": ("few_shot", "linear", "knn"),
+    "personalize": ("alone", "contexts"),
+}
+
+
+def row_for(entry: Entry, own: Sections, baseline: Sections | None, score: str) -> Values:
+    def mean(name: str, sections: Sequence[Values] = tuple(own.values())) -> float | None:
+        values = [section[name] for section in sections if section.get(name) is not None]
+        return fmean(values) if values else None
+
+    scores = {seed: s[score] for seed, s in own.items() if s.get(score) is not None}
+    gaps = [
+        value - baseline[seed][score]
+        for seed, value in scores.items()
+        if baseline and seed in baseline and baseline[seed].get(score) is not None
+    ]
+    low, high = interval(gaps)
+    row = {
+        "method": entry.method,
+        **entry.point,
+        "mean": mean(score),
+        "sd": stdev(scores.values()) if len(scores) > 1 else None,
+        "seeds": len(scores),
+        "difference": fmean(gaps) if gaps else None,
+        "difference_low": low,
+        "difference_high": high,
+        "worst_site": mean("worst_site_accuracy"),
+        **{name: mean(name) for name in BESIDE[entry.run.stage]},
+    }
+    if entry.run.stage == "pretrain":
+        row["untrained"] = mean(score, [section["untrained"] for section in own.values()])
+    sent = [sum(section["bytes_sent"].values()) for section in own.values()]
+    return row | {
+        "bytes_sent": round(fmean(sent)) if sent else None,
+        "seconds": mean("train_seconds"),
+        "tuned": " ".join(f"{name}={value}" for name, value in entry.tuned.items()),
+    }
+
+
+def interval(gaps: Sequence[float]) -> tuple[float, float] | tuple[None, None]:
+    """Student's 95% interval for the mean."""
+    if len(gaps) < 2:
+        return None, None
+    reach = float(stats.t.ppf(0.975, len(gaps) - 1)) * stdev(gaps) / math.sqrt(len(gaps))
+    return fmean(gaps) - reach, fmean(gaps) + reach
+
+
+def for_reading(
+    rows: Sequence[Values], grid: Sequence[str], score: str, baseline: str
+) -> tuple[list[str], list[list[str | None]]]:
+    """A header and rounded cells, without the columns that have nothing in them."""
+
+    def number(value: float | None, form: str = ".2f") -> str | None:
+        return None if value is None else format(value, form)
+
+    def cells(row: Values) -> dict[str, str | None]:
+        spread = "" if row["sd"] is None else f" ± {row['sd']:.2f}"
+        gap = number(row["difference"], "+.2f")
+        if row["difference_low"] is not None:
+            gap = f"{gap} ({row['difference_low']:+.2f} to {row['difference_high']:+.2f})"
+        return {
+            "method": row["method"],
+            **{key: str(row[key]) for key in grid},
+            score: "no result" if row["mean"] is None else f"{row['mean']:.2f}{spread}",
+            f"against {baseline}": gap,
+            "worst site": number(row["worst_site"]),
+            **{
+                name: number(row.get(name), ".3g" if name == "contexts" else ".2f")
+                for name in (*BESIDE["personalize"], *BESIDE["pretrain"], "untrained")
+                if name != score
+            },
+            "sent": None if row["bytes_sent"] is None else in_bytes(row["bytes_sent"]),
+            "seconds": number(row["seconds"], ".1f"),
+            "seeds": str(row["seeds"]),
+            "tuned": row["tuned"] or None,
+            "privacy": row.get("privacy"),
+        }
+
+    table = list(map(cells, rows))
+    header = [name for name in table[0] if any(line[name] is not None for line in table)]
+    return header, [[line[name] for name in header] for line in table]

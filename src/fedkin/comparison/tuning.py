@@ -1,0 +1,63 @@
+"""The same number of trials for every method, judged on validation data alone."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from scipy.stats import qmc
+
+from fedkin.comparison.plan import Entry, Run
+from fedkin.comparison.running import Outcome
+from fedkin.core.state import Values
+from fedkin.errors import InputError
+
+VALIDATION_SHARE = 0.1
+REACH = 30  # a trial's setting is within this factor of the configured one
+
+
+def trials(entry: Entry, count: int) -> list[tuple[Values, Run]]:
+    """The configured settings first, and then others around them, all on the first seed."""
+    run, found = entry.run, []
+    if run.config.split and not run.config.split.validation:
+        run = run.changed({"split.validation": VALIDATION_SHARE})
+    for settings in _candidates(entry):
+        trial = run.changed({f"{run.stage}.{name}": value for name, value in settings.items()})
+        try:
+            trial.config  # noqa: B018 - reading the settings checks them
+        except InputError:
+            continue  # settings that the method refuses do not use up its budget
+        found.append((settings, trial))
+        if len(found) == count:
+            break
+    return found
+
+
+def best(tried: list[tuple[Values, Run]], outcomes: Mapping[Path, Outcome], score: str) -> Values:
+    """The settings with the best validation score. The earliest wins a tie."""
+    scores = [validation_score(outcomes[run.folder], run, score) for _, run in tried]
+    known = [each for each in scores if each is not None]
+    return tried[scores.index(max(known))][0] if known else {}
+
+
+def validation_score(outcome: Outcome, run: Run, score: str) -> float | None:
+    if outcome.report is None:
+        return None
+    section = outcome.report[run.stage]
+    return section.get("validation", {}).get(score, section.get("validation_accuracy"))
+
+
+def _candidates(entry: Entry) -> Iterator[Values]:
+    method = getattr(entry.run.config, entry.run.stage).method
+    on_grid = {key.split(".")[-1] for key in entry.point}
+    names = [name for name in method.tunable if name not in on_grid and getattr(method, name)]
+    if not names:
+        yield {}
+        return
+    # Sobol's second point is the middle of the cube, and the later ones spread evenly around it.
+    for point in qmc.Sobol(len(names), scramble=False).random_base2(10)[1:]:
+        factors = (REACH ** (2 * point - 1)).tolist()
+        yield {
+            name: getattr(method, name)
+            if factor == 1
+            else float(f"{getattr(method, name) * factor:.2g}")
+            for name, factor in zip(names, factors, strict=True)
+        }

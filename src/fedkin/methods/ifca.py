@@ -1,0 +1,97 @@
+"""IFCA: each site trains whichever of several shared models fits it best."""
+
+from typing import ClassVar, Literal
+
+import torch
+from torch.nn.functional import cross_entropy, one_hot
+
+from fedkin.core import (
+    METRIC,
+    MODEL,
+    Key,
+    PerSite,
+    SGDMethod,
+    Site,
+    Sites,
+    State,
+    Weights,
+    on_site,
+    per_site,
+    statistic,
+)
+from fedkin.core.settings import Count
+from fedkin.core.state import Values
+from fedkin.objectives import Supervised
+
+USUAL_CONTEXTS = 4
+
+
+class IFCA(SGDMethod):
+    """Ghosh, Chung, Yin and Ramchandran (NeurIPS 2020). With one context it is FedAvg.
+
+    Each site gets all the models, picks the one with the least loss on its training data, and
+    trains it. The server takes the plain mean for each model; one that nobody picked is left as
+    it is. After the last round every site picks once more, and that model is its own.
+
+    Leaves a site: its choice, the model that it trained, and its loss.
+    Stays: nothing.
+
+    Equal models would tie for ever, so each starts with its own shuffle of the last layer.
+    """
+
+    name: ClassVar[str] = "ifca"
+
+    objective: Supervised = Supervised()
+    """Cross-entropy."""
+    contexts: Literal["auto"] | Count = USUAL_CONTEXTS
+    """The number of models (K). IFCA has no rule for choosing it, so "auto" means 4."""
+    choice_records: Count | None = None
+    """Training examples that a site picks its model on, drawn afresh each time; default: all."""
+
+    def start(self, model: Weights, sites: Sites) -> State:
+        count = USUAL_CONTEXTS if self.contexts == "auto" else self.contexts
+        centers = model[torch.zeros(count, dtype=torch.long)]
+        shuffle_last_layer(centers, sites.key("start"))
+        return State(centers=centers, context=torch.zeros_like(sites.sizes))
+
+    def round(self, state: State, sites: Sites) -> State:
+        self.assign(state, sites)
+        uploads = sites.ask(self.train, model=per_site(state.centers, state.context))
+        picked, cluster = state.context[uploads.sites].unique(return_inverse=True)
+        state.centers[picked] = uploads.model.mean(one_hot(cluster).T)
+        if sites.round == sites.rounds:
+            self.assign(state, sites.everyone)
+        sites.log(context=state.context.tolist())
+        return state
+
+    def assign(self, state: State, sites: Sites) -> None:
+        models = {str(k): state.centers[torch.tensor([k])] for k in range(state.centers.width)}
+        choices = sites.ask(self.choose, **models)
+        state.context[choices.sites] = choices.context
+
+    @on_site(releases={"context": statistic()}, batched=False)
+    def choose(self, site: Site, **models: Weights) -> Values:
+        totals = []
+        for chunk in site.records(self.choice_records):
+            logits = (site.forward(m, chunk.inputs, training=False)[0] for m in models.values())
+            losses = [cross_entropy(each, chunk.labels[0], reduction="sum") for each in logits]
+            totals.append(torch.stack(losses))
+        return {"context": torch.stack(totals).sum(0).argmin()[None]}
+
+    @on_site(releases={"model": MODEL, "loss": METRIC})
+    def train(self, site: Site, model: Weights) -> Values:
+        return {"model": model, "loss": self.objective.train(site, self.optimizer(model, site))}
+
+    def handout(self, state: State) -> PerSite:
+        return per_site(state.centers, state.context)
+
+    def summary(self, state: State) -> Values:
+        in_use = len(state.context.unique())
+        return {"contexts": in_use, "sites": {"context": state.context.tolist()}}
+
+
+def shuffle_last_layer(models: Weights, key: Key) -> None:
+    """Permutes the last matrix of every model but the first, which redraws a random matrix."""
+    matrix = [tensor for tensor in models.params.values() if tensor[0].ndim > 1][-1].flatten(1)
+    for k in range(1, len(matrix)):
+        matrix[k] = matrix[k, torch.from_numpy((key / k).generator().permutation(matrix.shape[1]))]

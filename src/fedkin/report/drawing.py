@@ -1,0 +1,71 @@
+"""What the figures share: one look, and SVG in which text stays text."""
+
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from fedkin.report.text import printable
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart, and then three more.
+COLORS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#332288",
+    "#999933",
+    "#882255",
+)
+GREY = "#8a9099"
+LONGEST_LABEL = 40
+Curve = tuple[Sequence[float], Sequence[float]]
+
+
+def svg(draw: Callable[[Axes], object], width: float = 4.6, height: float = 3.0) -> str:
+    style = {
+        "font.size": 9,
+        "text.parse_math": False,  # a name may hold dollar signs
+        "svg.fonttype": "none",
+        "svg.hashsalt": "fedkin",
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.edgecolor": GREY,
+        "legend.frameon": False,
+    }
+    with rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph")  # the reader's browser supplies the fonts
+        figure, text = Figure((width, height), layout="constrained"), io.StringIO()
+        draw(figure.subplots())
+        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+    return text.getvalue()
+
+
+def plot_curves(axes: Axes, curves: Mapping[str, Curve], x: str, y: str) -> None:
+    lines = [
+        axes.plot(
+            *curve,
+            color=GREY if name == "alone" else COLORS[number % len(COLORS)],
+            linestyle=("-", "--", ":")[number // len(COLORS) % 3],
+            marker="." if len(curve[0]) < 30 else None,
+        )[0]
+        for number, (name, curve) in enumerate(curves.items())
+    ]
+    axes.set(xlabel=short(x), ylabel=y)
+    if all(float(at).is_integer() for curve in curves.values() for at in curve[0]):
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    if len(curves) > 3:
+        axes.legend(lines, map(short, curves), loc="upper left", bbox_to_anchor=(1, 1))
+    elif len(curves) > 1:
+        axes.legend(lines, map(short, curves))
+
+
+def short(name: str) -> str:
+    name = printable(name)
+    return name if len(name) <= LONGEST_LABEL else name[: LONGEST_LABEL - 1] + "…"

@@ -1,0 +1,83 @@
+"""How long a run will take, from timing a little of it."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+import torch
+from torch import nn
+
+from fedkin.config import Config, Stage
+from fedkin.core import Method
+from fedkin.data import Federation
+from fedkin.engine import Holdings, Simulation
+from fedkin.models.catalog import count_features
+from fedkin.models.trained import Standardize
+from fedkin.stages import networks
+
+LONGEST_TRIAL_ROUND, ENOUGH_SECONDS = 3.0, 0.5
+
+
+def training_seconds(
+    config: Config, federation: Federation, encoder: nn.Module, is_pretrained: bool = False
+) -> dict[str, float]:
+    """For "pretrain", "personalize" and "alone". Loading and scoring come on top."""
+    seconds = {}
+    if stage := config.pretrain:
+        seconds["pretrain"] = _time(config, stage, stage.method, federation, encoder)
+    if own := config.personalize:
+        if (config.pretrain or is_pretrained) and not own.train_encoder:
+            features = torch.ones(count_features(encoder, federation.shape))
+            federation = replace(federation, inputs=features.expand(len(federation.inputs), -1))
+            encoder = nn.Identity()
+        seconds["personalize"] = _time(config, own, own.method, federation, encoder)
+        if own.alone() is not own.method:
+            seconds["alone"] = _time(config, own, own.alone(), federation, encoder)
+    return seconds
+
+
+def in_words(seconds: float) -> str:
+    """Rounded as an estimate should be."""
+    for unit, name in ((timedelta(days=1), "days"), (timedelta(hours=1), "hours")):
+        if seconds >= 2 * unit.total_seconds():
+            return f"{seconds / unit.total_seconds():.0f} {name}"
+    return f"{seconds / 60:.0f} minutes" if seconds >= 120 else f"{max(2, seconds):.0f} seconds"
+
+
+def _time(
+    config: Config, stage: Stage, method: Method, federation: Federation, encoder: nn.Module
+) -> float:
+    shape, classes = federation.shape, max(1, len(federation.classes))
+    network = networks.with_heads(encoder, method, shape, classes, config.runtime.seed)
+    holdings = Holdings.of(federation, labeled=method.objective.uses_labels)
+
+    def round_seconds(method: Method, holdings: Holdings) -> float:
+        simulation = Simulation(
+            method,
+            network,
+            holdings,
+            rounds=stage.rounds,
+            participation=stage.participation,
+            runtime=config.runtime,
+            augment=config.augment.suited_to(shape, federation.augment)
+            if config.pretrain
+            else None,
+            standardize=Standardize(torch.zeros(1), torch.ones(1)),
+        )
+        times: list[float] = []
+        while len(times) < min(3, stage.rounds) and sum(times[1:]) < ENOUGH_SECONDS:
+            before = simulation.train_seconds
+            simulation.step()
+            times.append(simulation.train_seconds - before)
+            if times[0] > LONGEST_TRIAL_ROUND:
+                break
+        return min(times)  # the first round has one-off work
+
+    # One step at one site first, since a whole round of a large model can take hours.
+    largest = max(holdings.train, key=len)[: method.batch_size]
+    one_site = replace(holdings, names=holdings.names[:1], train=[largest], public=None)
+    one_step = method.model_copy(update={"local_steps": 1, "local_epochs": None})
+    steps = sum(method.workload(len(rows))[0] for rows in holdings.train if len(rows))
+    seconds = round_seconds(one_step, one_site) * steps * stage.participation
+    if seconds < LONGEST_TRIAL_ROUND:
+        seconds = round_seconds(method, holdings)
+    return seconds * stage.rounds

@@ -1,0 +1,166 @@
+"""Checks that a method keeps the protocol's promises. Run it on your own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedkin.core import Key, Method
+from fedkin.core.releases import SiteFunction
+from fedkin.core.state import Values, from_bytes, pack, to_bytes
+from fedkin.data import Augment, Federation, SiteRows
+from fedkin.engine import Holdings, Runtime, Simulation
+from fedkin.errors import RunError
+from fedkin.evaluate.sites import SiteScores
+from fedkin.models.trained import Standardize
+from fedkin.stages import networks
+
+__all__ = ["check_method"]
+
+SIZES, HELD_OUT, SHAPE, CLASSES = (5, 16, 17, 17, 24, 3), 4, (1, 6, 6), 3
+Tensors = dict[str, Tensor]
+
+
+def check_method(method: Method, *, rounds: int = 3) -> None:
+    """Raises AssertionError, with the reason, unless all of this holds:
+
+    - What is sent is what was declared.
+    - Sites run side by side give what they give one at a time.
+    - Sending every message as bytes changes no bit, and nor does resuming from a checkpoint.
+    - One site's data cannot change another's reply to the same request.
+    - Test data cannot change any weight, even when the run is scored after every round.
+
+    It trains on small made-up sites of unequal size, in float64: a dense network with every site
+    in every round, and one with BatchNorm and dropout with some sites absent. Give the method few
+    ``local_steps``, so that this takes seconds.
+    """
+    for is_dense in (True, False):
+        trial = _Trial(method, rounds, is_dense)
+        try:
+            trial.check()
+        except RunError as error:
+            raise AssertionError(f"A reply did not pass the gate. {error}") from error
+
+
+class _Trial:
+    def __init__(self, method: Method, rounds: int, is_dense: bool) -> None:
+        self.method, self.rounds, self.is_dense = method, rounds, is_dense
+        self.federation = _federation()
+
+    def check(self) -> None:
+        expected = _finish(self.start())
+        self.check_isolation()
+
+        wire = _finish(self.start(engine="wire"))
+        _compare(wire, expected, "Sending messages as bytes, in a second run, changed")
+
+        batched = self.start(engine="batched")
+        batched.host.width = len(SIZES)  # also for a network that would run one site at a time
+        _compare(_finish(batched), expected, "Running sites side by side changed", tolerance=1e-7)
+
+        first = self.start()
+        for _ in range(self.rounds // 2):
+            first.step()
+        checkpoint = to_bytes(first.snapshot())
+        # A fresh copy of the settings, as in a new process.
+        resumed = self.start(method=type(self.method).model_validate(_settings(self.method)))
+        resumed.restore(from_bytes(checkpoint, "cpu"))
+        _compare(_finish(resumed), expected, "Resuming from a checkpoint changed")
+
+        scrambled = self.start(_scrambled(self.federation, self.federation.rows("test")))
+        scored = _finish(scrambled, after_round=_score)
+        _compare(scored, expected, "Scoring on other test data changed")
+
+    def check_isolation(self) -> None:
+        """Replays a run's requests to sites of which one has other data."""
+        changed = 2  # it shares its size, and so its batches' shape, with another site
+        original = self.start(engine="batched")
+        other = self.start(_scrambled(self.federation, self.federation.sites[changed].train))
+        original.host.width = other.host.width = len(SIZES)
+        answer = original.host.answer
+
+        def ask_both(
+            function: SiteFunction, members: Sequence[int], round: int, payload: Values
+        ) -> Values:
+            replies = answer(function, members, round, payload)
+            again = other.host.answer(function, members, round, payload)
+            rest = [at for at, site in enumerate(members) if site != changed]
+            second, first = ({n: t[rest] for n, t in pack(r)[0].items()} for r in (again, replies))
+            _compare(
+                second, first, f"In {function.__qualname__}, one site's data changed another's"
+            )
+            return replies
+
+        if not self.method.pools_data:
+            vars(original.host)["answer"] = ask_both
+            _finish(original)
+
+    def start(
+        self,
+        federation: Federation | None = None,
+        engine: str = "serial",
+        method: Method | None = None,
+    ) -> Simulation:
+        method = method or self.method
+        with Key("check").seeding_torch():
+            dense = nn.Flatten(), nn.Linear(36, 5), nn.ReLU()
+            conv = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Tanh(), nn.Dropout(0.2), nn.Flatten()
+        encoder = nn.Sequential(*(dense if self.is_dense else conv))
+        return Simulation(
+            method,
+            networks.with_heads(encoder, method, SHAPE, CLASSES, seed=0),
+            Holdings.of(federation or self.federation, labeled=method.objective.uses_labels),
+            rounds=self.rounds,
+            participation=1.0 if self.is_dense else 0.7,
+            runtime=Runtime.model_validate(
+                {"device": "cpu", "precision": "float64", "engine": engine}
+            ),
+            augment=Augment(preset="digits"),
+            standardize=Standardize(torch.tensor([0.5]), torch.tensor([0.3])),
+        )
+
+
+def _federation() -> Federation:
+    rng, ends = Key("check").generator(), np.cumsum([size + HELD_OUT for size in SIZES])
+    sites = []
+    for number, rows in enumerate(np.split(np.arange(ends[-1]), ends[:-1])):
+        train, test = rows[:-HELD_OUT], rows[-HELD_OUT:]
+        sites.append(SiteRows(f"site-{number}", train, train, test[:0], test))
+    images = torch.from_numpy(rng.integers(256, size=(ends[-1] + 10, *SHAPE), dtype=np.uint8))
+    labels = torch.from_numpy(rng.integers(CLASSES, size=ends[-1]))
+    return Federation(images[:-10], labels, ("a", "b", "c"), tuple(sites), public=images[-10:])
+
+
+def _scrambled(federation: Federation, rows: np.ndarray) -> Federation:
+    inputs, labels = federation.inputs.clone(), federation.labels.clone()
+    inputs[rows], labels[rows] = 255 - inputs[rows], (labels[rows] + 1) % CLASSES
+    return replace(federation, inputs=inputs, labels=labels)
+
+
+def _settings(method: Method) -> Values:
+    return {name: getattr(method, name) for name in method.model_fields_set}
+
+
+def _score(simulation: Simulation) -> None:
+    if simulation.method.objective.uses_labels:
+        SiteScores(simulation.method).tally(simulation.state, simulation.all_sites(), "test")
+
+
+def _finish(
+    simulation: Simulation, after_round: Callable[[Simulation], None] = lambda simulation: None
+) -> Tensors:
+    """Every tensor that the server and the sites end with."""
+    while simulation.round < simulation.rounds:
+        simulation.step()
+        after_round(simulation)
+    return pack(simulation.snapshot() | simulation.trained().values())[0]
+
+
+def _compare(actual: Tensors, expected: Tensors, cause: str, tolerance: float = 0) -> None:
+    for name in sorted(actual.keys() | expected.keys()):
+        try:
+            torch.testing.assert_close(actual[name], expected[name], rtol=tolerance, atol=tolerance)
+        except (AssertionError, KeyError) as error:
+            raise AssertionError(f"{cause} '{name}'. {error}") from None
