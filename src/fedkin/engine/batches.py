@@ -24,6 +24,10 @@ class Feed:
     augment: Augment
     views_trained: int = 0
 
+    @property
+    def holds_bytes(self) -> bool:
+        return self.holdings.inputs.dtype == torch.uint8
+
 
 class Draws:
     """One random stream for each site, made only if something is drawn."""
@@ -49,7 +53,7 @@ class RowBatch:
 
     @cached_property
     def inputs(self) -> Tensor:
-        return self._feed.standardize(self._gather(self._feed.holdings.inputs))
+        return self._feed.standardize.in_place(self._floats(), self._feed.holds_bytes)
 
     @cached_property
     def labels(self) -> Tensor:
@@ -59,10 +63,7 @@ class RowBatch:
 
     def views(self, count: int) -> Tensor:
         feed = self._feed
-        stored = self._gather(feed.holdings.inputs)
-        records = stored.to(feed.standardize.mean.dtype)
-        if stored.dtype == torch.uint8:
-            records /= 255
+        records = self._floats().div_(255) if feed.holds_bytes else self._floats()
         views = []
         # Site by site, so that a site's views do not depend on who runs beside it.
         for own, rng in zip(records, self._draws.generators, strict=True):
@@ -74,6 +75,13 @@ class RowBatch:
         if self._training:
             feed.views_trained += count * self._rows.numel()
         return torch.stack(views)
+
+    def _floats(self) -> Tensor:
+        """A copy of the examples, as stored but in the run's precision."""
+        stored, dtype = self._gather(self._feed.holdings.inputs), self._feed.standardize.mean.dtype
+        if stored.is_cpu and dtype == torch.float32:  # NumPy converts bytes twice as fast
+            return torch.from_numpy(stored.numpy().astype(np.float32, copy=False))
+        return stored.to(dtype)
 
     def _gather(self, store: Tensor) -> Tensor:
         return store.index_select(0, self._rows.flatten()).unflatten(0, self._rows.shape)

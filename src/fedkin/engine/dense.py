@@ -26,7 +26,10 @@ class Layer:
     relu: bool = False
 
     def affine(self, weights: Weights, inputs: Tensor) -> Tensor:
-        outputs = weights.params[self.weight] @ inputs
+        matrix = weights.params[self.weight]
+        # The product is fastest with the longer of the two free axes last.
+        is_tall = matrix.shape[1] > inputs.shape[2] and inputs.stride(1) == 1
+        outputs = (inputs.mT @ matrix.mT).mT.contiguous() if is_tall else matrix @ inputs
         return outputs if self.bias is None else outputs.add_(weights.params[self.bias][..., None])
 
 

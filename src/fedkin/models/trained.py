@@ -22,8 +22,16 @@ class Standardize(nn.Module):
         self.register_buffer("deviation", deviation)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        gain = 1 / (self.deviation * 255 if inputs.dtype == torch.uint8 else self.deviation)
-        return inputs.to(self.mean.dtype, copy=True).mul_(gain).sub_(self.mean / self.deviation)
+        floats = inputs.to(self.mean.dtype, copy=True)
+        return self.in_place(floats, were_bytes=inputs.dtype == torch.uint8)
+
+    def in_place(self, floats: Tensor, were_bytes: bool) -> Tensor:
+        gain = 1 / (self.deviation * 255 if were_bytes else self.deviation)
+        return floats.mul_(gain).sub_(self.mean / self.deviation)
+
+    @classmethod
+    def nothing(cls) -> "Standardize":
+        return cls(torch.zeros(1), torch.ones(1))
 
 
 @dataclass(frozen=True)

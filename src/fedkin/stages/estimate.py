@@ -50,8 +50,8 @@ def _time(
     network = networks.with_heads(encoder, method, shape, classes, config.runtime.seed)
     holdings = Holdings.of(federation, labeled=method.objective.uses_labels)
 
-    def round_seconds(method: Method, holdings: Holdings) -> float:
-        simulation = Simulation(
+    def start(method: Method, holdings: Holdings) -> Simulation:
+        return Simulation(
             method,
             network,
             holdings,
@@ -61,8 +61,10 @@ def _time(
             augment=config.augment.suited_to(shape, federation.augment)
             if config.pretrain
             else None,
-            standardize=Standardize(torch.zeros(1), torch.ones(1)),
+            standardize=Standardize.nothing(),
         )
+
+    def round_seconds(simulation: Simulation) -> float:
         times: list[float] = []
         while len(times) < min(3, stage.rounds) and sum(times[1:]) < ENOUGH_SECONDS:
             before = simulation.train_seconds
@@ -77,7 +79,8 @@ def _time(
     one_site = replace(holdings, names=holdings.names[:1], train=[largest], public=None)
     one_step = method.model_copy(update={"local_steps": 1, "local_epochs": None})
     steps = sum(method.workload(len(rows))[0] for rows in holdings.train if len(rows))
-    seconds = round_seconds(one_step, one_site) * steps * stage.participation
-    if seconds < LONGEST_TRIAL_ROUND:
-        seconds = round_seconds(method, holdings)
+    trial = start(one_step, one_site)
+    seconds = round_seconds(trial) * steps * stage.participation
+    if seconds / min(trial.host.width, len(holdings.train)) < LONGEST_TRIAL_ROUND:
+        seconds = round_seconds(start(method, holdings))
     return seconds * stage.rounds
