@@ -19,7 +19,7 @@ def offline(monkeypatch, tmp_path_factory):
 
     from fedkin.data import published
 
-    monkeypatch.setattr(published, "_cache", lambda: tmp_path_factory.getbasetemp() / "no-cache")
+    monkeypatch.setenv("FEDKIN_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
     for name, entry in published.CATALOG.items():
         monkeypatch.setitem(published.CATALOG, name, replace(entry, address="offline://"))
 

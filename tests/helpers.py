@@ -163,6 +163,7 @@ model = { name = "mlp", width = 16 }
 pretrain = { method = "fedsc", rounds = 6, local_steps = 2, embedding = 4, hidden = 0 }
 personalize = { method = "cgpfl", rounds = 6, local_steps = 2, contexts = 2 }
 evaluate.draws = 1
+report.html = false
 """
 
 

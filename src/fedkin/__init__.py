@@ -8,7 +8,17 @@ from fedkin.errors import InputError, RunError
 if TYPE_CHECKING:
     from fedkin.api import open_run, run, train
     from fedkin.comparison import Comparison, compare
-    from fedkin.data import Augment, Classes, Dataset, Dirichlet, Federation, load, split
+    from fedkin.data import (
+        Augment,
+        Classes,
+        Column,
+        Dataset,
+        Dirichlet,
+        Federation,
+        load,
+        load_sites,
+        split,
+    )
     from fedkin.evaluate import Evaluate
     from fedkin.methods import (
         APFL,
@@ -30,6 +40,9 @@ if TYPE_CHECKING:
     )
     from fedkin.models import Model
     from fedkin.objectives import BYOL, MoCoV1, MoCoV2, SimCLR, SimSiam, Spectral
+    from fedkin.privacy import Policy, Privacy
+    from fedkin.report.settings import Report
+    from fedkin.serving import embed, export, join, predict
     from fedkin.stages import Result
 
 __all__ = [
@@ -41,6 +54,7 @@ __all__ = [
     "Augment",
     "Central",
     "Classes",
+    "Column",
     "Comparison",
     "Dataset",
     "Dirichlet",
@@ -61,36 +75,49 @@ __all__ = [
     "Model",
     "PFedMe",
     "PerFedAvg",
+    "Policy",
+    "Privacy",
+    "Report",
     "Result",
     "RunError",
     "SimCLR",
     "SimSiam",
     "Spectral",
     "compare",
+    "embed",
+    "export",
+    "join",
     "load",
+    "load_sites",
     "open_run",
+    "predict",
     "run",
     "split",
     "train",
 ]
 
+# Lightest first, so that a name costs no more imports than it needs.
+_HOMES = (
+    "data",
+    "models",
+    "objectives",
+    "methods",
+    "evaluate",
+    "privacy",
+    "report.settings",
+    "api",
+    "serving",
+    "comparison",
+)
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         # Names load on first use, so that the command line starts without importing torch.
-        if name in __all__:
-            for home in (
-                "data",
-                "models",
-                "objectives",
-                "methods",
-                "evaluate",
-                "api",
-                "comparison",
-            ):
-                module = importlib.import_module(f"fedkin.{home}")
-                if hasattr(module, name):
-                    return getattr(module, name)
+        for home in _HOMES if name in __all__ else ():
+            module = importlib.import_module(f"fedkin.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
         raise AttributeError(f"module 'fedkin' has no attribute '{name}'")
 
     def __dir__() -> list[str]:

@@ -9,6 +9,7 @@ from torch import nn
 
 from fedkin.config import Config, Stage, read_config
 from fedkin.config.checking import build
+from fedkin.config.schema import EVERY_SITE
 from fedkin.config.stage import Personalize
 from fedkin.core import Method
 from fedkin.data import Augment, Federation
@@ -17,6 +18,8 @@ from fedkin.errors import InputError
 from fedkin.evaluate import Evaluate
 from fedkin.methods import Local
 from fedkin.models import Model
+from fedkin.privacy import Policy, Privacy
+from fedkin.report.settings import Report
 from fedkin.stages import Pretrained, Result, run_job
 from fedkin.stages.inputs import federation_for
 from fedkin.stages.result import read_result
@@ -54,7 +57,11 @@ def train(
     participation: float = 1.0,
     augment: Augment | None = None,
     alone: Local | None = None,
+    train_encoder: bool | None = None,
+    privacy: Privacy | None = None,
+    policy: Policy | Mapping[str, Policy] | None = None,
     evaluate: Evaluate | None = None,
+    report: Report | None = None,
     seed: int = 0,
     device: str = "auto",
     precision: Literal["float32", "float64", "bfloat16"] = "float32",
@@ -66,20 +73,23 @@ def train(
 
     Args:
         method: Such as ``FedSC()`` or ``CGPFL()``.
-        sites: From `fedkin.split`.
+        sites: From `fedkin.split` or `fedkin.load_sites`.
         model: A model's name or settings; an earlier result's `with_head`; or your own module,
             which is copied. A module is an encoder, and gets the heads that the method needs,
             unless a supervised method finds that it has one output a class already.
         rounds: Rounds of training.
         out: The run folder. One that holds this run is resumed. Without it nothing is written.
         alone: The optimizer settings for the score ``alone``.
+        policy: One for every site, or one for each site that has one, by name.
 
     The other arguments are the settings of the same names.
     """
     if not isinstance(method, Method):
         raise InputError(f"method must be an object such as fedkin.CGPFL(), not {method!r}.")
     if not isinstance(sites, Federation):
-        raise InputError(f"sites must come from fedkin.split(), and is a {type(sites).__name__}.")
+        raise InputError(
+            f"sites must come from split() or load_sites(), and is a {type(sites).__name__}."
+        )
     if isinstance(model, str):
         model = build(Model, {"name": model}, "model")
     if not isinstance(model, Model | nn.Module | Pretrained):
@@ -88,7 +98,8 @@ def train(
     stage = {"method": method, "rounds": rounds, "participation": participation}
     pretrain = personalize = None
     if method.objective.uses_labels:
-        train_encoder = isinstance(model, Pretrained) and model.train_encoder
+        if isinstance(model, Pretrained) and train_encoder is None:
+            train_encoder = model.train_encoder
         own = {"train_encoder": train_encoder, "local": alone or Local()}
         personalize = build(Personalize, stage | own, "")
     elif isinstance(model, Pretrained):
@@ -105,6 +116,9 @@ def train(
         pretrain=pretrain,
         personalize=personalize,
         evaluate=evaluate or Evaluate(),
+        privacy=privacy,
+        policy={EVERY_SITE: policy} if isinstance(policy, Policy) else dict(policy or {}),
+        report=report or Report(),
     )
     return run_job(config, sites, model, _path(out), progress)
 

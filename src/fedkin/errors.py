@@ -1,7 +1,8 @@
 """The two ways in which fedkin says no."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -17,3 +18,18 @@ def suggest(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     close = difflib.get_close_matches(word.strip().lower(), choices, n=1)
     return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(choices)}."
+
+
+class MissingExtra(InputError, ImportError):
+    """An optional package that is not installed."""
+
+
+@contextmanager
+def needing_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Goes around the imports of an optional package."""
+    try:
+        yield
+    except ImportError as error:
+        raise MissingExtra(
+            f"{purpose} needs {error.name or 'more packages'}: pip install 'fedkin[{extra}]'"
+        ) from error

@@ -28,7 +28,7 @@ LABELS = np.array([3, 0, 9, 1, 1, 2, 0], dtype=np.uint8)
 def root(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDKIN_DATA", f"{tmp_path / 'empty'}{os.pathsep}{tmp_path / 'data'}")
     monkeypatch.setattr(published, "DEBIAN", tmp_path / "debian")
-    monkeypatch.setattr(published, "_cache", lambda: tmp_path / "cache")
+    monkeypatch.setenv("FEDKIN_CACHE", str(tmp_path / "cache"))
     return tmp_path / "data"
 
 
@@ -158,7 +158,7 @@ def test_a_bad_download_is_not_kept_and_the_message_gives_a_way_round(mirror, sp
     spoil(mirror / "train-images-idx3-ubyte.gz")
     with pytest.raises(fedkin.InputError, match=f"{cause}.*FEDKIN_DATA"):
         fedkin.load("mnist")
-    assert not list(published._cache().rglob("*ubyte*"))
+    assert not list(published.cache_folder().rglob("*ubyte*"))
 
 
 @pytest.mark.parametrize(

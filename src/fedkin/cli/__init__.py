@@ -1,5 +1,6 @@
 """The command line. It imports torch only inside the commands that train."""
 
+import io
 import logging
 import sys
 from importlib.metadata import version
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 
 import fedkin
-from fedkin.cli import training
+from fedkin.cli import planning, training, using
 from fedkin.errors import InputError, RunError
 
 app = typer.Typer(
@@ -38,7 +39,19 @@ def _options(
     """Holds the options that come before a command."""
 
 
-for command in (training.demo, training.run, training.compare):
+for command in (
+    training.demo,
+    planning.init,
+    planning.check,
+    training.run,
+    using.predict,
+    using.embed,
+    using.export,
+    using.join,
+    using.report,
+    using.audit,
+    training.compare,
+):
     app.command()(command)
 app.command("recipes")(training.show_recipes)
 
@@ -51,6 +64,9 @@ class _Notes(logging.Handler):
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):  # a name may hold what the terminal's encoding lacks
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     log = logging.getLogger("fedkin")
     log.handlers = [_Notes()]
     log.setLevel(logging.INFO)

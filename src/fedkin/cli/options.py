@@ -1,6 +1,7 @@
 """Arguments that several commands take."""
 
 import tomllib
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +13,25 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in split.sites=20."),
 ]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+Site = Annotated[str | None, typer.Option(metavar="NAME", help="The site.")]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MODULE:CALLABLE", help="Your own model, if it trained on another machine."
+    ),
+]
+
+
+def write(path: Path, content: bytes) -> None:
+    """A file that the user named."""
+    from fedkin.store import files
+
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. --out needs a file's name.")
+    with files.writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    files.replace_file(path, content)
 
 
 def overrides(settings: list[str] | None) -> dict[str, Any]:

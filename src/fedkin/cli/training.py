@@ -97,3 +97,5 @@ def _show(result: "fedkin.Result", out: Path | None) -> None:
     print(f"\n{result}")
     if out is not None:
         print(f"\nResults: {out / 'results.json'}")
+        if (out / "report.html").exists():
+            print(f"Report: {out / 'report.html'}")

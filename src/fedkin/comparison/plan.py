@@ -31,14 +31,18 @@ class Run:
     @cached_property
     def config(self) -> Config:
         with quietly():
-            config = read_config(self.source, self.overrides)
+            config = read_config(self.source, {"report.html": False} | self.overrides)
+        if not config.is_protectable:  # its row says "unprotected"
+            config = replace(config, privacy=None)
         return replace(config, personalize=None) if self.stage == "pretrain" else config
 
     @cached_property
     def folder(self) -> Path:
         """Named after its settings, so that equal runs are shared and changed ones are new."""
         table = self.config.as_table()
-        settings = {k: v for k, v in table.items() if k not in ("seed", "checkpoint_seconds")}
+        settings = {
+            k: v for k, v in table.items() if k not in ("seed", "checkpoint_seconds", "report")
+        }
         name = re.sub(r"[^a-z0-9-]+", "-", str(table[self.stage]["method"]).lower())[-40:]
         return self.root / "runs" / f"{name}-{digest({}, settings)[:10]}" / f"seed-{table['seed']}"
 
@@ -62,6 +66,8 @@ class Entry:
     method: str
     point: Values
     run: Run
+    privacy: str | None
+    """None unless the settings have [privacy]."""
     tuned: Values = field(default_factory=dict)
 
     @property
@@ -101,7 +107,7 @@ def plan(
             own = {f"{chosen}.{key}": value for key, value in _parse(method).items()}
             run = Run(source, {**overrides, **point, **own}, chosen, root)
             _check_variant(method, run.config.as_table()[chosen])
-            entries.append(Entry(method, point, run))
+            entries.append(Entry(method, point, run, _privacy(run)))
     return entries
 
 
@@ -125,6 +131,15 @@ def _parse(method: str) -> Values:
     if variant.isdecimal() or variant == "auto":
         return {"method": name, "contexts": variant if variant == "auto" else int(variant)}
     return {"method": name} | ({"objective": variant} if variant else {})
+
+
+def _privacy(run: Run) -> str | None:
+    with quietly():
+        asked = read_config(run.source, run.overrides).privacy
+    if asked is None or not run.config.is_protectable:
+        return "unprotected" if asked else None
+    level = f"epsilon {asked.epsilon:g}" if asked.epsilon else f"sigma {asked.sigma:g}"
+    return f"matrices at {level}; weights not covered"
 
 
 def _check_variant(method: str, resolved: Values) -> None:

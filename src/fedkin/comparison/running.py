@@ -13,13 +13,15 @@ from pathlib import Path
 import torch
 
 from fedkin.comparison.plan import Run, quietly
+from fedkin.config import Config
 from fedkin.core.state import Values
 from fedkin.data import Federation, load
 from fedkin.errors import InputError, RunError
-from fedkin.stages import networks, run_job
+from fedkin.stages import run_job
 from fedkin.stages.estimate import training_seconds
-from fedkin.stages.inputs import federation_for
+from fedkin.stages.inputs import announce, federation_for
 from fedkin.stages.result import read_result
+from fedkin.stages.start import Start, in_form_for
 from fedkin.store import files
 
 log = logging.getLogger("fedkin")
@@ -46,7 +48,11 @@ class Worker:
     def federation(self, run: Run) -> Federation:
         name = _data_name(run)
         if name not in self._federations:
-            self._federations = {name: federation_for(run.config, self._load)}
+            assert run.config.model
+            federation = federation_for(run.config, self._load)
+            if not self._digests:
+                announce(federation)
+            self._federations = {name: in_form_for(run.config.model.completed(), federation)}
             self._digests[name] = self._federations[name].digest()
         return self._federations[name]
 
@@ -66,13 +72,14 @@ class Worker:
     def estimate(self, run: Run) -> float:
         config, federation = run.config, self.federation(run)
         assert config.model
-        encoder = networks.new_encoder(config.model, federation.shape, config.runtime.seed)
-        if run.pretraining:
-            config = replace(config, pretrain=None)
-        with suppress(Exception):  # the run itself will fail, and say why
-            return sum(
-                training_seconds(config, federation, encoder, bool(run.pretraining)).values()
+        if run.pretraining and config.personalize:
+            frozen = {"train_encoder": bool(config.personalize.train_encoder)}
+            config = replace(
+                _second_stage(config), personalize=config.personalize.model_copy(update=frozen)
             )
+        with suppress(Exception):  # the run itself will fail, and say why
+            assert config.model
+            return sum(training_seconds(Start.of(config, federation, config.model)).values())
         return 0
 
     def __call__(self, run: Run) -> Outcome:
@@ -90,10 +97,9 @@ class Worker:
         start = None
         if first := run.pretraining:
             assert config.personalize
-            encoder = networks.new_encoder(config.model, federation.shape, config.runtime.seed)
-            shared = read_result(first.folder, encoder)
-            start = shared.with_head(train_encoder=config.personalize.train_encoder)
-            config = replace(config, pretrain=None)
+            shared = read_result(first.folder, config.model.model_copy(update={"weights": None}))
+            start = shared.with_head(train_encoder=bool(config.personalize.train_encoder))
+            config = _second_stage(config)
         model = start or run.config.model
         assert model
         return run_job(
@@ -157,5 +163,10 @@ def _in_child(run: Run) -> Outcome:
     return _child_worker()(run)
 
 
+def _second_stage(config: Config) -> Config:
+    return replace(config, pretrain=None, privacy=None)
+
+
 def _data_name(run: Run) -> str:
-    return repr((run.config.data, run.config.split, run.config.runtime.seed))
+    config = run.config
+    return repr((config.data, config.split, config.model, config.runtime.seed))

@@ -50,6 +50,7 @@ def row_for(entry: Entry, own: Sections, baseline: Sections | None, score: str) 
         "bytes_sent": round(fmean(sent)) if sent else None,
         "seconds": mean("train_seconds"),
         "tuned": " ".join(f"{name}={value}" for name, value in entry.tuned.items()),
+        "privacy": entry.privacy,
     }
 
 
@@ -89,7 +90,7 @@ def for_reading(
             "seconds": number(row["seconds"], ".1f"),
             "seeds": str(row["seeds"]),
             "tuned": row["tuned"] or None,
-            "privacy": row.get("privacy"),
+            "privacy": row["privacy"],
         }
 
     table = list(map(cells, rows))

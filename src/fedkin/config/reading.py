@@ -3,22 +3,28 @@
 import codecs
 import os
 import re
-import sys
 import tomllib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fedkin import recipes
 from fedkin.config.checking import Table, dotted, section
 from fedkin.config.schema import STAGES, Config
-from fedkin.core.imports import import_named
+from fedkin.core.imports import import_named, importing_from
 from fedkin.data.sources import BUILT_IN
 from fedkin.errors import InputError, suggest
+from fedkin.models.published import is_hub_name
 
 LARGEST_FILE = 1 << 20
-ALTERNATIVES = ({"local_steps", "local_epochs"},)
+ALTERNATIVES = ({"local_steps", "local_epochs"}, {"source", "sites"})
+PATHS = (
+    ("data", "source", True),
+    ("data", "public", True),
+    ("data", "sites", False),
+    ("model", "weights", True),
+    ("privacy", "secrets", False),
+)
 
 
 def read_config(source: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Config:
@@ -37,8 +43,8 @@ def read_config(source: str | os.PathLike[str], overrides: Mapping[str, Any]) ->
         _anchor_paths(table, folder)
         stage_overrides = _override(table, overrides)
         _anchor_paths(table, Path.cwd())
-        with _importing_from(folder):
-            config = Config.from_table(table, stage_overrides)
+        with importing_from(folder):
+            config = Config.from_table(table, stage_overrides, folder)
             if config.model and not config.model.is_built_in:
                 import_named(config.model.name)  # now, while its folder is on the path
     except InputError as error:
@@ -97,6 +103,8 @@ def _with_base(table: Table) -> Table:
         tables = {k for k in under.keys() & over if type(under[k]) is type(over[k]) is dict}
         return under | over | {key: merged(under[key], over[key]) for key in tables}
 
+    if "sites" in section(table, "data"):  # sites that exist are not divided
+        base.pop("split", None)
     return merged(base, table)
 
 
@@ -129,25 +137,19 @@ def _override(table: Table, overrides: Mapping[str, Any]) -> dict[str, Table]:
         for depth, step in enumerate(sections):
             inner[step] = section(inner, step, ".".join(sections[:depth]))
             inner = inner[step]
+        if sections == ["data"] and key in ("source", "sites"):  # either one replaces the other
+            inner.pop("sites" if key == "source" else "source", None)
         inner[key] = value
     return for_stages
 
 
 def _anchor_paths(table: Table, folder: Path) -> None:
-    """Makes relative paths absolute. A bare name that is not there is left for FEDKIN_DATA."""
-    for key in ("source", "public"):
-        source = section(table, "data").get(key)
-        if not isinstance(source, str) or not source or _tidy(source) in BUILT_IN:
+    """Makes relative paths absolute. What may be a name, and is no file, is left as it is."""
+    for where, key, may_be_name in PATHS:
+        given = section(table, where).get(key)
+        if not isinstance(given, str) or not given or (may_be_name and _tidy(given) in BUILT_IN):
             continue
-        path = Path(os.path.expanduser(source.replace("\\", "/")))  # noqa: PTH111 - never raises
-        if len(path.parts) > 1 or os.path.exists(folder / path):  # noqa: PTH110
-            table["data"][key] = str(folder / path)
-
-
-@contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    sys.path.append(str(folder))
-    try:
-        yield
-    finally:
-        sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(str(folder)))
+        path = Path(os.path.expanduser(given.replace("\\", "/")))  # noqa: PTH111 - never raises
+        is_name = may_be_name and (is_hub_name(given) if where == "model" else len(path.parts) == 1)
+        if not is_name or os.path.exists(folder / path):  # noqa: PTH110
+            table[where][key] = str(folder / path)

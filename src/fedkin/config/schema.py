@@ -1,38 +1,50 @@
 """A whole run's settings."""
 
-import logging
-from dataclasses import dataclass
-from typing import Annotated, cast
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import cast
 
-from pydantic import Field
-
-from fedkin.config.checking import Table, build, choose, only_for, refuse_unknown, section
+from fedkin.config.checking import Table, build, only_for, refuse_unknown, section
+from fedkin.config.data import Data, resolve_split, split_table
 from fedkin.config.stage import Personalize, Stage, StageName, resolve_stage
-from fedkin.core.settings import Count, Settings
-from fedkin.data import IID, Augment, Classes, Dirichlet
-from fedkin.data.partitions import Partition
-from fedkin.data.splitting import Split
+from fedkin.data import Augment
+from fedkin.data.holdout import HoldOut
 from fedkin.engine import Runtime
 from fedkin.errors import InputError
 from fedkin.evaluate import Evaluate
 from fedkin.models import Model
+from fedkin.privacy import Policy, Privacy
+from fedkin.report.settings import Report
 from fedkin.store.files import FORMAT
 
 STAGES: tuple[StageName, ...] = ("pretrain", "personalize")
-SECTIONS = ("data", "split", "model", "augment", *STAGES, "evaluate")
-PARTITIONS: dict[str, type[Partition]] = {"iid": IID, "classes": Classes, "dirichlet": Dirichlet}
-log = logging.getLogger("fedkin")
-
-
-class Data(Settings):
-    """The data set to divide into sites."""
-
-    source: Annotated[str, Field(min_length=1)]
-    """digits, digits-shifted, mnist, fashion-mnist, cifar10, cifar100, svhn, or a Parquet path."""
-    size: Count | None = None
-    """Scale images to this height and width."""
-    public: Annotated[str, Field(min_length=1)] | None = None
-    """Unlabeled data that anyone may see, named like `source`. FedCA aligns the sites on it."""
+SECTIONS = (
+    "data",
+    "split",
+    "model",
+    "augment",
+    "pretrain",
+    "privacy",
+    "policy",
+    "personalize",
+    "evaluate",
+    "report",
+)
+EVERY_SITE = ""
+# What a resumed run may change. Data and weights are known by their digests, not their paths.
+FREE = (
+    "device",
+    "engine",
+    "checkpoint_seconds",
+    "digest_models",
+    "evaluate.",
+    "report.",
+    "policy.",
+    "data.source",
+    "data.sites",
+    "data.public",
+    "model.weights",
+)
 
 
 @dataclass(frozen=True)
@@ -41,58 +53,82 @@ class Config:
 
     runtime: Runtime
     data: Data | None
-    split: Split | None
+    split: HoldOut | None
     model: Model | None
     augment: Augment
     pretrain: Stage | None
     personalize: Personalize | None
     evaluate: Evaluate
+    privacy: Privacy | None = None
+    policy: dict[str, Policy] = field(default_factory=dict)
+    """By site. The one under `EVERY_SITE` binds them all."""
+    report: Report = field(default_factory=Report)
+    folder: Path | None = None
+    """Where the file was, and so any code that it names."""
 
     @classmethod
-    def from_table(cls, table: Table, stage_overrides: dict[str, Table]) -> "Config":
+    def from_table(cls, table: Table, stage_overrides: dict[str, Table], folder: Path) -> "Config":
         refuse_unknown(table, [Runtime], "", also=(*SECTIONS, "format", "extends"))
         if table.get("format", FORMAT) != FORMAT:
             raise InputError(
                 f"format is {table['format']!r}, and this fedkin reads {FORMAT}. Upgrade it."
             )
+        privacy = (
+            build(Privacy, section(table, "privacy"), "privacy") if "privacy" in table else None
+        )
         stages = {
-            name: resolve_stage(name, section(table, name), stage_overrides.get(name, {}))
+            name: resolve_stage(
+                name, section(table, name), stage_overrides.get(name, {}), bool(privacy)
+            )
             for name in STAGES
             if name in table or name in stage_overrides
         }
         if not stages:
             raise InputError("There is nothing to run. Add [pretrain], [personalize], or both.")
+        data = build(Data, section(table, "data"), "data")
         return cls(
             runtime=build(Runtime, only_for(Runtime, table), ""),
-            data=build(Data, section(table, "data"), "data"),
-            split=_split(section(table, "split")),
+            data=data,
+            split=resolve_split(section(table, "split"), data),
             model=build(Model, section(table, "model"), "model"),
             augment=build(Augment, section(table, "augment"), "augment"),
             pretrain=stages.get("pretrain"),
             personalize=cast(Personalize | None, stages.get("personalize")),
             evaluate=build(Evaluate, section(table, "evaluate"), "evaluate"),
+            privacy=privacy,
+            policy=_policies(section(table, "policy")),
+            report=build(Report, section(table, "report"), "report"),
+            folder=folder,
         )
+
+    @property
+    def is_protectable(self) -> bool:
+        """Whether the run releases anything that [privacy] can add noise to."""
+        return bool(self.pretrain and self.pretrain.method.protection(self.pretrain.rounds))
 
     def as_table(self) -> Table:
         """Every setting, defaults included. Reading it back gives the same run."""
         table = self.runtime.model_dump()
         for name in SECTIONS:
             value = getattr(self, name)
-            if value is None or (name == "augment" and self.pretrain is None):
+            if not value or (name == "augment" and self.pretrain is None):
                 continue
             if isinstance(value, Stage):
                 table[name] = value.as_table()
-                continue
-            table[name] = value.model_dump(mode="json", exclude_none=True)
-            if isinstance(value, Split):
-                by = {kind: name for name, kind in PARTITIONS.items()}[type(value.by)]
-                table[name] |= {"by": by} | value.by.model_dump(mode="json", exclude_none=True)
+            elif isinstance(value, HoldOut):
+                table[name] = split_table(value)
+            elif name == "policy":
+                own = {
+                    site: p.model_dump(mode="json", exclude_none=True) for site, p in value.items()
+                }
+                table[name] = own.pop(EVERY_SITE, {}) | own
+            else:
+                table[name] = value.model_dump(mode="json", exclude_none=True)
         return table
 
     def identity(self) -> Table:
-        """The settings that a resumed run must keep, by dotted name. The data has its digest."""
-        free = ("device", "engine", "checkpoint_seconds", "evaluate.", "data.source", "data.public")
-        return {k: v for k, v in flatten(self.as_table()).items() if not k.startswith(free)}
+        """The settings that a resumed run must keep, by dotted name."""
+        return {k: v for k, v in flatten(self.as_table()).items() if not k.startswith(FREE)}
 
 
 def flatten(table: Table, prefix: str = "") -> Table:
@@ -104,12 +140,9 @@ def flatten(table: Table, prefix: str = "") -> Table:
     return flat
 
 
-def _split(table: Table) -> Split:
-    refuse_unknown(table, [Split, *PARTITIONS.values()], "split")
-    kind = choose(table.get("by", "iid"), PARTITIONS, "split.by")
-    if unused := sorted(table.keys() - Split.model_fields.keys() - kind.model_fields.keys()):
-        if "by" not in table:
-            raise InputError(f'split.{unused[0]} needs split.by = "classes" or "dirichlet".')
-        log.info("[split] %s: not used by %s, so set aside.", ", ".join(unused), table["by"])
-    partition = build(kind, only_for(kind, table), "split")
-    return build(Split, only_for(Split, table) | {"by": partition}, "split")
+def _policies(table: Table) -> dict[str, Policy]:
+    """[policy] is for every site, and [policy.NAME] adds to it for one."""
+    own = {name: value for name, value in table.items() if isinstance(value, dict)}
+    common = {key: value for key, value in table.items() if key not in own}
+    policies = {site: build(Policy, value, f"policy.{site}") for site, value in own.items()}
+    return policies | ({EVERY_SITE: build(Policy, common, "policy")} if common else {})

@@ -34,7 +34,7 @@ class Stage(Settings):
         names = {"method": _name_of(method)}
         if not objective.uses_labels:
             names["objective"] = _name_of(objective)
-        own = self.model_dump(exclude={"method", "local"})
+        own = self.model_dump(exclude={"method", "local"}, exclude_none=True)
         return (
             names
             | own
@@ -46,8 +46,8 @@ class Stage(Settings):
 class Personalize(Stage):
     """The second stage."""
 
-    train_encoder: bool = False
-    """After pretraining: train the whole model, and not only a head on the frozen encoder."""
+    train_encoder: bool | None = None
+    """Train the whole model, or only a head. Default: a head if the encoder is already trained."""
     local: methods.Local = methods.Local()
     """The table [personalize.local]. Its optimizer settings also serve for the score `alone`."""
 
@@ -68,8 +68,10 @@ class Personalize(Stage):
         return super().as_table() | ({} if is_alone else {"local": _method_table(self.alone())})
 
 
-def resolve_stage(name: StageName, table: Table, overrides: Table) -> Stage:
-    """Later layers win: the section, its objective's table, its method's table, then --set."""
+def resolve_stage(
+    name: StageName, table: Table, overrides: Table, is_private: bool = False
+) -> Stage:
+    """Later layers win: the section, its objective's table, its method's, "private", then --set."""
     stage_kind = Stage if name == "pretrain" else Personalize
     known_objectives = objectives.LABEL_FREE if name == "pretrain" else {}
     chosen = table | overrides
@@ -89,6 +91,7 @@ def resolve_stage(name: StageName, table: Table, overrides: Table) -> Stage:
         *known_objectives.values(),
     ]
     tables = {method_kind.name, objective_kind.name, *METHODS[name], *known_objectives}
+    tables |= {"private"} if name == "pretrain" else set()
     refuse_unknown(chosen, kinds, name, also=tables)
     for other in tables:
         owners = (
@@ -99,7 +102,9 @@ def resolve_stage(name: StageName, table: Table, overrides: Table) -> Stage:
         refuse_unknown(section(table, other, name), [*owners, objective_kind], f"{name}.{other}")
 
     given: Table = {}
-    for layer in (table, section(table, objective_kind.name, name), for_method, overrides):
+    is_protected = is_private and method_kind.protection is not Method.protection
+    private = section(table, "private", name) if is_protected else {}
+    for layer in (table, section(table, objective_kind.name, name), for_method, private, overrides):
         if layer.keys() & {"local_steps", "local_epochs"}:  # either one replaces the other
             given = {k: v for k, v in given.items() if k not in ("local_steps", "local_epochs")}
         given |= {k: v for k, v in layer.items() if k not in {*tables, "method", "objective"}}

@@ -1,6 +1,10 @@
 """Users' own code, named as ``module:attribute``."""
 
 import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from fedkin.errors import InputError
@@ -16,3 +20,13 @@ def import_named(name: str) -> Any:
         raise InputError(
             f"Cannot load '{name}': {error}. Install the module, or put it beside the config."
         ) from error
+
+
+@contextmanager
+def importing_from(folder: Path) -> Iterator[None]:
+    """Last on the path, so that a file there cannot stand in for an installed package."""
+    sys.path.append(str(folder))
+    try:
+        yield
+    finally:
+        sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(str(folder)))

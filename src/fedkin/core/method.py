@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fedkin.core.optimizers import SGD
 from fedkin.core.protocol import PerSite, Site, Sites
+from fedkin.core.releases import Protection
 from fedkin.core.settings import BelowOne, Count, NonNegative, Positive, Settings
 from fedkin.core.state import State, Values
 from fedkin.core.weights import Weights
@@ -100,6 +101,10 @@ class Method(Settings):
     def gradients_per_batch(self) -> int:
         """The work behind one batch. Training alone is given as many gradients."""
         return 1
+
+    def protection(self, rounds: int) -> Protection | None:
+        """What `[privacy]` adds noise to, in a run of this length."""
+        return None
 
     def summary(self, state: State) -> Values:
         """Entries for the results. Those under "sites" are lists with one value a site."""

@@ -23,6 +23,13 @@ class Batch(Protocol):
     def labels(self) -> Tensor:
         """Class indices: [sites, examples]. Pretraining has none."""
 
+    @property
+    def shares(self) -> Tensor:
+        """In a chunk of `Site.records`: each example's weight in a mean over the whole pass.
+
+        Where privacy is by group, every group weighs the same.
+        """
+
     def views(self, count: int) -> Tensor:
         """Fresh augmentations of the inputs: [sites, count, examples, ...]."""
 
@@ -37,6 +44,10 @@ class Site(Protocol):
     @property
     def sizes(self) -> Tensor:
         """The number of training examples."""
+
+    @property
+    def can_train(self) -> bool:
+        """False with too few examples. Such a site is only scored, with the server's handout."""
 
     @property
     def round(self) -> int:
@@ -154,6 +165,7 @@ class Sites(Protocol):
         """Runs ``function(site, **payload)`` at each site, on the site's own copy of the payload.
 
         Weights and tensors arrive with a leading site axis; JSON values arrive as they are.
+        A site whose privacy budget is spent does not answer a request for a protected field.
         """
 
     def key(self, purpose: str) -> Key:

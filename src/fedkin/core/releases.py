@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+Kind = Literal["model", "statistic", "features", "metric", "names"]
 Shape = tuple[int, ...]
 SiteFunction = Callable[..., Mapping[str, Any]]
 Declared = TypeVar("Declared", bound=SiteFunction)
@@ -13,8 +14,10 @@ Declared = TypeVar("Declared", bound=SiteFunction)
 class Release:
     """One field of a reply."""
 
-    kind: Literal["model", "statistic", "features", "metric", "site-metric"]
-    shape: Callable[[Any], Shape] = lambda owner: ()
+    kind: Kind
+    shape: Callable[[Any], Shape] | None = lambda owner: ()
+    """None for JSON, which only the handshake before round 1 uses."""
+    by_site: bool = False
 
 
 MODEL = Release("model")
@@ -23,8 +26,14 @@ MODEL = Release("model")
 METRIC = Release("metric")
 """One number a site. Its mean over the round's sites, by size, is logged."""
 
-SITE_METRIC = Release("site-metric")
+SITE_METRIC = Release("metric", by_site=True)
 """One number a site, logged under each site's name."""
+
+NAMES = Release("names", None)
+"""JSON that holds names from a site's files: of classes, columns or categories."""
+
+SUMMARY = Release("statistic", None)
+"""JSON that holds counts and means."""
 
 
 def statistic(shape: Callable[[Any], Shape] = lambda owner: ()) -> Release:
@@ -68,3 +77,18 @@ def declaration_of(function: SiteFunction) -> Declaration:
     if declaration is None:
         raise TypeError(f"{function.__qualname__} runs at the sites, so it needs @on_site(...).")
     return declaration
+
+
+@dataclass(frozen=True)
+class Protection:
+    """A field that `[privacy]` can protect: a mean of positive semi-definite matrices.
+
+    Each record must add one matrix, of Frobenius norm at most ``bound``, by `Batch.shares`.
+    """
+
+    field: str
+    bound: float
+    records: int | None
+    """The most records behind one release."""
+    rounds: range
+    """The rounds with a release. In the first, every site releases; later, those taking part."""

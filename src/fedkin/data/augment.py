@@ -18,7 +18,7 @@ from fedkin.core.settings import Fraction, NonNegative, Settings
 from fedkin.data.dataset import LUMA
 from fedkin.errors import InputError
 
-Preset = Literal["natural", "strong", "grey", "digits", "vectors", "none"]
+Preset = Literal["natural", "strong", "grey", "digits", "table", "vectors", "none"]
 Array = NDArray[np.float64]
 
 _PHOTO = {"stretch": 4 / 3, "flip": 0.5, "greyscale": 0.2}
@@ -37,6 +37,7 @@ PRESETS: dict[str, dict[str, float]] = {
         "warp": 0.025,
         "gamma": 4,
     },
+    "table": {"corruption": 0.4},
     "vectors": {"noise": 0.3},
     "none": {},
 }
@@ -50,7 +51,10 @@ class Augment(Settings):
     """How pretraining makes views of an example. A part that is set overrides the preset's."""
 
     preset: Preset = "none"
-    """natural (FedSC's), strong (FedEMA's), grey, digits, vectors or none. Default: by the data."""
+    """natural (FedSC's), strong (FedEMA's), grey, digits, table, vectors or none.
+
+    Default: by the data.
+    """
     crop: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The least share of the image's area that a crop keeps."""
     zoom: Annotated[float, Field(ge=1)] = 1.0
@@ -82,7 +86,9 @@ class Augment(Settings):
     greyscale: Fraction = 0.0
     """The chance that a colour image turns grey."""
     noise: NonNegative = 0.0
-    """The deviation of Gaussian noise, added after standardising. The one part for vectors."""
+    """The deviation of Gaussian noise, added after standardising."""
+    corruption: Fraction = 0.0
+    """For tables and vectors: the chance that a column is replaced by a random value."""
 
     @model_validator(mode="before")
     @classmethod
@@ -96,12 +102,18 @@ class Augment(Settings):
         by_shape = "vectors" if len(shape) == 1 else "natural" if shape[0] == 3 else "grey"
         given = self.model_dump(exclude_unset=True)
         suited = Augment.model_validate({"preset": preset or by_shape} | given)
-        image_parts = suited.model_dump(exclude_defaults=True).keys() - {"preset", "noise"}
+        image_parts = suited.model_dump(exclude_defaults=True).keys() - {
+            "preset",
+            "noise",
+            "corruption",
+        }
         if len(shape) == 1 and image_parts:
             raise InputError(
                 f"augment.{min(image_parts)} applies to images, and these examples are vectors. "
-                'Use augment.preset = "vectors".'
+                'Use augment.preset = "vectors" or "table".'
             )
+        if len(shape) > 1 and suited.corruption:
+            raise InputError("augment.corruption applies to tables, and these examples are images.")
         return suited
 
     def distort(self, images: Tensor, rng: np.random.Generator) -> Tensor:

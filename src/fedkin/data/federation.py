@@ -1,6 +1,6 @@
 """Simulated sites: one store of examples, and the rows that each site holds."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedkin.core.state import digest
 from fedkin.data.dataset import Dataset, Rows, conform
+from fedkin.data.intake import Intake
 from fedkin.errors import InputError
 
 Part = Literal["train", "labeled", "validation", "test"]
@@ -30,16 +31,22 @@ class SiteRows:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Federation:
-    """Sites and their data. Made by `fedkin.split`."""
+    """Sites and their data. Made by `fedkin.split` or `fedkin.load_sites`."""
 
     inputs: Tensor
     labels: Tensor
-    """Includes the labels that the split took from the sites. Only probes read those."""
+    """Includes the labels that the split took from the sites. Only probes read those.
+
+    A held-out label that no site trains on is ``len(classes)``, which no model can predict.
+    """
     classes: tuple[str, ...]
     sites: tuple[SiteRows, ...]
     augment: str | None = None
     public: Tensor | None = None
     """Unlabeled examples that anyone may see. FedCA aligns the sites on them."""
+    groups: Rows | None = None
+    """Within a site, equal numbers for examples that belong together."""
+    intake: Intake = field(default_factory=Intake)
 
     @property
     def names(self) -> list[str]:
@@ -60,7 +67,11 @@ class Federation:
 
     def with_public(self, data: Dataset) -> "Federation":
         """With public data, whose images are brought to the sites' size and channels."""
-        public = data.inputs[: len(data) - data.test_size]
+        rows, table = data.parts()[0], data.table
+        if table and self.intake.columns:
+            public = self.intake.columns.encode(table, rows)
+        else:
+            public = data.inputs[torch.from_numpy(rows)]
         if public.ndim == self.inputs.ndim == 4:
             public = conform(public, self.shape)
         if public.shape[1:] != self.shape or len(public) < 2:
@@ -69,6 +80,26 @@ class Federation:
                 f"It needs at least 2, of the sites' shape {list(self.shape)}."
             )
         return replace(self, public=public)
+
+    def in_colour(self) -> "Federation":
+        """Grey images with three equal channels, as a published encoder takes them."""
+        if len(self.shape) != 3 or self.shape[0] != 1:
+            return self
+        public = None if self.public is None else self.public.expand(-1, 3, -1, -1)
+        inputs = self.inputs.expand(-1, 3, -1, -1)
+        return replace(self, inputs=inputs, public=public, augment=self.augment or "grey")
+
+    def with_features(self, features: Tensor, rows: Rows) -> "Federation":
+        """The labeled and held-out examples alone, with ``features`` as their inputs."""
+        moved = np.zeros(len(self.inputs), dtype=np.int64)
+        moved[rows] = np.arange(len(rows))
+        sites = (
+            SiteRows(
+                s.name, *(moved[part] for part in (s.labeled, s.labeled, s.validation, s.test))
+            )
+            for s in self.sites
+        )
+        return Federation(features, self.labels[torch.from_numpy(rows)], self.classes, tuple(sites))
 
     def digest(self) -> str:
         return self._digest
@@ -79,9 +110,12 @@ class Federation:
         if self.public is not None:
             tensors["public"] = self.public
         sizes = [[site.name, *(len(getattr(site, part)) for part in PARTS)] for site in self.sites]
-        return digest(
-            {"inputs": self.inputs, "labels": self.labels} | tensors, [self.classes, sizes]
-        )
+        if self.groups is not None:
+            tensors["groups"] = torch.from_numpy(self.groups)
+        if self.intake.fingerprint is None:
+            tensors["inputs"] = self.inputs
+        about = [self.classes, sizes, self.shape, self.intake.fingerprint]
+        return digest({"labels": self.labels} | tensors, about)
 
     def __len__(self) -> int:
         return len(self.sites)

@@ -126,3 +126,13 @@ def apportion(totals: Counts, shares: NDArray[Any]) -> Counts:
     running = shares.cumsum(0, dtype=np.float64)
     fractions = np.divide(running, running[-1], out=np.zeros_like(running), where=running[-1] > 0)
     return np.diff(np.floor(fractions * totals + 0.5).astype(np.int64), axis=0, prepend=0)
+
+
+class Column(Settings):
+    """Each value of a table's column is a site."""
+
+    column: str
+    """The column that names each row's site. It is not a feature."""
+
+    def __init__(self, column: str, **settings: Any) -> None:
+        super().__init__(**{"column": column} | settings)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import platformdirs
 import pooch
 
 from fedkin.data import formats
 from fedkin.data.dataset import Dataset
+from fedkin.data.locations import cache_folder
 from fedkin.errors import InputError
 
 DEBIAN = Path("/usr/share/datasets")
@@ -96,7 +96,7 @@ def data_roots() -> list[Path]:
 def find(name: str) -> list[Path] | None:
     """A local copy's files. They are not checksummed, since repacking changes a checksum."""
     entry = CATALOG[name]
-    for root in (*data_roots(), DEBIAN, _cache()):
+    for root in (*data_roots(), DEBIAN, cache_folder()):
         folder = root / name
         layouts = [[folder / file for file in entry.md5]]
         layouts.append(
@@ -114,17 +114,15 @@ def load(name: str) -> Dataset:
     return replace(data, classes=entry.classes or data.classes, augment=entry.augment)
 
 
-def _cache() -> Path:
-    return platformdirs.user_cache_path("fedkin")
-
-
 def _download(name: str, file: str) -> Path:
     entry = CATALOG[name]
     log.info("Downloading %s%s", entry.address, file)
     pooch.get_logger().setLevel(logging.WARNING)
     try:
         return Path(
-            pooch.retrieve(entry.address + file, f"md5:{entry.md5[file]}", file, _cache() / name)
+            pooch.retrieve(
+                entry.address + file, f"md5:{entry.md5[file]}", file, cache_folder() / name
+            )
         )
     except (OSError, ValueError) as error:
         cause = "its checksum is wrong" if isinstance(error, ValueError) else type(error).__name__

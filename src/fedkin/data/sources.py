@@ -1,40 +1,112 @@
 """From a name or a path to a data set."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
 
 from fedkin.data import digits, published
-from fedkin.data.dataset import Dataset
-from fedkin.data.parquet import read_parquet
+from fedkin.data.arrays import from_torch
+from fedkin.data.classes import agree_on_classes, class_indices, spelling_counts
+from fedkin.data.dataset import Dataset, conform, numbered
+from fedkin.data.files import fingerprint, read_paths
+from fedkin.data.intake import Intake, Origin
+from fedkin.data.reading import Reading
+from fedkin.data.records import Records
+from fedkin.data.tables.files import refuse_unknown_columns
+from fedkin.data.tables.table import Table
 from fedkin.errors import InputError, suggest
 
 EMBEDDED = {"digits": digits.plain, "digits-shifted": digits.shifted}
 BUILT_IN = (*EMBEDDED, *published.CATALOG)
 
 
-def load(source: str | os.PathLike[str], *, size: int | None = None) -> Dataset:
-    """Loads a data set.
+def load(source: str | os.PathLike[str] | torch.utils.data.Dataset[Any], **reading: Any) -> Dataset:
+    """Loads one data set, for `split` to divide into sites.
 
     Args:
-        source: digits, digits-shifted, mnist, fashion-mnist, cifar10, cifar100 or svhn; or image
-            Parquet in the Hugging Face layout, by its path or by its name in ``FEDKIN_DATA``.
-        size: Scales every image to this height and width.
+        source: digits, digits-shifted, mnist, fashion-mnist, cifar10, cifar100 or svhn. Or a torch
+            data set. Or an image folder, a table, image Parquet, a .npz file, or a folder that
+            holds train and test in one of those forms: by its path, or its name in ``FEDKIN_DATA``.
+        reading: The settings of ``[data]``, such as ``size``, ``label`` and ``group``.
     """
+    settings = Reading(**reading)
     name = source.strip().lower() if isinstance(source, str) else None
+    data: Dataset | Records
     if name in EMBEDDED:
         data = EMBEDDED[name]()
     elif name in published.CATALOG:
         data = published.load(name)
+    elif name == "":
+        raise InputError("The data set's name is empty.")
+    elif isinstance(source, str | os.PathLike):
+        path = _find(Path(source).expanduser())
+        [data] = read_paths([path], path, settings)
+        if isinstance(data, Records):
+            return _from_records(data, path, settings)
     else:
-        data = read_parquet(_find(Path(source).expanduser()), size)
-    return data if size is None else data.resized(size)
+        data = from_torch(source)
+    data = data.resized(settings.size) if settings.size else data
+    if settings.channels and data.inputs.ndim == 4:
+        data = replace(
+            data, inputs=conform(data.inputs, (settings.channels, *data.inputs.shape[2:]))
+        )
+    return data
+
+
+def with_channels(pixels: torch.Tensor, channels: int, any_has_colour: bool) -> torch.Tensor:
+    """Of a cache's three. Where all are equal, the first stands for them and stays on disk."""
+    if channels == 1 and not any_has_colour:
+        return pixels[:, :1]
+    return conform(pixels, (channels, *pixels.shape[2:]))
+
+
+def _from_records(records: Records, path: Path, settings: Reading) -> Dataset:
+    if not len(records):
+        raise InputError(f"{path} holds no examples.{records.why_empty()}")
+    refuse_unknown_columns([records], settings)
+    classes, notes = agree_on_classes([spelling_counts(records.labels)])
+    notes += [f"{path.name}: {note}" for note in records.notes]
+    is_test = np.array([part == "test" for part in records.parts])
+    intake = Intake(settings, notes=notes)
+
+    def in_store(values: Sequence[Any] | np.ndarray) -> Any:
+        return np.asarray(values)[records.rows.argsort()]
+
+    origin = Origin(records.rows[~is_test], records.rows[is_test], intake)
+    if isinstance(records.store, Table):
+        inputs, origin = torch.zeros(len(records), 0), replace(origin, table=records.store)
+    else:
+        assert records.has_colour is not None and records.digests
+        channels = settings.channels or (3 if records.has_colour[~is_test].any() else 1)
+        inputs = with_channels(records.store, channels, bool(records.has_colour.any()))
+        intake = replace(
+            intake,
+            fingerprint=fingerprint({"": records}),
+            skipped={path.name: records.skipped},
+            copies={path.name: records.copies()},
+        )
+        origin = replace(origin, intake=intake, pictures=in_store(numbered(records.digests)))
+    return Dataset(
+        inputs,
+        torch.from_numpy(in_store(class_indices(records.labels, classes))),
+        classes,
+        int(is_test.sum()),
+        "table" if origin.table else None,
+        in_store(numbered(records.groups)) if any(records.groups) else None,
+        origin,
+    )
 
 
 def _find(path: Path) -> Path:
     is_bare_name = len(path.parts) == 1
     elsewhere = [root / path for root in published.data_roots()] if is_bare_name else []
     for candidate in (path, *elsewhere):
-        if path.parts and os.path.exists(candidate):  # noqa: PTH110 - Path.exists can raise
+        if os.path.exists(candidate):  # noqa: PTH110 - Path.exists can raise
             return candidate
     if len(path.parts) > 1:
         raise InputError(f"There is no data at {path}.")

@@ -1,72 +1,108 @@
 """Dividing one data set into simulated sites."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from fedkin.core import Key
-from fedkin.core.settings import BelowOne, Count, Settings
+from fedkin.core.ledger import Ledger
+from fedkin.core.settings import Count
+from fedkin.data.arrays import from_torch
 from fedkin.data.dataset import UNLABELED, Dataset, Rows
 from fedkin.data.federation import PARTS, Federation, SiteRows
-from fedkin.data.partitions import IID, Counts, Partition, apportion
-from fedkin.errors import InputError
+from fedkin.data.holdout import HoldOut, apart_from, grouped, linked
+from fedkin.data.intake import Intake
+from fedkin.data.names import column_key, in_order, tidy
+from fedkin.data.partitions import IID, Column, Counts, Partition, apportion
+from fedkin.data.tables.agreement import TableSite, agree_on_columns
+from fedkin.data.tables.table import Table
+from fedkin.errors import InputError, suggest
 
-DEFAULT_TEST_SHARE = 0.25
+Shares = dict[str, tuple[Rows, Rows]]
+"""Each site's rows of the pool, in random order, and of the test set."""
 
 
-class Split(Settings):
+class Split(HoldOut):
     """How one data set becomes simulated sites."""
 
     sites: Count = 10
     """The number of sites."""
-    by: Partition = IID()
-    """iid, classes or dirichlet."""
-    test: BelowOne | None = None
-    """The share of each site held out for testing, after pooling any test set that the data has.
-    Default: each site gets the part of that test set that matches its classes, or else 0.25."""
-    validation: BelowOne = 0.0
-    """The share of each site's training data held out for tuning."""
-    labels_per_site: Count | None = None
-    """Training labels kept at each site, in proportion to its classes; default: all."""
+    by: Partition | Column = IID()
+    """iid, classes, dirichlet or column."""
     examples: Count | None = None
     """Divide only this many examples, drawn at random; default: all."""
 
     def apply(self, data: Dataset, seed: int) -> Federation:
-        key = Key(seed, "split")
-        labels = data.labels.numpy()
-        own_test = data.test_size if self.test is None else 0
-        pool, test_pool = np.split(np.arange(len(data)), [len(data) - own_test])
+        key, labels, origin = Key(seed, "split"), data.labels.numpy(), data.origin
+        units, table = linked(data.groups, origin.pictures if origin else None), data.table
+        pool, test_pool = data.parts()
+        if self.test is not None:
+            pool, test_pool = np.concatenate([pool, test_pool]), test_pool[:0]
+        pool = apart_from(pool, test_pool, units)
         pool = (key / "examples").generator().permutation(pool)[: self.examples]
-        if self.sites > len(pool):
-            raise InputError(f"split.sites is {self.sites}, but there are {len(pool)} examples.")
-
-        counts = self._counts(labels[pool], len(data.classes), key)
-        holdings = _deal(pool, labels, counts)
         test_pool = (key / "test").generator().permutation(test_pool)
-        test_counts = apportion(_supply(labels[test_pool], len(data.classes)), counts)
-        test_counts[:, -1] = 0  # an unlabeled example cannot be scored
-        tests = _deal(test_pool, labels, test_counts)
+        test_pool = test_pool[labels[test_pool] != UNLABELED]  # the others cannot be scored
 
-        test_share = DEFAULT_TEST_SHARE if self.test is None else self.test
+        if isinstance(self.by, Column):
+            shares = _by_column(table, self.by.column, pool, test_pool)
+            assert table is not None
+            table = table.without(column_key(self.by.column))
+        else:
+            shares = self._dealt(self.by, pool, test_pool, labels, len(data.classes), units, key)
+        sites = [
+            self.divide(name, rows, labels, units, key / name, test if len(test_pool) else None)
+            for name, (rows, test) in shares.items()
+        ]
+        if units is not None and isinstance(self.by, Column):  # a group may span sites
+            held = np.concatenate([part for site in sites for part in (site.validation, site.test)])
+            sites = [
+                replace(
+                    s,
+                    train=apart_from(s.train, held, units),
+                    labeled=apart_from(s.labeled, held, units),
+                )
+                for s in sites
+            ]
+        return _federation(data, sites, table)
+
+    def _dealt(
+        self,
+        by: Partition,
+        pool: Rows,
+        test_pool: Rows,
+        labels: Rows,
+        classes: int,
+        units: Rows | None,
+        key: Key,
+    ) -> Shares:
+        dealt = pool if units is None else _leaders(pool, labels, units)
+        if self.sites > len(dealt):
+            what = "examples" if units is None else "groups of examples"
+            raise InputError(f"split.sites is {self.sites}, but there are {len(dealt)} {what}.")
+        counts = self._counts(by, labels[dealt], classes, key)
+        holdings = _deal(dealt, labels, counts)
+        if units is not None:
+            owner = np.full(units.max() + 1, self.sites)
+            for site, rows in enumerate(holdings):
+                owner[units[rows]] = site
+            holdings = [pool[at] for at in grouped(owner[units[pool]], self.sites + 1)[:-1]]
+        tests = _deal(test_pool, labels, apportion(_supply(labels[test_pool], classes), counts))
         digits = max(2, len(str(self.sites - 1)))
-        sites = []
-        for number, (train, test) in enumerate(zip(holdings, tests, strict=True)):
-            if not own_test:
-                train, test = _hold_out(train, labels, test_share)
-            train, validation = _hold_out(train, labels, self.validation)
-            labeled = _stratified(train, labels)[: self.labels_per_site]
-            sites.append(SiteRows(f"site-{number:0{digits}}", train, labeled, validation, test))
-        return _without_unused_rows(data, sites)
+        return {
+            f"site-{n:0{digits}}": own for n, own in enumerate(zip(holdings, tests, strict=True))
+        }
 
-    def _counts(self, labels: Rows, classes: int, key: Key) -> Counts:
+    def _counts(self, by: Partition, labels: Rows, classes: int, key: Key) -> Counts:
         """[sites, classes + 1]. The last column is for unlabeled examples."""
         supply, rng = _supply(labels, classes), (key / "counts").generator()
-        if isinstance(self.by, IID):
-            counts = self.by.counts(supply, self.sites, rng)
+        if isinstance(by, IID):
+            counts = by.counts(supply, self.sites, rng)
         elif not supply[:-1].any():
             raise InputError('The data has no labels to divide it by. Set split.by = "iid".')
         else:
-            counts = self.by.counts(supply[:-1], self.sites, rng)
+            counts = by.counts(supply[:-1], self.sites, rng)
             counts = np.hstack([counts, apportion(supply[-1:], counts.sum(1, keepdims=True))])
         if empty := int((counts.sum(1) == 0).sum()):
             raise InputError(
@@ -77,17 +113,20 @@ class Split(Settings):
 
 
 def split(
-    data: Dataset,
+    data: Dataset | torch.utils.data.Dataset[Any],
     sites: int = 10,
-    by: Partition | None = None,
+    by: Partition | Column | None = None,
     *,
     test: float | None = None,
     validation: float = 0.0,
     labels_per_site: int | None = None,
     examples: int | None = None,
+    public: Dataset | None = None,
     seed: int = 0,
 ) -> Federation:
     """Divides a data set into simulated sites. The arguments are those of ``[split]``.
+
+    ``public`` is unlabeled data that anyone may see, for FedCA.
 
     >>> import fedkin
     >>> len(fedkin.split(fedkin.load("digits"), sites=5, by=fedkin.Classes(3)))
@@ -101,7 +140,8 @@ def split(
         labels_per_site=labels_per_site,
         examples=examples,
     )
-    return settings.apply(data, seed)
+    federation = settings.apply(data if isinstance(data, Dataset) else from_torch(data), seed)
+    return federation if public is None else federation.with_public(public)
 
 
 def _supply(labels: Rows, classes: int) -> Counts:
@@ -112,43 +152,65 @@ def _deal(pool: Rows, labels: Rows, counts: Counts) -> list[Rows]:
     """Hands out the pool's rows in order, so that each site gets its count of each class."""
     sites, columns = counts.shape
     owner = np.full(len(pool), sites)  # one past the last site: nobody
-    for column, positions in enumerate(_grouped(labels[pool] % columns, columns)):
+    for column, positions in enumerate(grouped(labels[pool] % columns, columns)):
         takers = np.repeat(np.arange(sites), counts[:, column])
         owner[positions[: len(takers)]] = takers
-    return [pool[positions] for positions in _grouped(owner, sites + 1)[:-1]]
+    return [pool[positions] for positions in grouped(owner, sites + 1)[:-1]]
 
 
-def _grouped(groups: NDArray[np.int64], count: int) -> list[Rows]:
-    """The positions of each group's members, in their original order."""
-    ends = np.bincount(groups, minlength=count).cumsum()
-    return np.split(groups.argsort(kind="stable"), ends[:-1])
+def _leaders(pool: Rows, labels: Rows, units: Rows) -> Rows:
+    """One row for each unit, labeled if any is. The rest go where it goes."""
+    labeled_first = pool[(labels[pool] == UNLABELED).argsort(kind="stable")]
+    return labeled_first[np.sort(np.unique(units[labeled_first], return_index=True)[1])]
 
 
-def _stratified(rows: Rows, labels: Rows) -> Rows:
-    """The labeled rows, ordered so that any first or last few mirror the mix of classes."""
-    rows = rows[labels[rows] != UNLABELED]
-    classes, group = np.unique(labels[rows], return_inverse=True)
-    due = np.empty(len(rows))
-    for positions in _grouped(group, len(classes)):
-        due[positions] = (np.arange(len(positions)) + 0.5) / len(positions)
-    return rows[due.argsort(kind="stable")]
+def _by_column(table: Table | None, column: str, pool: Rows, test_pool: Rows) -> Shares:
+    if table is None:
+        raise InputError('split.by = "column" needs a table as data.source.')
+    key = column_key(column)
+    if key not in table.cells:
+        hint = suggest(column, list(table.names.values())[:100])
+        raise InputError(f"split.column: the table has no column '{column}' to spare. {hint}")
+    keys, codes = table.cells[key].categories(np.arange(len(table)))
+    if (codes < 0).any():
+        raise InputError(f"{table.place(key, int(codes.argmin()))} names no site. Fill it in.")
+    firsts = np.unique(codes, return_index=True)[1]
+    names = map(tidy, table.cells[key].text.take(firsts).to_pylist())
+    parts = ([rows[at] for at in grouped(codes[rows], len(keys))] for rows in (pool, test_pool))
+    found = dict(zip(keys, zip(names, zip(*parts, strict=True), strict=True), strict=True))
+    return dict(found[key] for key in in_order(found))
 
 
-def _hold_out(rows: Rows, labels: Rows, share: float) -> tuple[Rows, Rows]:
-    """Holds out that share of the labeled rows, class by class, leaving at least one."""
-    if not share:
-        return rows, rows[:0]
-    ordered = _stratified(rows, labels)
-    held = ordered[max(1, round(len(ordered) * (1 - share))) :]
-    return rows[~np.isin(rows, held)], held
-
-
-def _without_unused_rows(data: Dataset, sites: list[SiteRows]) -> Federation:
+def _federation(data: Dataset, sites: list[SiteRows], table: Table | None) -> Federation:
+    intake = replace(data.origin.intake, ledger=Ledger("handshake")) if data.origin else Intake()
+    whole = Federation(
+        data.inputs,
+        data.labels,
+        data.classes,
+        tuple(sites),
+        data.augment,
+        None,
+        data.groups,
+        intake,
+    )
+    if intake.fingerprint:  # the images stay on disk
+        return whole
     used = np.concatenate([rows for s in sites for rows in (s.train, s.validation, s.test)])
     renumbered = np.zeros(len(data), dtype=np.int64)
     renumbered[used] = np.arange(len(used))
     moved = (SiteRows(s.name, *(renumbered[getattr(s, part)] for part in PARTS)) for s in sites)
-    rows = torch.from_numpy(used)
-    return Federation(
-        data.inputs[rows], data.labels[rows], data.classes, tuple(moved), data.augment
+    if table is None:
+        inputs = data.inputs[torch.from_numpy(used)]
+    else:
+        own = [TableSite(site.name, table, site.train) for site in sites]
+        columns, notes = agree_on_columns(own, intake.reading.categorical, intake.ledger)
+        inputs = columns.encode(table, used)
+        intake = replace(intake, columns=columns, notes=intake.notes + notes)
+    return replace(
+        whole,
+        inputs=inputs,
+        labels=data.labels[torch.from_numpy(used)],
+        sites=tuple(moved),
+        groups=None if data.groups is None else data.groups[used],
+        intake=intake,
     )

@@ -2,6 +2,6 @@
 
 from fedkin.engine.holdings import Holdings
 from fedkin.engine.runtime import Runtime
-from fedkin.engine.simulation import Simulation
+from fedkin.engine.simulation import Rules, Simulation
 
-__all__ = ["Holdings", "Runtime", "Simulation"]
+__all__ = ["Holdings", "Rules", "Runtime", "Simulation"]

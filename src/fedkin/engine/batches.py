@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedkin.core import Key
 from fedkin.data import Augment
+from fedkin.data.corruption import Marginals
 from fedkin.data.dataset import Rows
 from fedkin.engine.holdings import Holdings
 from fedkin.models.trained import Standardize
@@ -28,6 +29,27 @@ class Feed:
     def holds_bytes(self) -> bool:
         return self.holdings.inputs.dtype == torch.uint8
 
+    @property
+    def device(self) -> torch.device:
+        return self.standardize.mean.device
+
+    def view_of(self, records: Tensor, rng: np.random.Generator) -> Tensor:
+        """One standardised view of each record."""
+        augment = self.augment
+        if records.ndim == 4 and self.holds_bytes:
+            records = augment.distort(records, rng)
+        elif records.ndim == 4:  # floats may lie outside 0 to 1, which colour changes assume
+            low = records.amin((1, 2, 3), keepdim=True).clamp(max=0)
+            span = records.amax((1, 2, 3), keepdim=True).clamp(min=1) - low
+            records = augment.distort((records - low) / span, rng) * span + low
+        view = self.standardize.in_place(records, were_bytes=False)
+        if augment.corruption:
+            marginals = self.holdings.marginals or Marginals.standard(view.shape[1])
+            view = marginals.corrupt(view, augment.corruption, rng)
+        if augment.noise:
+            view += augment.noise * torch.from_numpy(rng.normal(size=view.shape)).to(view)
+        return view
+
 
 class Draws:
     """One random stream for each site, made only if something is drawn."""
@@ -42,6 +64,8 @@ class Draws:
 
 class RowBatch:
     """A `Batch` of the rows [sites, examples]."""
+
+    shares: Tensor
 
     def __init__(self, feed: Feed, rows: Tensor, draws: Draws, step: int, training: bool) -> None:
         self._feed, self._rows, self._draws = feed, rows, draws
@@ -64,27 +88,25 @@ class RowBatch:
     def views(self, count: int) -> Tensor:
         feed = self._feed
         records = self._floats().div_(255) if feed.holds_bytes else self._floats()
-        views = []
         # Site by site, so that a site's views do not depend on who runs beside it.
-        for own, rng in zip(records, self._draws.generators, strict=True):
-            copies = torch.cat([own] * count)
-            view = feed.standardize(feed.augment.distort(copies, rng) if own.ndim == 4 else copies)
-            if feed.augment.noise:
-                view += feed.augment.noise * torch.from_numpy(rng.normal(size=view.shape)).to(view)
-            views.append(view.unflatten(0, (count, -1)))
+        views = [
+            feed.view_of(torch.cat([own] * count), rng).unflatten(0, (count, -1))
+            for own, rng in zip(records, self._draws.generators, strict=True)
+        ]
         if self._training:
             feed.views_trained += count * self._rows.numel()
         return torch.stack(views)
 
     def _floats(self) -> Tensor:
         """A copy of the examples, as stored but in the run's precision."""
-        stored, dtype = self._gather(self._feed.holdings.inputs), self._feed.standardize.mean.dtype
-        if stored.is_cpu and dtype == torch.float32:  # NumPy converts bytes twice as fast
+        stored, like = self._gather(self._feed.holdings.inputs), self._feed.standardize.mean
+        if like.is_cpu and like.dtype == torch.float32:  # NumPy converts bytes twice as fast
             return torch.from_numpy(stored.numpy().astype(np.float32, copy=False))
-        return stored.to(dtype)
+        return stored.to(like.device).to(like.dtype)
 
     def _gather(self, store: Tensor) -> Tensor:
-        return store.index_select(0, self._rows.flatten()).unflatten(0, self._rows.shape)
+        rows = self._rows.flatten().to(store.device)
+        return store.index_select(0, rows).unflatten(0, self._rows.shape)
 
 
 def draw_batches(rows: Rows, steps: int, size: int, rng: np.random.Generator) -> Rows:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedkin.core import Batch, Key, Weights
 from fedkin.core.state import Values
-from fedkin.data.dataset import Rows
+from fedkin.data.dataset import Rows, numbered
 from fedkin.engine.batches import Draws, Feed, RowBatch, draw_batches
 from fedkin.engine.network import Descent, Network, Seeds
 
@@ -66,7 +66,11 @@ class Cohort:
     def sizes(self) -> Tensor:
         holdings = self._feed.holdings
         sizes = [len(holdings.train[member]) for member in self._members]
-        return torch.tensor(sizes, device=holdings.inputs.device)
+        return torch.tensor(sizes, device=self._feed.device)
+
+    @property
+    def can_train(self) -> bool:
+        return self._workload[1] > 0
 
     def batches(self, steps: int | None = None, purpose: str = "batches") -> Iterator[Batch]:
         usual_steps, size = self._workload
@@ -83,11 +87,17 @@ class Cohort:
             yield RowBatch(self._feed, rows, draws, step, training=True)
 
     def records(self, limit: int | None = None, fresh: bool = True) -> Iterator[Batch]:
-        rows = self._feed.holdings.train[self._only_member()]
-        if limit is not None and limit < len(rows):
+        holdings = self._feed.holdings
+        rows = holdings.train[self._only_member()]
+        units = np.arange(len(rows)) if holdings.groups is None else numbered(holdings.groups[rows])
+        sizes = np.bincount(units)
+        if limit is not None and limit < len(sizes):
             key = self._keys[0] if fresh else self._site_keys[0]
-            rows = (key / "records").generator().choice(rows, limit, replace=False)
-        return self._chunks(rows, "records")
+            drawn = (key / "records").generator().choice(len(sizes), limit, replace=False)
+            kept = drawn if holdings.groups is None else np.isin(units, drawn)
+            rows, units = rows[kept], units[kept]
+        shares = 1 / (sizes[units] * min(limit or len(sizes), len(sizes)))
+        return self._chunks(rows, "records", shares)
 
     def held_out(self, part: str) -> Iterator[Batch]:
         held_out = self._feed.holdings.held_out
@@ -134,15 +144,20 @@ class Cohort:
             )
         return self._members[0]
 
-    def _chunks(self, rows: Rows, purpose: str) -> Iterator[Batch]:
+    def _chunks(self, rows: Rows, purpose: str, shares: Any = None) -> Iterator[Batch]:
         size = max(16, CHUNK_VALUES // math.prod(self._feed.holdings.inputs.shape[1:]))
         draws, resident = Draws(self._keys, purpose), self._on_device(rows)
+        if shares is not None:
+            shares = torch.from_numpy(shares).to(self._feed.standardize.mean)
         for start in range(0, len(rows), size):
-            chunk = resident[None, start : start + size]
-            yield RowBatch(self._feed, chunk, draws, start, training=False)
+            chunk = None, slice(start, start + size)
+            batch = RowBatch(self._feed, resident[chunk], draws, start, training=False)
+            if shares is not None:
+                batch.shares = shares[chunk]
+            yield batch
 
     def _on_device(self, rows: Rows) -> Tensor:
-        return torch.from_numpy(rows).to(self._feed.holdings.inputs.device)
+        return torch.from_numpy(rows).to(self._feed.device)
 
 
 def _seeds_of(batch: Batch) -> Seeds:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedkin.data import Federation
+from fedkin.data.corruption import Marginals
 from fedkin.data.dataset import Rows
 
 POOL = "all sites"
@@ -22,13 +23,19 @@ class Holdings:
     train: list[Rows]
     held_out: dict[str, list[Rows]]
     public: Tensor | None = None
+    marginals: Marginals | None = None
+    """A table's, for corrupting its rows."""
+    groups: Rows | None = None
+    """If given, a pass over a site's records samples and weighs whole groups."""
 
     @classmethod
     def of(cls, federation: Federation, labeled: bool) -> "Holdings":
         sites = federation.sites
         if not labeled:
             train = [site.train for site in sites]
-            return cls(federation.names, federation.inputs, None, train, {}, federation.public)
+            columns = federation.intake.columns
+            extras = federation.public, columns.marginals() if columns else None
+            return cls(federation.names, federation.inputs, None, train, {}, *extras)
         held_out = {"validation": [s.validation for s in sites], "test": [s.test for s in sites]}
         train = [site.labeled for site in sites]
         return cls(federation.names, federation.inputs, federation.labels, train, held_out)
@@ -44,14 +51,15 @@ class Holdings:
         )
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Holdings":
-        """Resident on the device. Images stay uint8."""
+        """Resident on the device, unless that would crowd out training. Images stay uint8."""
 
         def move(tensor: Tensor) -> Tensor:
             return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
 
+        fits = device.type != "cuda" or self.inputs.nbytes < torch.cuda.mem_get_info(device)[0] / 2
         return replace(
             self,
-            inputs=move(self.inputs),
+            inputs=move(self.inputs) if fits else self.inputs,
             labels=None if self.labels is None else move(self.labels),
             public=None if self.public is None else move(self.public),
         )

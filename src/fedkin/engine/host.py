@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from fedkin.core import Key, Method, PerSite, Weights
+from fedkin.core.gate import Gate
 from fedkin.core.releases import SiteFunction, declaration_of
-from fedkin.core.state import Values, from_bytes, to_bytes
+from fedkin.core.state import Values, digest, from_bytes, pack, to_bytes
 from fedkin.engine.batches import Feed
 from fedkin.engine.cohort import Cohort, PrivateState
-from fedkin.engine.gate import Gate
 from fedkin.engine.holdings import Holdings
 from fedkin.engine.network import Network
+from fedkin.privacy.guards import Guard, Request
 
 
 class Host:
@@ -35,7 +36,7 @@ class Host:
         self.rounds, self.names = rounds, feed.holdings.names
         self.width = network.width if engine == "batched" else 1
         self.is_wired = engine == "wire"
-        self.device = feed.holdings.inputs.device
+        self.device = feed.device
         self.workloads = [
             method.workload(len(rows)) if len(rows) >= least else (0, 0)
             for rows in feed.holdings.train
@@ -43,6 +44,8 @@ class Host:
 
         model = Weights.of(network.module)
         self.gate = Gate(model)
+        self.guards: Mapping[str, Guard] = {}
+        """By site, if the method's protected field is to leave with noise."""
         everyone = torch.zeros(len(self.names), dtype=torch.long)
         self.private: Values = {
             name: (value.to(self.device) if isinstance(value, Tensor) else value)[everyone]
@@ -50,17 +53,37 @@ class Host:
         }
         """Each entry has one row a site."""
 
+    def willing(
+        self, function: SiteFunction, members: list[int], round: int, payload: Values
+    ) -> list[int]:
+        """The members whose privacy budget allows an answer."""
+        if not self._protected_field(function):
+            return members
+        return [
+            site
+            for site in members
+            if self.guards[self.names[site]].allows(self._request(function, round, payload, site))
+        ]
+
     def answer(
         self, function: SiteFunction, members: Sequence[int], round: int, payload: Values
     ) -> Values:
         """The members' replies, stacked in their order."""
         declared = declaration_of(function)
-        replies = Stack(len(members))
-        for positions in self._cohorts(members, self.width if declared.batched else 1):
+        replies, protected = Stack(len(members)), self._protected_field(function)
+        self.gate.open(function, round)
+        width = self.width if declared.batched and not protected else 1
+        for positions in self._cohorts(members, width):
             sites = [members[position] for position in positions]
-            cohort = self._cohort(sites, round, declared.scoring)
+            cohort, mechanisms = self._cohort(sites, round, declared.scoring), {}
             reply = function(cohort, **self._carry(self._deliver(payload, sites)))
-            self.gate.check(function, reply, [self.names[site] for site in sites], round)
+            if protected:
+                guard = self.guards[self.names[sites[0]]]
+                request = self._request(function, round, payload, sites[0])
+                noisy, mechanisms[protected] = guard.release(request, reply[protected][0])
+                reply = {**reply, protected: noisy[None].to(reply[protected])}
+            names = [self.names[site] for site in sites]
+            self.gate.check(function, reply, names, round, mechanisms)
             if not declared.scoring:
                 cohort.state._commit()
             replies.put(positions, self._carry(reply))
@@ -72,7 +95,10 @@ class Host:
         for site in range(count):
             received = self._deliver({"model": handout}, [site])
             cohort = self._cohort([site], round, scoring=False)
-            models.put([site], {"model": self.method.personal(cohort, **received)})
+            model = (
+                self.method.personal(cohort, **received) if cohort.can_train else received["model"]
+            )
+            models.put([site], {"model": model})
         return models.values["model"]
 
     def public_site(self, round: int) -> Cohort | None:
@@ -95,6 +121,18 @@ class Host:
 
     def progress(self, round: int) -> float:
         return max(0, round - 1) / self.rounds
+
+    def _protected_field(self, function: SiteFunction) -> str | None:
+        protection = self.method.protection(self.rounds) if self.guards else None
+        is_released = protection and protection.field in declaration_of(function).releases
+        return protection.field if protection and is_released else None
+
+    def _request(self, function: SiteFunction, round: int, payload: Values, site: int) -> Request:
+        def digest_of_request() -> str:
+            tensors, layout = pack(self._deliver(payload, [site]))
+            return digest(tensors, [function.__name__, round, layout])
+
+        return digest_of_request
 
     def _cohorts(self, members: Sequence[int], width: int) -> Iterator[list[int]]:
         """Positions in ``members``, grouped by workload and cut into near-equal parts."""

@@ -37,16 +37,17 @@ class Roster:
         return replace(self, _members=self.sizes.nonzero().flatten().tolist())
 
     def ask(self, function: SiteFunction, /, **payload: Any) -> Replies:
-        fields = self._host.answer(function, self._members, self.round, payload)
-        positions = torch.tensor(self._members, device=self.sizes.device)
+        members = self._host.willing(function, self._members, self.round, payload)
+        fields = self._host.answer(function, members, self.round, payload)
+        positions = torch.tensor(members, dtype=torch.long, device=self.sizes.device)
         replies = Replies(positions, self.sizes[positions], fields)
         for name, release in declaration_of(function).releases.items():
-            if release.kind == "metric":
+            if release.kind == "metric" and not release.by_site:
                 self.logged[name] = float(
                     (fields[name] * replies.sizes).sum() / replies.sizes.sum()
                 )
-            elif release.kind == "site-metric":
-                names = [self._host.names[member] for member in self._members]
+            elif release.by_site:
+                names = [self._host.names[member] for member in members]
                 self.logged[name] = dict(zip(names, fields[name].tolist(), strict=True))
         return replies
 

@@ -23,6 +23,8 @@ class Runtime(Settings):
     """Many sites at once where the model allows; one at a time; or that with messages as bytes."""
     checkpoint_seconds: NonNegative = 30.0
     """The most work that a crash can lose, beyond one round."""
+    digest_models: bool = False
+    """Whether the ledgers hold a digest of each uploaded model too. It slows the rounds."""
 
     @field_validator("device")
     @classmethod

@@ -1,12 +1,15 @@
 """One method on one federation, a round at a time."""
 
+import copy
 import time
 from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor, nn
 
-from fedkin.core import Key, Method, State, Weights
+from fedkin.core import Key, Method, PerSite, State, Weights
+from fedkin.core.ledger import Ledger
 from fedkin.core.state import Values
 from fedkin.data import Augment
 from fedkin.engine import census
@@ -14,9 +17,19 @@ from fedkin.engine.batches import Feed
 from fedkin.engine.dense import network_for
 from fedkin.engine.holdings import Holdings
 from fedkin.engine.host import Host
+from fedkin.engine.participation import how_many, participants
 from fedkin.engine.roster import Roster
 from fedkin.engine.runtime import Runtime
 from fedkin.models.trained import Standardize, Trained
+from fedkin.privacy.guards import Guard
+
+
+@dataclass(frozen=True)
+class Rules:
+    ledger: Ledger | None = None
+    forbidden: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """The kinds of release that each site forbids."""
+    guards: Mapping[str, Guard] = field(default_factory=dict)
 
 
 class Simulation:
@@ -26,6 +39,8 @@ class Simulation:
         module: The network, with the weights that training starts from.
         standardize: Fixed input scaling. By default the sites agree on one.
         one_scale: Whether that scaling divides all columns by the same number.
+        rules: What the sites hold their replies to, and where they record them.
+        holds_server: Discards each round's change to the server's state, as for a late site.
     """
 
     def __init__(
@@ -40,6 +55,8 @@ class Simulation:
         augment: Augment | None = None,
         standardize: Standardize | None = None,
         one_scale: bool = False,
+        rules: Rules | None = None,
+        holds_server: bool = False,
     ) -> None:
         runtime = runtime or Runtime()
         device, shape = runtime.find_device(), tuple(holdings.inputs.shape[1:])
@@ -48,18 +65,21 @@ class Simulation:
 
         least = census.least_examples(method, module, [len(rows) for rows in holdings.train])
         if method.pools_data:
-            at_work = self._how_many(sum(len(rows) > 0 for rows in holdings.train))
+            at_work = how_many(sum(len(rows) > 0 for rows in holdings.train), participation)
             method = method.model_copy(update={"local_steps": method.local_steps * at_work})
             holdings = holdings.pooled()
         self.method = method
 
         module = module.to(device, runtime.dtype)
         network = network_for(module, shape, device, runtime.precision == "bfloat16")
-        unscaled = Standardize(torch.zeros(1), torch.ones(1)).to(device, runtime.dtype)
+        unscaled = Standardize.nothing().to(device, runtime.dtype)
         feed = Feed(holdings.to(device, runtime.dtype), unscaled, augment or Augment())
         stage = "personalize" if method.objective.uses_labels else "pretrain"
         key = Key(runtime.seed, stage)
         self.host = Host(method, network, feed, key, rounds, runtime.engine, least)
+        self.rules, self._holds_server = rules or Rules(), holds_server
+        self.host.gate.ledger, self.host.gate.forbidden = self.rules.ledger, self.rules.forbidden
+        self.host.guards = self.rules.guards
 
         reported: Tensor = self.host.answer(census.count, range(len(holdings.names)), 0, {})["size"]
         self.sizes = reported * (reported >= least)
@@ -81,18 +101,17 @@ class Simulation:
         started = time.perf_counter()
         sites = self._roster(self.participants(self.round + 1), self.round + 1)
         before = self.host.gate.bytes_sent.copy()
-        self.state = self.method.round(self.state, sites)
+        if self._holds_server:
+            self.method.round(copy.deepcopy(self.state), sites)
+        else:
+            self.state = self.method.round(self.state, sites)
         self.round += 1
         self.bytes_sent += self.host.gate.bytes_sent - before
         self.train_seconds += time.perf_counter() - started
         return sites.logged
 
     def participants(self, round: int) -> list[int]:
-        count = self._how_many(len(self._trainable))
-        if count == len(self._trainable):
-            return self._trainable
-        rng = (self.host.key / "participants" / round).generator()
-        return sorted(rng.choice(self._trainable, count, replace=False).tolist())
+        return participants(self._trainable, self.participation, self.host.key, round)
 
     def all_sites(self) -> Roster:
         """For scoring, which also covers the sites that cannot train."""
@@ -104,6 +123,13 @@ class Simulation:
         weights = self.host.personal_models(self.method.handout(self.state), count, self.round)
         return Trained(self.host.network.module, weights, self.host.feed.standardize)
 
+    def handouts(self) -> Trained:
+        """The server's models: one for each context, or the one that all sites get."""
+        handout = self.method.handout(self.state)
+        weights = handout.values if isinstance(handout, PerSite) else handout
+        assert isinstance(weights, Weights)
+        return Trained(self.host.network.module, weights, self.host.feed.standardize)
+
     def snapshot(self) -> Values:
         """All that `restore` needs. Nothing random is in it, since draws come from names."""
         return {
@@ -111,6 +137,7 @@ class Simulation:
             "train_seconds": self.train_seconds,
             "views_trained": self.host.feed.views_trained,
             "bytes_sent": dict(self.bytes_sent),
+            "releases": {name: guard.releases for name, guard in self.host.guards.items()},
             **{f"server/{name}": value for name, value in vars(self.state).items()},
             **{f"sites/{name}": value for name, value in self.host.private.items()},
         }
@@ -122,10 +149,9 @@ class Simulation:
         self.round, self.train_seconds = snapshot["round"], snapshot["train_seconds"]
         self.host.feed.views_trained = snapshot["views_trained"]
         self.bytes_sent = Counter(snapshot["bytes_sent"])
+        for name, guard in self.host.guards.items():
+            guard.releases = max(guard.releases, snapshot["releases"][name])
         self.state, self.host.private = State(**under("server/")), under("sites/")
-
-    def _how_many(self, sites: int) -> int:
-        return max(1, round(self.participation * sites))
 
     def _roster(self, members: list[int], round: int) -> Roster:
         return Roster(self.sizes, round, members, self.host)

@@ -10,10 +10,16 @@ from fedkin.core.state import Values
 
 @dataclass(frozen=True)
 class Tally:
-    """Correct answers and examples, for each site."""
+    """For each site."""
 
     correct: list[int]
     examples: list[int]
+    balanced: list[float]
+    """The mean over a site's classes of the share that is right, in percent."""
+
+    @classmethod
+    def of_nothing(cls, sites: int) -> "Tally":
+        return cls([0] * sites, [0] * sites, [0.0] * sites)
 
     @property
     def pooled(self) -> float | None:
@@ -30,17 +36,23 @@ class SiteScores:
 
     def tally(self, state: State, sites: Sites, part: str) -> Tally:
         replies = sites.ask(self.count, handout=self.method.handout(state), part=part)
-        return Tally(replies.correct.tolist(), replies.examples.tolist())
+        return Tally(replies.correct.tolist(), replies.examples.tolist(), replies.balanced.tolist())
 
-    @on_site(releases={"correct": statistic(), "examples": statistic()}, scoring=True)
+    @on_site(releases=dict.fromkeys(("correct", "examples", "balanced"), statistic()), scoring=True)
     def count(self, site: Site, handout: Weights, part: str) -> Values:
-        model = self.method.personal(site, handout)
-        correct, examples = torch.zeros_like(site.sizes), torch.zeros_like(site.sizes)
+        model = self.method.personal(site, handout) if site.can_train else handout
+        answers, truths = [site.sizes[:0]], [site.sizes[:0]]
         for batch in site.held_out(part):
-            predicted = site.forward(model, batch.inputs, training=False).argmax(2)
-            correct += (predicted == batch.labels).sum(1)
-            examples += batch.labels.shape[1]
-        return {"correct": correct, "examples": examples}
+            answers.append(site.forward(model, batch.inputs, training=False)[0].argmax(1))
+            truths.append(batch.labels[0])
+        labels = torch.cat(truths)
+        right, each = labels[torch.cat(answers) == labels], labels.bincount()
+        recalls = (right.bincount(minlength=len(each)) / each)[each > 0]
+        return {
+            "correct": site.sizes.new_tensor([len(right)]),
+            "examples": site.sizes.new_tensor([len(labels)]),
+            "balanced": 100 * recalls.mean().nan_to_num()[None],
+        }
 
 
 def _percent(correct: int, examples: int) -> float | None:

@@ -17,9 +17,10 @@ from fedkin.core import (
     per_site,
     statistic,
 )
+from fedkin.core.releases import Protection
 from fedkin.core.settings import Count, Fraction
 from fedkin.core.state import Values
-from fedkin.objectives.spectral import Spectral, agreement, correlation
+from fedkin.objectives.spectral import Spectral, agreement, clip, correlation
 
 CORRELATION = statistic(lambda method: (method.objective.embedding,) * 2)
 TERMS = ("agreement", "own_contrast", "cross_contrast")
@@ -37,6 +38,7 @@ class FedSC(SGDMethod):
     gradient on the pooled data.
 
     Leaves a site: its model, its correlation matrix, and the three terms of its loss.
+    With `[privacy]`, the matrix leaves with noise. The model does not.
     Stays: nothing. The server keeps each site's last matrix.
 
     Departures: models are averaged by size, since the paper's plain mean breaks that identity on
@@ -58,8 +60,8 @@ class FedSC(SGDMethod):
     """Rounds from one sharing to the next."""
     share_views: Count = 5
     """Views of each record behind a shared matrix."""
-    share_records: Count | None = None
-    """Records behind a shared matrix, drawn afresh each time; default: all."""
+    share_records: Literal["all"] | Count = "all"
+    """Records behind a shared matrix, drawn afresh each time."""
     averaging: Literal["weighted", "plain"] = "weighted"
     """Whether a site's model counts in proportion to its examples, or all count the same."""
 
@@ -69,10 +71,11 @@ class FedSC(SGDMethod):
 
     def round(self, state: State, sites: Sites) -> State:
         matrices = state.matrices  # an absent site's last matrix stands in for it
-        if self.shares_in(sites.round):
+        if sites.round in self.protection(sites.rounds).rounds:
             sharing = sites.everyone if sites.round == self.share_from else sites
             shared = sharing.ask(self.share, model=state.model)
-            matrices = matrices.index_copy(0, shared.sites, shared.matrix)
+            if len(shared.sites):
+                matrices = matrices.index_copy(0, shared.sites, shared.matrix)
 
         sizes = sites.sizes.to(matrices)
         weighted = sizes[:, None, None] * matrices
@@ -88,8 +91,13 @@ class FedSC(SGDMethod):
         shares = uploads.sizes if self.averaging == "weighted" else None
         return State(model=uploads.model.mean(shares), matrices=matrices)
 
-    def shares_in(self, round: int) -> bool:
-        return round >= self.share_from and (round - self.share_from) % self.share_every == 0
+    def protection(self, rounds: int) -> Protection:
+        sharing_rounds = range(self.share_from, rounds + 1, self.share_every)
+        return Protection("matrix", self.objective.max_squared_norm, self.limit, sharing_rounds)
+
+    @property
+    def limit(self) -> int | None:
+        return None if self.share_records == "all" else self.share_records
 
     def coefficients(self, shares: Tensor, sites: Sites) -> Tensor:
         if sites.round < self.share_from or shares.count_nonzero() == 1:
@@ -102,13 +110,18 @@ class FedSC(SGDMethod):
 
     @on_site(releases={"matrix": CORRELATION}, batched=False)
     def share(self, site: Site, model: Weights) -> Values:
-        """Algorithm 2. In eval mode, so that no record's embedding depends on another's."""
-        sums, records = [], 0
-        for batch in site.records(self.share_records):
-            z = self.objective.embed(site, model, batch.views(self.share_views), training=False)
-            sums.append(correlation(z) * z.shape[2])
-            records += z.shape[2]
-        return {"matrix": torch.stack(sums).sum(0) / records}
+        """Algorithm 2 up to its noise, which the site's guard adds.
+
+        In eval mode, so that no record's embedding depends on another's.
+        """
+        sums = []
+        for batch in site.records(self.limit):
+            views = batch.views(self.share_views)
+            z = site.forward(model, views.flatten(1, 2), training=False)
+            z = clip(z.where(z.isfinite().all(2, keepdim=True), 0), self.objective.max_squared_norm)
+            shares = batch.shares.repeat(1, self.share_views) / self.share_views
+            sums.append((shares[..., None] * z).mT @ z)
+        return {"matrix": torch.stack(sums).sum(0)}
 
     @on_site(releases={"model": MODEL, "loss": METRIC, **dict.fromkeys(TERMS, METRIC)})
     def train(self, site: Site, model: Weights, others: Tensor, coefficient: Tensor) -> Values:

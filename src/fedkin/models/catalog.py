@@ -9,10 +9,12 @@ from pydantic import Field, field_validator
 from torch import nn
 
 from fedkin.core.imports import import_named
-from fedkin.core.settings import Count, Settings
+from fedkin.core.settings import Count, Positive, Settings
 from fedkin.errors import InputError, suggest
 from fedkin.models import conv, dense, fixup, resnet
 from fedkin.models.layers import Norm
+from fedkin.models.published import Published
+from fedkin.models.trained import Standardize
 
 WIDTHS = {
     "linear": 0,
@@ -40,6 +42,12 @@ class Model(Settings):
     """small-conv: its last convolution's output is averaged down to at most grid x grid."""
     features: Annotated[int, Field(ge=0)] = 256
     """small-conv: units in its dense layer; 0 leaves that layer out."""
+    weights: Annotated[str, Field(min_length=1)] | None = None
+    """Published ones: a safetensors file, or a Hugging Face name such as timm/resnet18.a1_in1k."""
+    mean: tuple[float, ...] | None = None
+    """Subtracted from each channel, on a scale of 0 to 1. Default: the weights' or the sites'."""
+    deviation: tuple[Positive, ...] | None = None
+    """What each channel is then divided by."""
 
     @field_validator("name")
     @classmethod
@@ -54,8 +62,40 @@ class Model(Settings):
     def is_built_in(self) -> bool:
         return self.name in WIDTHS
 
+    def completed(self) -> "Model":
+        """With what published weights say about their architecture and scaling filled in."""
+        if self.weights is None:
+            return self
+        published, given = Published.find(self.weights), self.model_dump(exclude_unset=True)
+        scaling = {k: v for k, v in published.preprocessing().items() if k in Model.model_fields}
+        architecture = published.architecture() if self.is_built_in else {}
+        if architecture is None and "name" not in given:
+            raise InputError(
+                f"{self.weights} is not a ResNet-18 or ResNet-50 as timm or torchvision has them. "
+                'For another encoder, set model.name = "module:callable".'
+            )
+        return Model(**(architecture or {}) | scaling | given)
+
+    def scaling(self, shape: tuple[int, ...]) -> Standardize | None:
+        """None leaves it to the sites to agree on one."""
+        if self.mean is None and self.deviation is None:
+            return None
+        mean, deviation = self.mean or (0.0,), self.deviation or (1.0,)
+        if {len(mean), len(deviation)} - {1, shape[0]}:
+            raise InputError(f"model.mean and model.deviation need 1 or {shape[0]} values each.")
+        broadcast = (-1, *[1] * (len(shape) - 1))
+        return Standardize(*(torch.tensor(each).view(broadcast) for each in (mean, deviation)))
+
     def build(self, shape: tuple[int, ...]) -> nn.Module:
         """A new encoder for inputs of this shape."""
+        model = self.completed()
+        encoder = model._untrained(shape)
+        if model.weights:
+            is_resnet = model.name in ("resnet18", "resnet50")
+            Published.find(model.weights).load_into(encoder, is_resnet)
+        return encoder
+
+    def _untrained(self, shape: tuple[int, ...]) -> nn.Module:
         if not self.is_built_in:
             return _build_users_own(self.name, shape)
         width = self.width or WIDTHS[self.name]

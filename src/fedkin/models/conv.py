@@ -6,7 +6,6 @@ from fedkin.errors import InputError
 from fedkin.models.layers import Norm, he_initialize, norm_layer
 
 
-
 def cnn(shape: tuple[int, ...], width: int, norm: Norm) -> nn.Module:
     """CGPFL's two convolutions and two dense layers, the second of which is the head.
 
@@ -27,7 +26,9 @@ def cnn(shape: tuple[int, ...], width: int, norm: Norm) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
 
 
-def small_conv(shape: tuple[int, ...], width: int, norm: Norm, grid: int, features: int) -> nn.Module:
+def small_conv(
+    shape: tuple[int, ...], width: int, norm: Norm, grid: int, features: int
+) -> nn.Module:
     """Three strided 3 x 3 convolutions and a dense layer: small enough to pretrain on a CPU.
 
     Each norm follows its ReLU. That removes the large common component of ReLU outputs, which

@@ -47,9 +47,9 @@ class Spectral(Objective):
         projector = mlp_head(features, self.hidden, self.embedding)
         return nn.Sequential(OrderedDict(encoder=encoder, projector=projector))
 
-    def embed(self, site: Site, model: Weights, views: Tensor, training: bool = True) -> Tensor:
+    def embed(self, site: Site, model: Weights, views: Tensor) -> Tensor:
         """Clipped embeddings: [sites, views, examples, embedding]."""
-        z = site.forward(model, views.flatten(1, 2), training=training)
+        z = site.forward(model, views.flatten(1, 2))
         return clip(z, self.max_squared_norm).unflatten(1, views.shape[1:3])
 
     def train(self, site: Site, optimizer: SGD) -> Tensor:

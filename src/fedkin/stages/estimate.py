@@ -1,38 +1,54 @@
 """How long a run will take, from timing a little of it."""
 
+import time
 from dataclasses import replace
 from datetime import timedelta
 
+import numpy as np
 import torch
 from torch import nn
 
 from fedkin.config import Config, Stage
-from fedkin.core import Method
+from fedkin.core import Method, Weights
 from fedkin.data import Federation
 from fedkin.engine import Holdings, Simulation
+from fedkin.evaluate.encoders import embed
 from fedkin.models.catalog import count_features
-from fedkin.models.trained import Standardize
+from fedkin.models.trained import Standardize, Trained
 from fedkin.stages import networks
+from fedkin.stages.start import Start
 
 LONGEST_TRIAL_ROUND, ENOUGH_SECONDS = 3.0, 0.5
 
 
-def training_seconds(
-    config: Config, federation: Federation, encoder: nn.Module, is_pretrained: bool = False
-) -> dict[str, float]:
-    """For "pretrain", "personalize" and "alone". Loading and scoring come on top."""
-    seconds = {}
+def training_seconds(start: Start) -> dict[str, float]:
+    """For "pretrain", "embed", "personalize" and "alone". Loading and scoring come on top."""
+    config, federation, encoder, seconds = start.config, start.federation, start.encoder, {}
     if stage := config.pretrain:
         seconds["pretrain"] = _time(config, stage, stage.method, federation, encoder)
     if own := config.personalize:
-        if (config.pretrain or is_pretrained) and not own.train_encoder:
+        if (config.pretrain or start.encoders) and not own.train_encoder:
+            seconds["embed"] = _embedding_seconds(start)
             features = torch.ones(count_features(encoder, federation.shape))
-            federation = replace(federation, inputs=features.expand(len(federation.inputs), -1))
+            federation = replace(
+                federation, inputs=features.expand(len(federation.inputs), -1), public=None
+            )
             encoder = nn.Identity()
         seconds["personalize"] = _time(config, own, own.method, federation, encoder)
         if own.alone() is not own.method:
             seconds["alone"] = _time(config, own, own.alone(), federation, encoder)
     return seconds
+
+
+def _embedding_seconds(start: Start) -> float:
+    runtime, federation = start.config.runtime, start.federation
+    encoders = Trained(start.encoder, Weights.of(start.encoder), Standardize.nothing())
+    module = encoders.to(runtime.find_device(), runtime.dtype).module()
+    rows = np.concatenate([federation.rows(part) for part in ("labeled", "validation", "test")])
+    embed(module, federation.inputs, rows[:2])
+    started = time.perf_counter()
+    embed(module, federation.inputs, rows[:32])
+    return (time.perf_counter() - started) * max(1, len(rows) / 32)
 
 
 def in_words(seconds: float) -> str:
@@ -58,9 +74,7 @@ def _time(
             rounds=stage.rounds,
             participation=stage.participation,
             runtime=config.runtime,
-            augment=config.augment.suited_to(shape, federation.augment)
-            if config.pretrain
-            else None,
+            augment=config.augment,
             standardize=Standardize.nothing(),
         )
 

@@ -7,19 +7,18 @@ from pathlib import Path
 from torch import nn
 
 from fedkin.config import Config
-from fedkin.core import Weights
+from fedkin.core import Key, Weights
 from fedkin.core.state import Values, digest, pack
 from fedkin.data import Federation
-from fedkin.engine.census import least_examples
-from fedkin.errors import InputError
+from fedkin.evaluate import pictures
 from fedkin.models import Model
-from fedkin.models.catalog import count_features
 from fedkin.models.trained import Trained
-from fedkin.stages import networks
+from fedkin.stages import inputs, networks, own_code
 from fedkin.stages.personalize import Task, embedded, personalize
 from fedkin.stages.pretrain import pretrain
-from fedkin.stages.result import About, Pretrained, Result
+from fedkin.stages.result import Pretrained, Result
 from fedkin.stages.runner import Runner
+from fedkin.stages.start import Start
 from fedkin.store import files
 from fedkin.store.folder import RunFolder, claim
 
@@ -36,66 +35,85 @@ def run_job(
 
     The runs of a comparison share ``known``, so that each baseline is trained once.
     """
-    seed, shape, classes = config.runtime.seed, federation.shape, len(federation.classes)
-    device = config.runtime.find_device()
-    if config.pretrain:
-        config = replace(config, augment=config.augment.suited_to(shape, federation.augment))
-    encoders = None
-    if isinstance(model, Pretrained):
-        encoders, about = model.for_federation(federation, device, config.runtime.dtype)
-        encoder = encoders.network()
-    else:
-        about = About.of(federation, config.model)
-        encoder = networks.new_encoder(model, shape, seed)
-    if config.pretrain:
-        network = networks.with_heads(encoder, config.pretrain.method, shape, classes, seed)
-        if not Weights.of(encoder).params:
-            raise InputError(
-                'The model has no weights to pretrain. Try model.name = "small-conv" or "mlp".'
-            )
-        least_examples(config.pretrain.method, network, [len(s.train) for s in federation.sites])
-    if stage := config.personalize:
-        is_frozen = bool(config.pretrain or encoders) and not stage.train_encoder
-        labeled = [len(site.labeled) for site in federation.sites]
-        for method in (stage.method, stage.alone()):
-            least_examples(method, nn.Identity() if is_frozen else encoder, labeled)
+    if known is None:
+        inputs.announce(federation)
+    start = Start.of(config, federation, model)
+    config, federation, about, encoders = (
+        start.config,
+        start.federation,
+        start.about,
+        start.encoders,
+    )
+    guards = start.protections.guards(config, federation, out)
 
-    with _folder(out, config, federation, encoder, encoders, about) as folder:
-        runner = Runner(config, folder, show_progress, {} if known is None else known)
-        sections, models = {}, None
-        if config.pretrain:
-            encoders, sections["pretrain"] = pretrain(runner, config.pretrain, federation, network)
-        if stage:
-            task = _task(runner, federation, encoder, encoders, about, stage.train_encoder)
-            models, sections["personalize"] = personalize(runner, stage, task)
+    with _folder(out, start) as folder:
+        forbidden = start.protections.forbidden
+        runner = Runner(config, folder, show_progress, {} if known is None else known, forbidden)
+        for warning in start.protections.warnings:
+            runner.warn(warning)
+        sections, models, shared = {"data": describe_data(runner, federation)}, None, None
+        if config.pretrain and start.network:
+            encoders, sections["pretrain"] = pretrain(
+                runner, config.pretrain, federation, start.network, start.standardize, guards
+            )
+        if guards:
+            spent = {site: guard.budget.spent(guard.releases) for site, guard in guards.items()}
+            sections["privacy"] = {"sites": spent}
+        if stage := config.personalize:
+            task = _task(runner, start, encoders, bool(stage.train_encoder))
+            models, shared, sections["personalize"] = personalize(runner, stage, task)
             about = replace(about, on_features=task.on_features, has_head=len(task.network) > 1)
-        resumed = sum(runner.resumed.get(name, 0) for name in sections)
-        report = {
-            "format": files.FORMAT,
-            "resumed_from_round": resumed or None,
-            "weights_digest": _digest(encoders, models),
-            **sections,
-            "warnings": runner.warnings,
-        }
-        result = Result(report, about, encoders, models)
-        if folder:
-            result._write(folder.path)
+        result = Result(
+            report_of(runner, sections, encoders, models), about, encoders, models, shared
+        )
+        finish(runner, result, federation)
     return result
 
 
-def _task(
-    runner: Runner,
-    federation: Federation,
-    encoder: nn.Module,
-    encoders: Trained | None,
-    about: About,
-    train_encoder: bool,
-) -> Task:
-    seed, shape, classes = runner.config.runtime.seed, federation.shape, len(federation.classes)
+def describe_data(runner: Runner, federation: Federation) -> Values:
+    ledger = federation.intake.ledger.copy()
+    section = inputs.data_section(federation, ledger)
+    runner.record(ledger)
+    return section
+
+
+def report_of(runner: Runner, sections: Values, *trained: Trained | None) -> Values:
+    return {
+        "format": files.FORMAT,
+        "resumed_from_round": sum(runner.resumed.get(name, 0) for name in sections) or None,
+        "weights_digest": _digest(*trained),
+        **{name: sections[name] for name in sorted(sections, key=lambda name: name == "data")},
+        "warnings": runner.warnings,
+    }
+
+
+def finish(runner: Runner, result: Result, federation: Federation) -> None:
+    config, folder = runner.config, runner.folder
+    if folder is None:
+        return
+    drawn: Values = {"examples": pictures.examples(federation, config.report.examples)}
+    if result._encoders and result._encoders.is_shared:
+        key = Key(config.runtime.seed, "map")
+        drawn["embedding"] = pictures.embedding(result._encoders, federation, key)
+    files.replace_file(folder.path / "pictures.json", files.json_bytes(drawn))
+    result._write(folder.path)
+    own_code.remember(result.report["weights_digest"], config)
+    if config.report.html:
+        from fedkin.report.run import write_report  # matplotlib is slow to import
+
+        write_report(folder.path)
+    else:
+        (folder.path / "report.html").unlink(missing_ok=True)
+
+
+def _task(runner: Runner, start: Start, encoders: Trained | None, train_encoder: bool) -> Task:
+    federation, seed = start.federation, runner.config.runtime.seed
+    shape, classes = federation.shape, len(federation.classes)
     if encoders is None:
-        return Task(
-            federation, networks.classifier(encoder, shape, classes, seed, about.is_users_model)
+        network = networks.classifier(
+            start.encoder, shape, classes, seed, start.about.is_users_model
         )
+        return Task(federation, network, start.standardize)
     if train_encoder and encoders.is_shared:
         network = networks.classifier(encoders.network(), shape, classes, seed, is_own=False)
         return Task(federation, network, encoders.standardize)
@@ -103,28 +121,26 @@ def _task(
         runner.warn(
             "train_encoder is set aside: it needs one shared encoder, and each site has its own."
         )
-    features = count_features(encoder, shape)
-    head = networks.classifier(nn.Identity(), (features,), classes, seed, is_own=False)
-    return Task(embedded(federation, encoders, features), head, on_features=True)
+    name = federation.digest(), _digest(encoders)
+    if runner.known.get("features", [None])[0] != name:
+        runner.known["features"] = name, embedded(federation, encoders)
+    features: Federation = runner.known["features"][1]
+    head = networks.classifier(nn.Identity(), features.shape, classes, seed, is_own=False)
+    return Task(features, head, on_features=True)
 
 
-def _folder(
-    out: Path | None,
-    config: Config,
-    federation: Federation,
-    encoder: nn.Module,
-    encoders: Trained | None,
-    about: About,
-) -> AbstractContextManager[RunFolder | None]:
+def _folder(out: Path | None, start: Start) -> AbstractContextManager[RunFolder | None]:
     if out is None:
         return nullcontext()
-    identity = config.identity()
-    # Settings describe a built-in model whole. Any other is known by its starting weights.
-    if encoders:
-        identity["the pretrained encoder"] = _digest(encoders)[:12]
-    elif about.is_users_model:
-        identity["the model's first weights"] = digest(*pack({"": Weights.of(encoder)}))[:12]
-    return claim(out, config.as_table(), identity, federation.digest())
+    config, identity = start.config, start.config.identity()
+    # Settings describe a new built-in model whole. Any other is known by its starting weights.
+    if start.encoders:
+        identity["the pretrained encoder"] = _digest(start.encoders)[:12]
+    elif start.about.is_users_model or (config.model and config.model.weights):
+        identity["the model's first weights"] = digest(*pack({"": Weights.of(start.encoder)}))[:12]
+    return claim(
+        out, config.as_table(), identity, start.federation.digest(), start.federation.names
+    )
 
 
 def _digest(*trained: Trained | None) -> str:

@@ -1,8 +1,9 @@
 """Stage two: a model for each site, always measured against training alone."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -12,7 +13,9 @@ from fedkin.core.state import Values, digest, pack
 from fedkin.data import Federation
 from fedkin.data.federation import Part
 from fedkin.engine import Holdings, Runtime, Simulation
+from fedkin.evaluate import intervals
 from fedkin.evaluate.encoders import embed
+from fedkin.evaluate.pairs import disagreements
 from fedkin.evaluate.sites import SiteScores, Tally
 from fedkin.models.trained import Standardize, Trained
 from fedkin.stages.runner import Runner, section_for
@@ -26,89 +29,122 @@ class Task:
     network: nn.Sequential
     standardize: Standardize | None = None
     on_features: bool = False
+    given: nn.Sequential | None = None
+    """For a late site: the server's model, which the method starts from and cannot change."""
 
 
-def embedded(federation: Federation, encoders: Trained, features: int) -> Federation:
+@dataclass(frozen=True)
+class Scored:
+    models: Trained
+    test: Tally
+    validation: Tally
+
+
+def embedded(federation: Federation, encoders: Trained) -> Federation:
     """Each site embeds, once, the examples that this stage will read."""
-    inputs = torch.zeros(len(federation.inputs), features, dtype=encoders.standardize.mean.dtype)
     shared = encoders.module() if encoders.is_shared else None
+    features, embedded_rows = [], []
     for number, site in enumerate(federation.sites):
         encoder = encoders.module(number) if shared is None else shared
         for rows in filter(len, (site.labeled, site.validation, site.test)):
-            inputs[torch.from_numpy(rows)] = embed(encoder, federation.inputs, rows)
-    return replace(federation, inputs=inputs)
+            features.append(embed(encoder, federation.inputs, rows))
+            embedded_rows.append(rows)
+    return federation.with_features(torch.cat(features), np.concatenate(embedded_rows))
 
 
-def personalize(runner: Runner, stage: Personalize, task: Task) -> tuple[Trained, Values]:
-    """The sites' models, and their section of the results."""
+def personalize(runner: Runner, stage: Personalize, task: Task) -> tuple[Trained, Trained, Values]:
+    """The sites' models, the server's, and their section of the results."""
 
-    def prepare(method: Method) -> Simulation:
+    def prepare(name: str, method: Method, given: nn.Sequential | None = None) -> Simulation:
         return Simulation(
             method,
-            task.network,
+            given or task.network,
             Holdings.of(task.federation, labeled=True),
             rounds=stage.rounds,
             participation=stage.participation,
             runtime=runner.config.runtime,
             standardize=task.standardize,
             one_scale=task.on_features,
+            rules=runner.rules(name),
+            holds_server=given is not None,
         )
 
-    def train(name: str, simulation: Simulation) -> tuple[Tally, Tally]:
-        def tally(part: Part) -> Tally:
-            if not len(task.federation.rows(part)):
-                return Tally(*[[0] * len(task.federation)] * 2)
-            return SiteScores(simulation.method).tally(
-                simulation.state, simulation.all_sites(), part
-            )
-
-        def curve_point() -> Values:
-            return {
-                "accuracy": tally("test").pooled,
-                "validation_accuracy": tally("validation").pooled,
-            }
-
-        runner.run_rounds(name, simulation, curve_point)
-        return tally("test"), tally("validation")
-
-    simulation = prepare(stage.method)
+    simulation = prepare("personalize", stage.method, task.given)
     runner.warn_of_left_out("personalization", simulation)
-    test, validation = alone, alone_validation = train("personalize", simulation)
-    if stage.alone() is not stage.method:
-        baseline = prepare(stage.alone())
-        name = _name_of(baseline, task, runner.config.runtime)
-        if name not in runner.known:
-            runner.known[name] = train("alone", baseline)
-        alone, alone_validation = runner.known[name]
-    else:
-        runner.known[_name_of(simulation, task, runner.config.runtime)] = test, validation
+    own = alone = _train(runner, "personalize", simulation, task.federation)
+    is_alone = stage.alone() is stage.method
+    baseline = simulation if is_alone else prepare("alone", stage.alone())
+    name = _name_of(baseline, task, runner.config.runtime)
+    if not is_alone:
+        alone = runner.known.get(name) or _train(runner, "alone", baseline, task.federation)
+    runner.known[name] = alone
 
-    summary = stage.method.summary(simulation.state)
+    ledger = runner.ledger("personalize")
+    only = disagreements(task.federation, own.models, alone.models, ledger)
+    runner.record(ledger)
+    return (
+        own.models,
+        simulation.handouts(),
+        _section(simulation, task.federation, own, alone, only),
+    )
+
+
+def _train(runner: Runner, name: str, simulation: Simulation, federation: Federation) -> Scored:
+    def tally(part: Part) -> Tally:
+        if not len(federation.rows(part)):
+            return Tally.of_nothing(len(federation))
+        return SiteScores(simulation.method).tally(simulation.state, simulation.all_sites(), part)
+
+    def curve_point() -> Values:
+        return {"accuracy": tally("test").pooled, "validation_accuracy": tally("validation").pooled}
+
+    runner.run_rounds(name, simulation, curve_point)
+    scored = Scored(simulation.trained(), tally("test"), tally("validation"))
+    runner.record(simulation.rules.ledger)
+    return scored
+
+
+def _section(
+    simulation: Simulation,
+    federation: Federation,
+    own: Scored,
+    alone: Scored,
+    only: list[list[int]],
+) -> Values:
+    summary = simulation.method.summary(simulation.state)
     by_site = summary.pop("sites", {})
-    accuracies, alone_accuracies = test.by_site, alone.by_site
-    sites = {
-        site.name: {
+    accuracies, alone_accuracies = own.test.by_site, alone.test.by_site
+    sites = {}
+    for number, site in enumerate(federation.sites):
+        tested, has_trained = len(site.test), site.name not in simulation.left_out
+        sites[site.name] = {
             "accuracy": accuracies[number],
             "alone": alone_accuracies[number],
-            **{
-                name: None if site.name in simulation.left_out else values[number]
-                for name, values in by_site.items()
-            },
+            **{name: values[number] if has_trained else None for name, values in by_site.items()},
             "train": len(site.labeled),
-            "test": len(site.test),
+            "test": tested,
+            "balanced_accuracy": own.test.balanced[number] if tested else None,
+            "balanced_alone": alone.test.balanced[number] if tested else None,
+            "accuracy_interval": intervals.for_accuracy(own.test.correct[number], tested),
+            "gain_interval": intervals.for_gain(only[number][0], only[number][1], tested),
         }
-        for number, site in enumerate(task.federation.sites)
-    }
-    scored = [accuracy for accuracy in accuracies if accuracy is not None]
-    return simulation.trained(), section_for(simulation) | summary | {
-        "accuracy": test.pooled,
-        "alone": alone.pooled,
-        "validation_accuracy": validation.pooled,
-        "validation_alone": alone_validation.pooled,
-        "mean_site_accuracy": fmean(scored) if scored else None,
-        "worst_site_accuracy": min(scored, default=None),
-        "sites": sites,
-    }
+    scored, tested = [each for each in accuracies if each is not None], sum(own.test.examples)
+    only_own, only_alone = map(sum, zip(*only, strict=True))
+    return (
+        section_for(simulation)
+        | summary
+        | {
+            "accuracy": own.test.pooled,
+            "alone": alone.test.pooled,
+            "accuracy_interval": intervals.for_accuracy(sum(own.test.correct), tested),
+            "gain_interval": intervals.for_gain(only_own, only_alone, tested),
+            "validation_accuracy": own.validation.pooled,
+            "validation_alone": alone.validation.pooled,
+            "mean_site_accuracy": fmean(scored) if scored else None,
+            "worst_site_accuracy": min(scored, default=None),
+            "sites": sites,
+        }
+    )
 
 
 def _name_of(simulation: Simulation, task: Task, runtime: Runtime) -> str:

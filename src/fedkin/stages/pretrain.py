@@ -1,5 +1,6 @@
 """Stage one: a shared encoder from unlabeled data."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import nn
@@ -10,25 +11,36 @@ from fedkin.core.state import Values, digest, pack
 from fedkin.data import Federation
 from fedkin.engine import Holdings, Simulation
 from fedkin.evaluate.encoders import EncoderScores
-from fedkin.models.trained import Trained
+from fedkin.models.trained import Standardize, Trained
+from fedkin.privacy.guards import Guard
 from fedkin.stages.runner import Runner, section_for
 
 COLLAPSED_RANK = 3.0
 
 
 def pretrain(
-    runner: Runner, stage: Stage, federation: Federation, network: nn.Sequential
+    runner: Runner,
+    stage: Stage,
+    federation: Federation,
+    network: nn.Sequential,
+    standardize: Standardize | None,
+    guards: Mapping[str, Guard],
 ) -> tuple[Trained, Values]:
     """The encoder, and its section of the results."""
     config = runner.config
+    holdings = Holdings.of(federation, labeled=False)
+    if config.privacy and config.privacy.unit == "group":
+        holdings = replace(holdings, groups=federation.groups)
     simulation = Simulation(
         stage.method,
         network,
-        Holdings.of(federation, labeled=False),
+        holdings,
         rounds=stage.rounds,
         participation=stage.participation,
         runtime=config.runtime,
         augment=config.augment,
+        standardize=standardize,
+        rules=runner.rules("pretrain", guards),
     )
     runner.warn_of_left_out("pretraining", simulation)
     scores = EncoderScores(federation, config.evaluate, Key(config.runtime.seed, "evaluate"))

@@ -14,9 +14,9 @@ from fedkin.errors import InputError, suggest
 from fedkin.models import Model
 from fedkin.models.catalog import count_features
 from fedkin.models.trained import Trained
-from fedkin.stages import networks, summary
+from fedkin.stages import networks, own_code, summary
 from fedkin.store import files
-from fedkin.store.models import ENCODER, MODELS, read_trained, write_trained
+from fedkin.store.models import ENCODER, MODELS, SHARED, read_trained, write_trained
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,25 @@ class About:
     shape: list[int]
     model: Values | None
     """The settings of a built-in model. A user's own code is never loaded from a run folder."""
+    reading: Values
+    """How the sites' files were read."""
+    columns: list[Values] | None
+    """For tables."""
     on_features: bool = False
     """Whether the sites' models are heads that read the encoder's features."""
     has_head: bool = True
 
     @classmethod
     def of(cls, federation: Federation, model: Model | None) -> "About":
-        settings = model.model_dump() if model and model.is_built_in else None
-        return cls(federation.names, list(federation.classes), list(federation.shape), settings)
+        intake, is_built_in = federation.intake, model and model.is_built_in
+        return cls(
+            federation.names,
+            list(federation.classes),
+            list(federation.shape),
+            model.model_dump(mode="json", exclude={"weights"}) if model and is_built_in else None,
+            intake.reading.model_dump(mode="json"),
+            intake.columns.columns if intake.columns else None,
+        )
 
     @property
     def is_users_model(self) -> bool:
@@ -52,7 +63,9 @@ class Pretrained:
 
     def for_federation(
         self, federation: Federation, device: torch.device, dtype: torch.dtype
-    ) -> tuple[Trained, About]:
+    ) -> tuple[Federation, Trained, About]:
+        if len(self._about.shape) == 3 and self._about.shape[0] == 3:
+            federation = federation.in_colour()
         if list(federation.shape) != self._about.shape:
             raise InputError(
                 f"The encoder was trained on inputs of shape {self._about.shape}, and these sites' "
@@ -61,18 +74,28 @@ class Pretrained:
         if not self._encoders.is_shared and federation.names != self._about.sites:
             raise InputError("Each site trained its own encoder, so the sites must be the same.")
         about = replace(About.of(federation, None), model=self._about.model)
-        return self._encoders.to(device, dtype), about
+        if about.columns != self._about.columns:
+            raise InputError("The encoder was trained on other columns, or on other rows' scaling.")
+        return federation, self._encoders.to(device, dtype), about
 
 
 class Result:
     """A finished run. Printing it shows its scores."""
 
     def __init__(
-        self, report: Values, about: About, encoders: Trained | None, models: Trained | None
+        self,
+        report: Values,
+        about: About,
+        encoders: Trained | None,
+        models: Trained | None,
+        shared: Trained | None,
     ) -> None:
         self.report = report
         """The contents of results.json."""
         self._about, self._encoders, self._models = about, encoders, models
+        self._shared = shared
+        self._source: Model | nn.Module | None = None
+        """What a reopened run's encoder was built from."""
 
     @property
     def sites(self) -> list[str]:
@@ -122,6 +145,10 @@ class Result:
             raise InputError("This run did not pretrain, so it has no shared encoder.")
         return self._encoders
 
+    def _untrained(self, seed: int) -> nn.Module:
+        assert self._source is not None
+        return networks.new_encoder(self._source, tuple(self._about.shape), seed)
+
     def _position(self, site: str) -> int:
         if site not in self._about.sites:
             raise InputError(
@@ -130,14 +157,18 @@ class Result:
         return self._about.sites.index(site)
 
     def _write(self, folder: Path) -> None:
-        for name, trained in ((ENCODER, self._encoders), (MODELS, self._models)):
+        for name, trained in (
+            (ENCODER, self._encoders),
+            (MODELS, self._models),
+            (SHARED, self._shared),
+        ):
             if trained:
                 write_trained(folder / name, trained, asdict(self._about))
         # Last, because its presence says that the run is complete.
         files.replace_file(folder / "results.json", files.json_bytes(self.report))
 
 
-def read_result(folder: Path, model: nn.Module | None) -> Result:
+def read_result(folder: Path, model: nn.Module | Model | None) -> Result:
     try:
         report = files.read_json(folder / "results.json")
     except InputError:
@@ -148,16 +179,21 @@ def read_result(folder: Path, model: nn.Module | None) -> Result:
     def described(stored: Values) -> About:
         return About(**{name: value for name, value in stored.items() if name != "format"})
 
+    def source(about: About) -> Model | nn.Module:
+        settings = None if about.model is None else Model(**about.model | {"weights": None})
+        if settings and settings.is_built_in:
+            return settings
+        own = model if model is not None else own_code.recall(str(report.get("weights_digest")))
+        if own is None:
+            raise InputError(
+                f"{folder} was trained with your own module, and a run folder holds no code. Name "
+                "it with --model module:callable, or in Python pass one like it as model=."
+            )
+        return own
+
     def encoder(stored: Values) -> nn.Module:
         about = described(stored)
-        settings = None if about.model is None else Model(**about.model)
-        if settings and settings.is_built_in:
-            return networks.new_encoder(settings, tuple(about.shape), seed=0)
-        if model is None:
-            raise InputError(
-                f"{folder} was trained with your own module. Pass one like it as model=."
-            )
-        return networks.new_encoder(model, tuple(about.shape), seed=0)
+        return networks.new_encoder(source(about), tuple(about.shape), seed=0)
 
     def classifier(stored: Values) -> nn.Module:
         about = described(stored)
@@ -166,9 +202,12 @@ def read_result(folder: Path, model: nn.Module | None) -> Result:
             base, shape = nn.Identity(), (count_features(base, shape),)
         return networks.classifier(base, shape, len(about.classes), 0, is_own=not about.has_head)
 
-    encoders = models = None
+    encoders = models = shared = None
     if "pretrain" in report or (folder / ENCODER).exists():
         encoders, stored = read_trained(folder / ENCODER, encoder)
     if "personalize" in report:
         models, stored = read_trained(folder / MODELS, classifier)
-    return Result(report, described(stored), encoders, models)
+        shared, _ = read_trained(folder / SHARED, classifier)
+    result = Result(report, described(stored), encoders, models, shared)
+    result._source = source(result._about)
+    return result

@@ -2,13 +2,18 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from fedkin.config import Config
+from fedkin.core.ledger import Ledger
 from fedkin.core.state import Values
-from fedkin.engine import Simulation
+from fedkin.engine import Rules, Simulation
+from fedkin.errors import RunError
+from fedkin.privacy.guards import Guard
+from fedkin.stages import tensorboard
 from fedkin.stages.progress import reporting
 from fedkin.store.folder import RunFolder
 
@@ -23,6 +28,8 @@ class Runner:
     show_progress: bool
     known: dict[str, Any] = field(default_factory=dict)
     """Baselines' scores from a comparison's earlier runs, by a digest of what they depend on."""
+    forbidden: Mapping[str, set[str]] = field(default_factory=dict)
+    """The kinds of release that each site forbids."""
     resumed: dict[str, int] = field(default_factory=dict)
     """The rounds that each stage took from a checkpoint."""
     warnings: list[str] = field(default_factory=list)
@@ -40,7 +47,16 @@ class Runner:
             folder.metrics.rewind(stage, simulation.round)
 
         title, saved_at = f"{stage} {simulation.method.name}", time.monotonic()
-        with reporting(title, simulation.round, rounds, self.show_progress) as report:
+        events = (
+            folder.path / "tensorboard" / stage
+            if folder and self.config.report.tensorboard
+            else None
+        )
+        with (
+            reporting(title, simulation.round, rounds, self.show_progress) as report,
+            tensorboard.logging_to(events, simulation.round) as log_event,
+            self._recording(simulation),
+        ):
             while simulation.round < rounds:
                 logged = simulation.step()
                 line = {"stage": stage, "round": simulation.round} | logged
@@ -52,10 +68,35 @@ class Runner:
                     is_due = time.monotonic() - saved_at >= self.config.runtime.checkpoint_seconds
                     saving = is_due or simulation.round == rounds
                     folder.metrics.append(line, durably=saving)
+                    if saving or simulation.rules.guards:  # a kill must not hide spent privacy
+                        self.record(simulation.rules.ledger, durably=saving)
                     if saving:
                         folder.checkpoints(stage).save(simulation.round, simulation.snapshot())
                         saved_at = time.monotonic()
                 report(line)
+                log_event(line)
+
+    def rules(self, stage: str, guards: Mapping[str, Guard] | None = None) -> Rules:
+        return Rules(self.ledger(stage), self.forbidden, guards or {})
+
+    def ledger(self, stage: str) -> Ledger | None:
+        return Ledger(stage, self.config.runtime.digest_models) if self.folder else None
+
+    def record(self, ledger: Ledger | None, durably: bool = True) -> None:
+        if self.folder and ledger:
+            self.folder.ledgers.append(ledger, durably)
+
+    @contextmanager
+    def _recording(self, simulation: Simulation) -> Iterator[None]:
+        """What left before a run failed or was interrupted is recorded too."""
+        if simulation.method.pools_data and (ledger := simulation.rules.ledger):
+            ledger.record_pooling(simulation.names)
+        try:
+            yield
+        except BaseException:
+            with suppress(RunError):
+                self.record(simulation.rules.ledger)
+            raise
 
     def remember(self, stage: str, compute: Callable[[], Values]) -> Values:
         if self.folder is None:

@@ -1,6 +1,7 @@
 """A run's results as text."""
 
 from fedkin.core.state import Values
+from fedkin.privacy.statement import NOT_COVERED
 from fedkin.report.text import as_plain
 
 PROBES = {"few_shot": "few-shot probe", "linear": "linear probe", "knn": "kNN"}
@@ -32,6 +33,12 @@ def text(report: Values) -> str:
     if section := report.get("personalize"):
         contexts = f", {section['contexts']} contexts" if "contexts" in section else ""
         parts.append(f"A model for each site: {_title(section)}{contexts}\n{_sites_table(section)}")
+    if section := report.get("privacy"):
+        worst = max(section["sites"].values(), key=lambda site: site["epsilon"])
+        parts.append(
+            f"Privacy of the correlation matrices: epsilon at most {worst['epsilon']:.3f}, at "
+            f"delta {worst['delta']:g}. {NOT_COVERED} See `fedkin audit`."
+        )
     return "\n\n".join(parts)
 
 

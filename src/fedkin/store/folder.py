@@ -1,6 +1,6 @@
 """The run folder: whose it is, and who may write to it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -11,13 +11,15 @@ from fedkin.core.state import Values, digest
 from fedkin.errors import InputError
 from fedkin.store import files
 from fedkin.store.checkpoints import Checkpoints
+from fedkin.store.ledgers import Ledgers
 from fedkin.store.metrics import Metrics
 
 LOCK = ".lock"
 
 
 class RunFolder:
-    def __init__(self, path: Path, identity: Values, data_digest: str) -> None:
+    def __init__(self, path: Path, identity: Values, data_digest: str, ledgers: Ledgers) -> None:
+        self.ledgers = ledgers
         self.path, self.metrics = path, Metrics(path / "metrics.jsonl")
         self._origin = {"config": digest({}, identity), "data": data_digest}
 
@@ -36,7 +38,9 @@ class RunFolder:
 
 
 @contextmanager
-def claim(path: Path, config: Values, identity: Values, data_digest: str) -> Iterator[RunFolder]:
+def claim(
+    path: Path, config: Values, identity: Values, data_digest: str, sites: Sequence[str]
+) -> Iterator[RunFolder]:
     """Locks the folder for a new run, or for the same run again.
 
     Args:
@@ -60,10 +64,11 @@ def claim(path: Path, config: Values, identity: Values, data_digest: str) -> Ite
         if any(path.glob("checkpoints/*/round-*")) or (path / "results.json").exists():
             _refuse_another_run(path, identity, data_digest)
         record = {"settings": identity, "data": data_digest}
+        is_new = not (path / "run.json").exists() or _read_record(path) != (identity, data_digest)
         files.replace_file(path / "run.json", files.json_bytes(record))
         toml = tomli_w.dumps({"format": files.FORMAT} | config)
         files.replace_file(path / "config.toml", toml.encode())
-        yield RunFolder(path, identity, data_digest)
+        yield RunFolder(path, identity, data_digest, Ledgers.create(path, sites, is_new))
     finally:
         lock.release()
 

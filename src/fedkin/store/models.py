@@ -1,4 +1,4 @@
-"""Finished models: encoder.safetensors and models.safetensors."""
+"""Finished models: the encoder, the sites' own, and the server's."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +12,7 @@ from fedkin.errors import InputError
 from fedkin.models.trained import Standardize, Trained
 from fedkin.store import files
 
-ENCODER, MODELS = "encoder.safetensors", "models.safetensors"
+ENCODER, MODELS, SHARED = "encoder.safetensors", "models.safetensors", "shared.safetensors"
 
 
 def write_trained(path: Path, trained: Trained, about: Values) -> None:

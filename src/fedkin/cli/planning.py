@@ -1,0 +1,50 @@
+"""The commands that come before a run."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedkin.cli import options
+from fedkin.errors import InputError
+
+
+def init(
+    data: Annotated[
+        Path, typer.Argument(metavar="DATA", help="A sub-folder or a table for each site.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The config to write.")] = Path(
+        "fedkin.toml"
+    ),
+    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The label column.")] = None,
+    group: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Such as the patient.")
+    ] = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar="MARK", help="The decimal mark, if in doubt.")
+    ] = None,
+    sheet: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The workbooks' sheet, if in doubt.")
+    ] = None,
+) -> None:
+    """Look at a folder of sites, and write a config for it."""
+    from fedkin.config.checking import build
+    from fedkin.data.reading import Reading
+    from fedkin.planning.init import first_config
+
+    if out.exists():
+        raise InputError(f"{out} exists. Delete it, or choose another --out.")
+    named = {"label": label, "group": group, "decimal": decimal, "sheet": sheet}
+    given = {name: value for name, value in named.items() if value is not None}
+    build(Reading, given, "")
+    options.write(out, first_config(data.expanduser(), out, given).encode())
+    print(f"Wrote {out}. Read its [augment], and then try: fedkin check {out}")
+
+
+def check(config: options.Config, settings: options.Settings = None) -> None:
+    """Check the data, and print the plan. No run is started."""
+    from fedkin.config import read_config
+    from fedkin.planning.check import check
+
+    for part in check(read_config(config, options.overrides(settings))):
+        print(part, flush=True)

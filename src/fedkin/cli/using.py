@@ -1,0 +1,128 @@
+"""The commands that use a run."""
+
+import io
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import fedkin
+from fedkin.cli import options
+from fedkin.errors import InputError, suggest
+from fedkin.report import text
+
+Input = Annotated[
+    Path, typer.Argument(metavar="INPUT", help="An image, a folder of them, or a table.")
+]
+
+
+def predict(
+    run: options.Run,
+    source: Input,
+    out: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Default: print it.")] = None,
+    site: options.Site = None,
+    model: options.Model = None,
+) -> None:
+    """Label new examples with a site's model."""
+    _refuse_to_replace(source, out)
+    rows = fedkin.predict(run, source, site=site, model=model)
+    table = text.as_csv(["item", "label", "confidence"], (list(row.values()) for row in rows))
+    if out is None:
+        print(table.replace("\r\n", "\n"), end="")
+    else:
+        options.write(out, table.encode(errors="surrogateescape"))
+        print(f"Wrote {len(rows)} predictions to {out}.")
+
+
+def embed(
+    run: options.Run,
+    source: Input,
+    out: Annotated[Path, typer.Option(metavar="FILE.npz", help="Arrays items and features.")],
+    site: options.Site = None,
+    model: options.Model = None,
+) -> None:
+    """Write the encoder's features of new examples."""
+    import numpy as np
+
+    _refuse_to_replace(source, out)
+    items, features = fedkin.embed(run, source, site=site, model=model)
+    np.savez(content := io.BytesIO(), items=np.array(items), features=features)
+    options.write(out, content.getvalue())
+    print(f"Wrote {features.shape[1]} features for each of {len(items)} examples to {out}.")
+
+
+def export(
+    run: options.Run,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    site: options.Site = None,
+    model: options.Model = None,
+) -> None:
+    """Write a site's model as ONNX and safetensors, to run without fedkin."""
+    fedkin.export(run, out, site=site, model=model)
+    print(f"Wrote {out}. Its predict.py runs the model, and shows how to prepare inputs.")
+
+
+def join(
+    run: options.Run,
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="The site's folder or table.")],
+    site: Annotated[str | None, typer.Option(metavar="NAME", help="Default: DATA's name.")] = None,
+    model: options.Model = None,
+) -> None:
+    """Give a late site a context and its own model. The others' do not change."""
+    name = site if site is not None else data.resolve().name if data.is_dir() else data.stem
+    print(f"\n{fedkin.join(run, data, site=name, model=model)}")
+
+
+def report(run: options.Run) -> None:
+    """Write report.html again from the run folder."""
+    from fedkin.report.run import write_report
+
+    print(f"Report: {write_report(run.expanduser())}")
+
+
+def audit(
+    run: options.Run,
+    site: options.Site = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Say what left each site, and what protects it."""
+    from fedkin.privacy.statement import Statement
+    from fedkin.store.joined import joined_runs
+    from fedkin.store.ledgers import Ledgers
+
+    run = run.expanduser()
+    found = [Ledgers.open(folder) for folder in (run, *joined_runs(run).values())]
+    ledgers = {name: each for each in found for name in each.sites}
+    if site is not None and site not in ledgers:
+        raise InputError(f"There is no site named '{site}'. {suggest(site, list(ledgers)[:100])}")
+    statements = (
+        Statement.of(name, ledgers[name].read(name)) for name in ([site] if site else ledgers)
+    )
+    if as_json:
+        print(json.dumps({"format": 1, "sites": list(map(asdict, statements))}, indent=2))
+        return
+    if not (run / "results.json").exists():
+        print(
+            "This run has not ended. The ledgers may lack the rounds since its last checkpoint.\n"
+        )
+    for each in statements:
+        rows = [
+            [f"{r['stage']}: {r['what']}", r["times"], text.in_bytes(r["bytes"]), r["protection"]]
+            for r in each.releases
+        ]
+        print(
+            text.printable(each.site), *(f"  {sentence}" for sentence in each.sentences), sep="\n"
+        )
+        print(f"\n{text.as_plain(['what left', 'times', 'size', 'protection'], rows)}")
+        print(f"  Ledger: {ledgers[each.site].path(each.site)}\n")
+    print(
+        "All sites ran in one process. The encoder's probes and the report's map read their data "
+        "together, as only a simulation can, and are not in the ledgers."
+    )
+
+
+def _refuse_to_replace(source: Path, out: Path | None) -> None:
+    if out is not None and out.exists() and source.exists() and out.samefile(source):
+        raise InputError(f"--out would replace the input {source}. Choose another file.")

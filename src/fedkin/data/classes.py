@@ -1,0 +1,46 @@
+"""One list of classes from the names that sites, or files, give them."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from fedkin.data.dataset import UNLABELED, Rows, refuse_too_many_classes
+from fedkin.data.names import name_key, some, spellings
+from fedkin.errors import InputError
+
+MOST_FRACTIONS = 50
+
+
+def agree_on_classes(
+    counts: Sequence[Mapping[str, int]], known: Sequence[str] = ()
+) -> tuple[tuple[str, ...], list[str]]:
+    """From each site's count of each spelling: the classes, after any ``known`` ones, and notes."""
+    total: Counter[str] = Counter()
+    for own in counts:
+        total.update(own)
+    found = spellings(total)
+    refuse_too_many_classes(len(found))
+    if len(fractions := [k for k in found if re.fullmatch(r"-?\d*[.,]\d+", k)]) > MOST_FRACTIONS:
+        raise InputError(
+            f"The labels look like measurements ({some(fractions, 3)}), and fedkin predicts "
+            "classes. Put them into bands, or name another column in data.label."
+        )
+    notes = [f"{some(own)} are one class." for own in found.values() if len(own) > 1]
+    taken = set(map(name_key, known))
+    return (*known, *(own[0] for key, own in found.items() if key not in taken)), notes
+
+
+def class_indices(labels: Sequence[str | None], classes: Sequence[str]) -> Rows:
+    """A name that is not among the classes gets the index after the last."""
+    index = {name_key(name): number for number, name in enumerate(classes)}
+    numbers = {
+        label: UNLABELED if label is None else index.get(name_key(label), len(classes))
+        for label in set(labels)
+    }
+    return np.array([numbers[label] for label in labels], dtype=np.int64)
+
+
+def spelling_counts(labels: Sequence[str | None]) -> dict[str, int]:
+    return dict(sorted(Counter(label for label in labels if label is not None).items()))

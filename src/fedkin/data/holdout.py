@@ -1,0 +1,112 @@
+"""Setting examples aside for testing and tuning: by class, and never splitting a group."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from fedkin.core import Key
+from fedkin.core.settings import BelowOne, Count, Settings
+from fedkin.data.dataset import UNLABELED, Rows
+from fedkin.data.federation import SiteRows
+
+DEFAULT_TEST_SHARE = 0.25
+
+
+class HoldOut(Settings):
+    """What each site sets aside."""
+
+    test: BelowOne | None = None
+    """The share of each site's labeled examples held out for testing, after pooling any test set
+    that the data has. Default: that test set, or else 0.25."""
+    validation: BelowOne = 0.0
+    """The share of each site's labeled training examples held out for tuning."""
+    labels_per_site: Count | None = None
+    """Training labels kept at each site, in proportion to its classes; default: all."""
+
+    def divide(
+        self,
+        name: str,
+        rows: Rows,
+        labels: Rows,
+        units: Rows | None,
+        key: Key,
+        test: Rows | None = None,
+        validation: Rows | None = None,
+    ) -> SiteRows:
+        """``rows`` are in random order. ``test`` and ``validation`` are the data's own, if any."""
+        if test is None:
+            share = DEFAULT_TEST_SHARE if self.test is None else self.test
+            rows, test = _hold_out(rows, labels, share, units, key / "test")
+        if validation is None:
+            rows, validation = _hold_out(rows, labels, self.validation, units, key / "validation")
+        labeled = stratified(rows, labels)[: self.labels_per_site]
+        return SiteRows(name, rows, labeled, validation, test)
+
+
+def linked(*numberings: Rows | None) -> Rows | None:
+    """Units: examples that share a number in any numbering get the same one. None if none do."""
+    given = [each for each in numberings if each is not None and len(np.unique(each)) < len(each)]
+    if not given:
+        return None
+    count = len(given[0])
+    firsts = [np.unique(each, return_index=True, return_inverse=True)[1:] for each in given]
+    ends = np.tile(np.arange(count), len(given)), np.concatenate([at[of] for at, of in firsts])
+    edges = coo_array((np.ones(len(ends[0])), ends), shape=(count, count))
+    return connected_components(edges, directed=False)[1].astype(np.int64)
+
+
+def apart_from(rows: Rows, held: Rows, units: Rows | None) -> Rows:
+    """The rows that share no unit with a held-out one."""
+    return rows[~np.isin(rows, held) if units is None else ~np.isin(units[rows], units[held])]
+
+
+def grouped(groups: Rows, count: int) -> list[Rows]:
+    """The positions of each group's members, in their original order."""
+    ends = np.bincount(groups, minlength=count).cumsum()
+    return np.split(groups.argsort(kind="stable"), ends[:-1])
+
+
+def stratified(rows: Rows, labels: Rows) -> Rows:
+    """The labeled rows, ordered so that any first or last few mirror the mix of classes."""
+    rows = rows[labels[rows] != UNLABELED]
+    classes, group = np.unique(labels[rows], return_inverse=True)
+    due = np.empty(len(rows))
+    for positions in grouped(group, len(classes)):
+        due[positions] = (np.arange(len(positions)) + 0.5) / len(positions)
+    return rows[due.argsort(kind="stable")]
+
+
+def _hold_out(
+    rows: Rows, labels: Rows, share: float, units: Rows | None, key: Key
+) -> tuple[Rows, Rows]:
+    """Holds out that share of the labeled rows, class by class, leaving at least one."""
+    if not share:
+        return rows, rows[:0]
+    ordered = stratified(rows, labels)
+    if units is None:
+        held = ordered[max(1, round(len(ordered) * (1 - share))) :]
+    else:
+        chosen = _units_to_hold(units[ordered].tolist(), labels[ordered].tolist(), share, key)
+        held = ordered[np.isin(units[ordered], chosen)]
+    return apart_from(rows, held, units), held
+
+
+def _units_to_hold(units: list[int], labels: list[int], share: float, key: Key) -> list[int]:
+    """In random order, each unit that brings the held-out classes nearer to their share."""
+    members: dict[int, Counter[int]] = defaultdict(Counter)
+    for unit, label in zip(units, labels, strict=True):
+        members[unit][label] += 1
+    left = Counter(labels)
+    lacking = {label: share * count for label, count in left.items()}
+    chosen = []
+    for unit in key.generator().permutation(list(members)).tolist():
+        counts = members[unit].items()
+        is_nearer = sum(count * (count - 2 * lacking[label]) for label, count in counts) <= 0
+        if is_nearer and all(left[label] > count for label, count in counts):
+            chosen.append(unit)
+            for label, count in counts:
+                left[label] -= count
+                lacking[label] -= count
+    return chosen

@@ -1,0 +1,1 @@
+"""Images: decoding any of them to one form, and reading folders of them."""

@@ -1,0 +1,1 @@
+"""Before a run: writing a first config, and checking one."""

@@ -1,0 +1,165 @@
+"""What a config would read, cost and send. No model is kept, and no run folder is written."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from fedkin.config import Config
+from fedkin.core import Method, Weights
+from fedkin.core.ledger import size_of
+from fedkin.data import Federation
+from fedkin.data.names import some
+from fedkin.models.catalog import count_features
+from fedkin.privacy.statement import NOT_COVERED, described
+from fedkin.report.text import as_plain, in_bytes, printable
+from fedkin.stages import inputs, networks
+from fedkin.stages.estimate import in_words, training_seconds
+from fedkin.stages.protection import planned_releases
+from fedkin.stages.start import Start
+
+MOST_SITES, MOST_COPIES = 100, 20
+LIBRARIES = 400_000_000  # bytes that Python and PyTorch take before any work
+TIMES = {"embed": "embedding the labeled examples", "alone": "training alone, to compare"}
+
+
+def check(config: Config) -> Iterator[str]:
+    """The text, a part at a time, so that the data shows even if the plan is refused."""
+    assert config.model
+    federation = inputs.federation_for(config)
+    yield from _data(federation)
+    start = Start.of(config, federation, config.model)
+    yield from _plan(start)
+    yield from _releases(start)
+
+
+def _data(federation: Federation) -> Iterator[str]:
+    section, intake = inputs.data_section(federation, None), federation.intake
+    shape = section["shape"]
+    kind = f"rows of {shape[0]} features"
+    if len(shape) == 3:
+        kind = f"{'grey' if shape[0] == 1 else 'colour'} images of {shape[1]} x {shape[2]}"
+    yield f"Data: {len(federation)} sites, {kind}, {len(section['classes'])} classes"
+    counts = ["train", "labeled", "validation", "test", "skipped"]
+    sites = list(section["sites"].items())
+    rows = [[name, *(site[count] for count in counts)] for name, site in sites[:MOST_SITES]]
+    rows.append(["all", *(sum(site[count] for _, site in sites) for count in counts)])
+    yield as_plain(["site", *counts], rows)
+
+    yield "\nLabeled training examples"
+    for name, site in sites[:MOST_SITES]:
+        classes = [f"{name} {count}" for name, count in site["classes"].items()]
+        more = f", and {len(classes) - 20} more classes" * (len(classes) > 20)
+        yield printable(f"  {name}: {', '.join(classes[:20]) or 'none'}{more}")
+    if intake.columns:
+        yield "\nColumns"
+        for title, is_category in (("numbers", False), ("categories", True)):
+            names = [
+                c["name"] for c in intake.columns.columns if ("categories" in c) == is_category
+            ]
+            yield printable(f"  {title}: {some(names, 50) or 'none'}")
+
+    copies = [f"{site}: {' = '.join(same)}" for site, own in intake.copies.items() for same in own]
+    if len(copies) > MOST_COPIES:
+        copies[MOST_COPIES:] = [f"and {len(copies) - MOST_COPIES} more sets"]
+    skipped = [
+        f"{s}/{file}: {why}" for s, own in intake.skipped.items() for file, why in own.items()
+    ]
+    for title, lines in (
+        ("Skipped files", skipped),
+        ("Duplicates", copies),
+        ("Notes", intake.notes),
+    ):
+        if lines or (intake.fingerprint and title != "Notes"):
+            yield f"\n{title}" + "".join(f"\n  {printable(line)}" for line in lines or ["none"])
+
+
+def _plan(start: Start) -> Iterator[str]:
+    config, seconds = start.config, training_seconds(start)
+    yield f"\nPlan, on {config.runtime.find_device()}"
+    for name, own in seconds.items():
+        stage = getattr(config, name, None)
+        title = (
+            TIMES.get(name)
+            or f"{name}: {stage and stage.method.name}, {stage and stage.rounds} rounds"
+        )
+        yield f"  {title}: about {in_words(own)}"
+    yield f"  time: about {in_words(sum(seconds.values()))}, and then scoring"
+    federation = start.federation
+    stored = math.prod(federation.inputs.shape) * federation.inputs.element_size()
+    is_on_disk = federation.intake.fingerprint is not None
+    memory = LIBRARIES + _training_bytes(start) + stored * (not is_on_disk)
+    yield (
+        f"  memory: about {in_bytes(memory)}"
+        + f", with {in_bytes(stored)} of images on disk" * is_on_disk
+    )
+    for warning in start.protections.warnings:
+        yield f"  warning: {printable(warning)}"
+
+
+def _training_bytes(start: Start) -> float:
+    """The larger stage's: each site's upload and private state, and one batch's activations."""
+    config, federation, needs = start.config, start.federation, []
+    if config.pretrain and start.network:
+        needs.append(
+            _stage_bytes(
+                config.pretrain.method, start.network, federation.shape, len(federation), views=2
+            )
+        )
+    if stage := config.personalize:
+        encoder, shape = start.encoder, federation.shape
+        if (config.pretrain or start.encoders) and not stage.train_encoder:
+            encoder, shape = nn.Identity(), (count_features(encoder, shape),)
+        network = networks.with_heads(encoder, stage.method, shape, len(federation.classes), 0)
+        needs.append(_stage_bytes(stage.method, network, shape, len(federation), views=1))
+    return max(needs)
+
+
+def _stage_bytes(
+    method: Method, network: nn.Module, shape: tuple[int, ...], sites: int, views: int
+) -> float:
+    model, saved = Weights.of(network), list[Tensor]()
+    private = sum(map(size_of, method.site_state(model).values()))
+
+    def note(tensor: Tensor) -> Tensor:
+        saved.append(tensor)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        network.eval()(torch.zeros(7, *shape).to(next(network.parameters())))
+    per_example = sum(tensor.nbytes / 7 for tensor in saved if tensor.shape[:1] == (7,))
+    # A checkpoint holds two more copies of the private state while it is written.
+    return (
+        sites * (size_of(model) + 3 * private)
+        + 4 * size_of(model)
+        + views * method.batch_size * per_example
+    )
+
+
+def _releases(start: Start) -> Iterator[str]:
+    yield "\nWhat will leave each site"
+    by_stage: dict[str, dict[str, None]] = {}
+    for stage, field, kind in planned_releases(start.config, start.federation):
+        by_stage.setdefault("before training" if stage == "handshake" else stage, {})[
+            described(field, kind)
+        ] = None
+    for stage, own in by_stage.items():
+        yield f"  {stage}:" + "".join(f"\n    {what}" for what in own)
+    budgets = start.protections.budgets
+    if not budgets:
+        yield "  Nothing gets noise, so no epsilon is claimed."
+        return
+    rows = [
+        [
+            site,
+            f"{b.epsilon(b.releases):.3f}",
+            f"{b.delta:g}",
+            f"{b.sigma:.3g}",
+            b.records,
+            b.releases,
+        ]
+        for site, b in list(budgets.items())[:MOST_SITES]
+    ]
+    yield f"\nPrivacy of the correlation matrices. {NOT_COVERED}"
+    yield as_plain(["site", "epsilon", "delta", "sigma", "records", "releases"], rows)

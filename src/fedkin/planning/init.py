@@ -1,0 +1,109 @@
+"""A first config for a folder of sites, sized to the data and the hardware."""
+
+import os
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+
+import jinja2
+import numpy as np
+import tomli_w
+
+from fedkin.data.holdout import HoldOut
+from fedkin.data.images.folders import USUAL_SIZE
+from fedkin.data.names import some
+from fedkin.data.reading import Reading
+from fedkin.data.records import Records
+from fedkin.data.sites import federate, read_sites
+from fedkin.data.tables.table import Table
+from fedkin.engine import Runtime
+from fedkin.errors import InputError
+from fedkin.stages import inputs
+
+LABEL_NAMES = ("label", "class", "target", "diagnosis", "outcome", "fault", "defect", "result", "y")
+GROUP_NAMES = ("patient", "patient id", "subject", "subject id", "case id", "group id")
+# Side in pixels, and the views that pretraining may take: some minutes on each kind of machine.
+BUDGETS = {"cpu": (USUAL_SIZE, 1_000_000), "gpu": (64, 10_000_000)}
+EPOCHS, LEAST_ROUNDS, MOST_ROUNDS = 50, 20, 200
+
+
+def first_config(root: Path, out: Path, given: Mapping[str, str]) -> str:
+    """``given`` holds settings of [data] that the user named."""
+    hardware = "cpu" if Runtime().find_device().type == "cpu" else "gpu"
+    largest_side, views = BUDGETS[hardware]
+    settings = Reading.model_validate(given)
+    read = read_sites(root, settings)
+    if guessed := _guess_columns(read, settings):
+        settings = Reading.model_validate({**given, **guessed})
+        read = read_sites(root, settings)
+    federation = federate(read, HoldOut(), settings, seed=0)
+    inputs.announce(federation)
+
+    sizes = [len(site.train) for site in federation.sites if len(site.train) > 1]
+    if not sizes:
+        raise InputError(f"No site in {root} has two training examples, which is the least.")
+    sides = [records.usual_side for records in read.values() if records.usual_side]
+    batch_size = 32 if statistics.median(sizes) < 500 else 64 if hardware == "cpu" else 256
+    steps = min(views / 2, EPOCHS * sum(sizes)) / (batch_size * len(sizes))
+    rounds = int(np.clip(round(steps / 4, -1), LEAST_ROUNDS, MOST_ROUNDS))
+    try:
+        sites = Path(os.path.relpath(root.resolve(), out.resolve().parent))
+    except ValueError:  # on another drive
+        sites = root.resolve()
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("fedkin.planning", "."),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["toml"] = lambda value: (
+        tomli_w.dumps({"x": value}).removeprefix("x = ").strip()
+    )
+    return environment.get_template("config.toml.jinja").render(
+        sites=sites.as_posix(),
+        settings=settings,
+        federation=federation,
+        examples=sum(map(len, read.values())),
+        labeled=len(federation.rows("labeled")) + len(federation.rows("test")),
+        is_table=federation.intake.columns is not None,
+        has_images=len(federation.shape) == 3,
+        size=int(np.clip(statistics.median(sides), 8, largest_side)) if sides else None,
+        has_gpu=hardware == "gpu",
+        batch_size=batch_size,
+        rounds=rounds,
+        local_steps=max(1, round(steps / rounds)),
+    )
+
+
+def _guess_columns(read: Mapping[str, Records], settings: Reading) -> dict[str, str]:
+    """Of tables. Where the label is in doubt, the user is asked."""
+    tables = [records for records in read.values() if isinstance(records.store, Table)]
+    headers = {key: name for records in tables for key, name in records.headers.items()}
+    guessed = {}
+    if tables and settings.label is None:
+        named = [headers[key] for key in LABEL_NAMES if key in headers]
+        candidates = named if "label" not in headers else named[:1]
+        if len(candidates := candidates or _mostly_empty(tables)) != 1:
+            raise InputError(
+                f"Which column holds the labels? Name it with --label. The tables have "
+                f"{some(candidates or headers.values(), 30)}."
+            )
+        guessed["label"] = candidates[0]
+    for key in GROUP_NAMES if tables and settings.group is None else ():
+        if all(key in records.headers for records in tables):
+            return guessed | {"group": headers[key]}
+    return guessed
+
+
+def _mostly_empty(tables: list[Records]) -> list[str]:
+    """Labels are the scarce thing, so a sparse last column of a few names is likely to be them."""
+    last = {list(records.headers)[-1] for records in tables if records.headers}
+    found = []
+    for records in tables:
+        assert isinstance(records.store, Table)
+        for key in last & records.store.cells.keys():
+            names, codes = records.store.cells[key].categories(records.rows)
+            if len(last) == 1 and (codes < 0).mean() > 0.5 and 1 < len(names) <= 20:
+                found.append(records.headers[key])
+    return found[:1]

@@ -1,0 +1,44 @@
+"""The sections [privacy] and [policy]."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from fedkin.core.releases import Kind
+from fedkin.core.settings import Positive, Settings
+
+
+class Privacy(Settings):
+    """Noise on FedSC's correlation matrices. Model weights are not covered."""
+
+    epsilon: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None
+    """Each site's budget. Alone, it sets each site's sigma. With `sigma`, a site stops there."""
+    sigma: Annotated[float, Field(ge=1e-9)] | None = None
+    """The deviation of the noise on each entry of the mean matrix, before symmetrising."""
+    delta: Annotated[float, Field(ge=1e-15, lt=0.5)] = 1e-5
+    """The chance that the guarantee fails. Keep it below 1 / the records at a site."""
+    unit: Literal["record", "group"] = "record"
+    """What is protected: one record, or one group, such as all of a patient's."""
+    secrets: str | None = None
+    """A private folder, outside the run's, where each site keeps a secret and its releases as a
+    real site must. Default: noise comes from the seed, and only simulates protection."""
+
+    @model_validator(mode="after")
+    def _has_a_level(self) -> Self:
+        if self.epsilon is None and self.sigma is None:
+            raise ValueError("set epsilon, sigma, or both")
+        return self
+
+
+class Policy(Settings):
+    """What a site allows. A run that would break it is refused before it starts."""
+
+    max_epsilon: Positive | None = None
+    """The most that a protectable field may cost. It rules out sending that field without noise."""
+    forbid: tuple[Kind, ...] = ()
+    """Kinds of release: model, statistic, features, metric or names."""
+
+    @field_validator("forbid", mode="before")
+    @classmethod
+    def _one_or_many(cls, given: Any) -> Any:
+        return (given,) if isinstance(given, str) else given

@@ -1,0 +1,148 @@
+"""The figures of a run's report. Each is SVG, or None where the run has nothing to draw."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.ticker import MaxNLocator
+
+from fedkin.core.state import Values
+from fedkin.report.drawing import COLORS, GREY, plot_curves, short, svg
+
+MOST_SITES, MOST_CLASSES, MOST_NAMED = 50, 60, 20
+
+
+def gains(sites: Mapping[str, Values]) -> str | None:
+    scored = {name: site for name, site in sites.items() if site["test"]}
+    shown = dict(list(scored.items())[:MOST_SITES])
+
+    def draw(axes: Axes) -> None:
+        own, alone = ([site[key] for site in shown.values()] for key in ("accuracy", "alone"))
+        low, high = zip(*(site["accuracy_interval"] for site in shown.values()), strict=True)
+        places = range(len(shown))
+        axes.hlines(places, low, high, color=COLORS[0], alpha=0.25, linewidth=6)
+        axes.plot(alone, places, "o", color=GREY, fillstyle="none", label="alone", clip_on=False)
+        axes.plot(own, places, "o", color=COLORS[0], label="federated", clip_on=False)
+        axes.set_yticks(places, list(map(short, shown)))
+        axes.set(xlabel="test accuracy, %", ylim=(len(shown) - 0.5, -0.5))
+        axes.set_xlim(right=min(100, axes.get_xlim()[1]))
+        axes.legend(ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
+
+    return svg(draw, 7, 1 + max(0.2 * len(shown), min(0.3 * len(shown), 2.4))) if shown else None
+
+
+def classes(data: Values) -> str | None:
+    names, sites = data["classes"][:MOST_CLASSES], dict(list(data["sites"].items())[:MOST_SITES])
+    counts = np.array([[site["classes"].get(name, 0) for name in names] for site in sites.values()])
+
+    def draw(axes: Axes) -> None:
+        shown = np.ma.masked_equal(counts, 0)
+        mesh = axes.pcolormesh(shown, cmap="Blues", vmin=-counts.max() / 4, edgecolors="white")
+        labels = list(map(short, names))
+        is_long = len(names) * max(map(len, labels)) > 70
+        axes.set_xticks(np.arange(len(names)) + 0.5, labels, rotation=90 * is_long)
+        axes.set_yticks(np.arange(len(sites)) + 0.5, list(map(short, sites)))
+        axes.invert_yaxis()
+        if np.count_nonzero(counts) > 300 or len(names) > MOST_NAMED:
+            axes.figure.colorbar(mesh, boundaries=np.linspace(0, counts.max(), 11), format="%.0f")
+            return
+        for row, column in zip(*counts.nonzero(), strict=True):
+            color = "white" if counts[row, column] > counts.max() / 2 else "black"
+            axes.text(
+                column + 0.5,
+                row + 0.5,
+                str(counts[row, column]),
+                color=color,
+                size=8,
+                ha="center",
+                va="center",
+            )
+
+    width = min(9, 2.5 + 0.55 * len(names))
+    return svg(draw, width, 1.1 + 0.21 * len(sites)) if counts.any() else None
+
+
+def curve(lines: Mapping[str, Sequence[Values]], name: str, label: str) -> str | None:
+    """``lines`` holds the metrics of each curve."""
+    curves = {}
+    for title, own in lines.items():
+        if points := [(line["round"], line[name]) for line in own if line.get(name) is not None]:
+            curves[title] = [at for at, _ in points], [value for _, value in points]
+    return svg(lambda axes: plot_curves(axes, curves, "round", label)) if curves else None
+
+
+def contexts(lines: Sequence[Values], section: Values) -> str | None:
+    history = [line["context"] for line in lines if "context" in line]
+    sites = [
+        (at, name) for at, name in enumerate(section["sites"]) if name not in section["left_out"]
+    ]
+    if not history:
+        return None
+    # Sites that end together stand together.
+    sites = sorted(sites[:MOST_SITES], key=lambda site: history[-1][site[0]])
+
+    def draw(axes: Axes) -> None:
+        grid = np.array(history).T[[at for at, _ in sites]]
+        palette = [*COLORS, *(f"{color}70" for color in COLORS)]
+        extent = (0.5, len(history) + 0.5, len(sites) - 0.5, -0.5)
+        style = {"cmap": ListedColormap(palette), "vmin": 0, "vmax": len(palette), "aspect": "auto"}
+        axes.imshow(grid % len(palette), extent=extent, interpolation="nearest", **style)  # type: ignore[arg-type]
+        axes.set_yticks(range(len(sites)), [short(name) for _, name in sites])
+        axes.tick_params(axis="y", labelsize=9 if len(sites) <= MOST_NAMED else 6)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.set_xlabel("round")
+
+    return svg(draw, height=max(3, 0.6 + 0.1 * len(sites)))
+
+
+def context_error(errors: Sequence[float] | None) -> str | None:
+    def draw(axes: Axes) -> None:
+        assert errors
+        plot_curves(axes, {"e(K)": (range(1, len(errors) + 1), errors)}, "contexts, K", "e(K)")
+        axes.plot(1 + np.argmin(errors), min(errors), "*", markersize=13, color=COLORS[1])
+
+    return svg(draw) if errors and len(errors) > 1 else None
+
+
+def spectrum(shares: Sequence[float]) -> str:
+    def draw(axes: Axes) -> None:
+        own = range(1, len(shares) + 1), [100 * share for share in shares]
+        plot_curves(axes, {"spectrum": own}, "direction", "share of the variance, %")
+
+    return svg(draw)
+
+
+def feature_map(embedding: Values, data: Values) -> str:
+    """Coloured by class where enough of the sample has labels, and else by site."""
+    (x, y), labels = np.array(embedding["points"]).T, np.array(embedding["labels"])
+    by_class = (labels >= 0).sum() >= 20
+    names, group = (
+        (data["classes"], labels)
+        if by_class
+        else (list(data["sites"]), np.array(embedding["sites"]))
+    )
+
+    def draw(axes: Axes) -> None:
+        axes.scatter(x[group < 0], y[group < 0], s=5, color=GREY, alpha=0.3, linewidths=0)
+        present = np.unique(group[group >= 0])
+        markers = [
+            axes.scatter(
+                x[group == each],
+                y[group == each],
+                s=13,
+                linewidths=0,
+                color=COLORS[at % len(COLORS)],
+                marker="o^sD"[at // len(COLORS) % 4],
+            )
+            for at, each in enumerate(present)
+        ]
+        axes.set(xticks=[], yticks=[], xlabel="first direction", ylabel="second direction")
+        if len(present) <= 12:
+            titles = [short(names[each]) for each in present]
+            title = "class" if by_class else "site"
+            axes.legend(
+                markers, titles, title=title, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8
+            )
+
+    return svg(draw)

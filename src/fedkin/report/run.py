@@ -1,0 +1,90 @@
+"""report.html, from nothing but the run folder."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from fedkin.core.state import Values
+from fedkin.errors import InputError
+from fedkin.privacy.statement import Statement
+from fedkin.report import figures, pages
+from fedkin.store import files
+from fedkin.store.joined import joined_runs
+from fedkin.store.ledgers import Ledgers
+from fedkin.store.metrics import Metrics
+
+MOST_ROWS, MOST_STATEMENTS = 200, 50
+PROBES = {
+    "few_shot": "A linear classifier with a few labels of each class",
+    "linear": "A linear classifier with all labels",
+    "knn": "A vote of the nearest neighbours",
+}
+
+
+def write_report(run: Path) -> Path:
+    try:
+        results, drawn = (files.read_json(run / name) for name in ("results.json", "pictures.json"))
+        settings = (run / "config.toml").read_text(encoding="utf-8")
+        late = [files.read_json(each / "results.json") for each in joined_runs(run).values()]
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"{run} does not hold a finished run: {error}.") from error
+    own, ledgers = results.get("personalize"), Ledgers.open(run)
+    page = pages.render(
+        "run.html",
+        results=results,
+        own=own,
+        verdict=own and _verdict(own, "pretrain" in results),
+        late={name: site for each in late for name, site in each["personalize"]["sites"].items()},
+        probes=dict(_probes(results["pretrain"])) if "pretrain" in results else {},
+        figures=_figures(results, drawn.get("embedding"), Metrics(run / "metrics.jsonl")),
+        examples=drawn["examples"],
+        statements=[Statement.of(s, ledgers.read(s)) for s in ledgers.sites[:MOST_STATEMENTS]],
+        settings=settings,
+        most_rows=MOST_ROWS,
+    )
+    files.replace_file(run / "report.html", page)
+    return run / "report.html"
+
+
+def _verdict(section: Values, has_pretrained: bool) -> str:
+    if section["accuracy"] is None:
+        return "Each site has a model, but none had examples to test it on"
+    if section["method"] == "local":
+        return "Each site trained a model alone"
+    low, high = section["gain_interval"]
+    outcome = "made no clear difference"
+    if low > 0 or high < 0:
+        outcome = f"did {'better' if low > 0 else 'worse'} than training alone"
+    # Training alone also has the shared encoder, so that part of federating is judged apart.
+    return (
+        f"On the shared encoder, federating {outcome}"
+        if has_pretrained
+        else f"Federating {outcome}"
+    )
+
+
+def _probes(section: Values) -> Iterator[tuple[str, tuple[float, float]]]:
+    for name, untrained in section["untrained"].items():
+        if isinstance(untrained, float):
+            share = name.removeprefix("semi_supervised_")
+            title = PROBES.get(name, f"Fine-tuning with {share}% of the labels")
+            yield title, (section[name], untrained)
+
+
+def _figures(results: Values, embedding: Values | None, metrics: Metrics) -> dict[str, str | None]:
+    data, own = results["data"], results.get("personalize")
+    first = {"pretrain": metrics.lines("pretrain")}
+    second = {"federated": metrics.lines("personalize"), "alone": metrics.lines("alone")}
+    return {
+        "gains": own and figures.gains(own["sites"]),
+        "classes": figures.classes(data),
+        "pretrain_loss": figures.curve(first, "loss", "pretraining loss"),
+        "knn": figures.curve(first, "knn", "nearest-neighbour accuracy, %"),
+        "loss": figures.curve(second, "loss", "training loss"),
+        "accuracy": figures.curve(second, "accuracy", "test accuracy, %"),
+        "contexts": own and figures.contexts(second["federated"], own),
+        "context_error": own and figures.context_error(own.get("context_error")),
+        "spectrum": figures.spectrum(embedding["spectrum"]) if embedding else None,
+        "map": figures.feature_map(embedding, data) if embedding else None,
+    }

@@ -1,0 +1,173 @@
+"""A site that comes after the run: its nearest context, and its own model."""
+
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from fedkin.config import Config
+from fedkin.config.checking import build, only_for, section
+from fedkin.config.stage import Personalize, resolve_stage
+from fedkin.data import Augment, Federation
+from fedkin.data.files import as_records, read_paths
+from fedkin.data.gathering import Agreed
+from fedkin.data.holdout import HoldOut
+from fedkin.data.names import name_key, tidy
+from fedkin.data.reading import Reading
+from fedkin.data.sites import federate
+from fedkin.data.tables.columns import Columns
+from fedkin.engine import Runtime
+from fedkin.engine.census import least_examples
+from fedkin.errors import InputError
+from fedkin.evaluate import Evaluate
+from fedkin.evaluate.encoders import embed
+from fedkin.models.trained import Trained
+from fedkin.report.settings import Report
+from fedkin.serving.opening import OwnModel, PathLike, open_folder
+from fedkin.stages import Result, inputs, job, networks, own_code
+from fedkin.stages.personalize import Task, embedded, personalize
+from fedkin.stages.result import About
+from fedkin.stages.runner import Runner
+from fedkin.store.folder import claim
+from fedkin.store.joined import joined_folder
+
+
+def join(
+    run: PathLike, data: PathLike, *, site: str, model: OwnModel = None, progress: bool = True
+) -> Result:
+    """Does what ``fedkin join`` does, and returns the late site's own result.
+
+    The site picks the server's model that fits its labels best. It then trains by the run's
+    method, while the server's side stays as it is.
+
+    Args:
+        data: The site's folder or table.
+        model: As for `predict`.
+    """
+    folder, site, result = Path(run).expanduser(), tidy(site), open_folder(run, model)
+    about, encoders, shared = result._about, result._encoders, result._shared
+    if shared is None:
+        raise InputError("This run did not personalize, so it has no contexts to join.")
+    if about.on_features and not (encoders and encoders.is_shared):
+        raise InputError("Each site of this run has its own encoder, so there is none to join.")
+    if not site or name_key(site) in map(name_key, about.sites):
+        raise InputError(f"A late site needs a new name, and '{site}' is not one.")
+    config = _settings(folder)
+    federation = _read(Path(data).expanduser(), site, about, config)
+    inputs.announce(federation)
+    assert config.personalize
+    least_examples(
+        config.personalize.method, shared.architecture, [len(federation.sites[0].labeled)]
+    )
+
+    context, task = _task(federation, result, config)
+    out, identity = joined_folder(folder, site), config.identity()
+    identity["the run that it joins"] = result.report["weights_digest"][:12]
+    with claim(out, config.as_table(), identity, federation.digest(), [site]) as own_folder:
+        runner = Runner(config, own_folder, progress)
+        sections = {"data": job.describe_data(runner, federation)}
+        models, served, scores = personalize(runner, config.personalize, task)
+        if "contexts" in scores:
+            scores["contexts"] = result.report["personalize"]["contexts"]
+            scores["sites"][site]["context"] = context
+        report = job.report_of(runner, sections | {"personalize": scores}, encoders, models)
+        own_about = replace(about, sites=[site], classes=list(federation.classes))
+        joined = Result(report, own_about, encoders, models, served)
+        job.finish(runner, joined, federation)
+    own_code.pass_on(result.report["weights_digest"], report["weights_digest"])
+    if config.report.html:
+        from fedkin.report.run import write_report
+
+        write_report(folder)
+    return joined
+
+
+def _settings(run: Path) -> Config:
+    """The run's second stage, for one site. Code that the folder names is never imported."""
+    try:
+        table = tomllib.loads((run / "config.toml").read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {run / 'config.toml'}: {error}.") from error
+    own = section(table, "personalize")
+    if ":" in str(own.get("method")):
+        raise InputError("A site can join only a run whose personalize.method is built in.")
+    one_context = {"contexts": 1} if "contexts" in own else {}
+    stage = resolve_stage("personalize", own, {"participation": 1.0} | one_context)
+    assert isinstance(stage, Personalize)
+    return Config(
+        runtime=build(Runtime, only_for(Runtime, table) | {"device": "auto"}, ""),
+        data=None,
+        split=build(HoldOut, only_for(HoldOut, section(table, "split")), "split"),
+        model=None,
+        augment=Augment(),
+        pretrain=None,
+        personalize=stage,
+        evaluate=build(Evaluate, section(table, "evaluate"), "evaluate"),
+        report=build(Report, section(table, "report"), "report"),
+    )
+
+
+def _read(path: Path, site: str, about: About, config: Config) -> Federation:
+    if not path.exists():
+        raise InputError(f"There is no data at {path}.")
+    settings, shape = Reading(**about.reading), about.shape
+    size = (shape[1], shape[2]) if len(shape) == 3 else None
+    if size and size[0] == size[1]:
+        settings = settings.model_copy(update={"size": size[0]})
+    [read] = read_paths([path], path, settings, size)
+    agreed = Agreed(about.classes, shape, Columns(about.columns) if about.columns else None)
+    assert config.split
+    return federate({site: as_records(read)}, config.split, settings, config.runtime.seed, agreed)
+
+
+def _task(federation: Federation, result: Result, config: Config) -> tuple[int, Task]:
+    """The nearest context, and the task of training from it."""
+    about, seed, classes = result._about, config.runtime.seed, len(federation.classes)
+    assert result._shared
+    encoder: nn.Module = nn.Identity()
+    if about.on_features and result._encoders:
+        on_device = result._encoders.to(config.runtime.find_device(), config.runtime.dtype)
+        federation = embedded(federation, on_device)
+    elif result._encoders:
+        encoder = result._encoders.network()
+    else:
+        encoder = result._untrained(seed)
+    if classes > len(about.classes) and not about.has_head:
+        raise InputError(f"The model has no output for the class '{federation.classes[-1]}'.")
+
+    context = _nearest(result._shared, federation, len(about.classes))
+    given = result._shared.network(context)
+    assert isinstance(given, nn.Sequential)
+    if classes > len(about.classes):
+        given.head = _with_more_classes(given.get_submodule("head"), classes)
+    fresh = networks.classifier(
+        encoder.float(), federation.shape, classes, seed, not about.has_head
+    )
+    return context, Task(federation, fresh, result._shared.standardize, about.on_features, given)
+
+
+def _nearest(candidates: Trained, federation: Federation, known_classes: int) -> int:
+    """The model with the least loss on the site's training labels."""
+    rows = federation.sites[0].labeled
+    rows = rows[federation.labels.numpy()[rows] < known_classes]
+    if not len(rows):
+        raise InputError("The site has no class in common with the run, so no context is near it.")
+    labels = federation.labels[torch.from_numpy(rows)]
+    logits = (
+        embed(candidates.module(k), federation.inputs, rows)
+        for k in range(candidates.weights.width)
+    )
+    return int(torch.stack([cross_entropy(each, labels) for each in logits]).argmin())
+
+
+@torch.no_grad()
+def _with_more_classes(head: nn.Module, classes: int) -> nn.Linear:
+    """A new class starts as the average of the others."""
+    assert isinstance(head, nn.Linear)
+    wider = nn.Linear(head.in_features, classes, dtype=head.weight.dtype)
+    for new, old in ((wider.weight, head.weight), (wider.bias, head.bias)):
+        new.copy_(old.mean(0).expand_as(new))[: len(old)] = old
+    return wider

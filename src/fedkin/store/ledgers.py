@@ -1,0 +1,81 @@
+"""ledgers/: for each site, one line for each field that left it. Lines are only ever added."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedkin.core.ledger import Ledger
+from fedkin.core.state import Values
+from fedkin.data.names import file_name
+from fedkin.errors import InputError
+from fedkin.store import files
+
+MOST_SYNCED_SINGLY = 256
+
+
+class Ledgers:
+    def __init__(self, run: Path, sites: Sequence[str]) -> None:
+        self.folder, self.sites = run / "ledgers", list(sites)
+        self._numbers = {site: number for number, site in enumerate(sites)}
+
+    @classmethod
+    def create(cls, run: Path, sites: Sequence[str], is_new: bool) -> "Ledgers":
+        """``is_new`` drops what a start with other settings left, before it made a checkpoint."""
+        ledgers = cls(run, sites)
+        with files.writing(ledgers.folder):
+            ledgers.folder.mkdir(exist_ok=True)
+            for path in list(ledgers.folder.glob("*.jsonl")) if is_new else ():
+                path.unlink()
+        files.replace_file(
+            ledgers.folder / "sites.json", files.json_bytes({"sites": ledgers.sites})
+        )
+        return ledgers
+
+    @classmethod
+    def open(cls, run: Path) -> "Ledgers":
+        try:
+            return cls(run, list(map(str, files.read_json(run / "ledgers/sites.json")["sites"])))
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{run} is not a run folder with ledgers: {error}.") from error
+
+    def path(self, site: str) -> Path:
+        return self.folder / f"{self._numbers[site]:03}-{file_name(site)}.jsonl"
+
+    def append(self, ledger: Ledger, durably: bool = True) -> None:
+        lines = defaultdict(list)
+        for site, entry in ledger.entries():
+            if site in self._numbers:  # not the pool of the method central
+                lines[site].append(json.dumps({"format": files.FORMAT} | entry) + "\n")
+        one_by_one = len(lines) <= MOST_SYNCED_SINGLY or not hasattr(os, "sync")
+        with files.writing(self.folder):
+            for site, own in lines.items():
+                with self.path(site).open("a+b") as file:
+                    file.seek(max(0, file.tell() - 1))
+                    is_torn = file.read(1) not in (b"", b"\n")
+                    file.write(b"\n" * is_torn + "".join(own).encode())
+                    if durably and one_by_one:
+                        file.flush()
+                        os.fsync(file.fileno())
+            if durably and not one_by_one:
+                os.sync()
+        ledger.clear()
+
+    def read(self, site: str) -> list[Values]:
+        """A request that a resumed run repeated counts once."""
+        entries: dict[tuple[object, ...], Values] = {}
+        path = self.path(site)
+        for text in path.read_bytes().splitlines() if path.exists() else []:
+            try:
+                entry = files.checked_format(json.loads(text), path)
+            except InputError:
+                raise
+            except ValueError:  # torn by a crash; the resumed run wrote it again
+                continue
+            entries[tuple(map(entry.get, ("stage", "round", "function", "request", "field")))] = (
+                entry
+            )
+        return list(entries.values())
