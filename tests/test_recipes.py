@@ -9,9 +9,23 @@ import fedkin
 from fedkin import recipes
 from fedkin.config import read_config
 from fedkin.methods import PERSONALIZE, PRETRAIN
+from fedkin.privacy.accountant import Budget
 from helpers import needs_data, simulate, toy_federation
 
 SHAPES = {"mnist": (1, 28, 28), "fashion-mnist": (1, 28, 28), "digits-shifted": (1, 16, 16)}
+
+
+PRIVATE = [name for name in recipes.names() if "[privacy]\n" in recipes.text(name)]
+
+
+@pytest.mark.parametrize("name", PRIVATE)
+def test_the_papers_private_settings_stay_within_their_budget(name):
+    config = read_config(name, {})
+    records = {"svhn": 10_000, "cifar10": 5000, "cifar100": 2500}[config.data.source]
+    protection = config.pretrain.method.protection(config.pretrain.rounds)
+    budget = Budget.plan(config.privacy, protection.bound, records, len(protection.rounds))
+    assert budget.releases == len(protection.rounds) == (100 if "svhn" in name else 50)
+    assert config.privacy.epsilon / 2 < budget.epsilon(budget.releases) <= config.privacy.epsilon
 
 
 @pytest.mark.parametrize("name", recipes.names())
@@ -42,9 +56,7 @@ def test_every_recipe_takes_a_step_at_batch_4(name):
 def test_any_method_can_be_named_in_any_recipe(name):
     config = read_config(name, {})
     for stage, methods in (("pretrain", PRETRAIN), ("personalize", PERSONALIZE)):
-        for method in (
-            methods if getattr(config, stage) and not getattr(config, "privacy", None) else ()
-        ):
+        for method in methods if getattr(config, stage) else ():
             assert (
                 getattr(read_config(name, {f"{stage}.method": method}), stage).method.name == method
             )

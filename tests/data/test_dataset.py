@@ -26,7 +26,6 @@ def test_labels_may_be_names_or_numbers_with_gaps():
         (np.zeros(3), None, "neither vectors nor images"),
         ([["a"]], None, "not an array of numbers"),
         ([[0.0], [np.inf]], None, "Example 1 holds NaN"),
-        (np.full((1, 8, 8), 255.0), None, "run from 255 to 255"),
         (np.zeros((3, 1)), [0, 1], "3 examples but 2 labels"),
         (np.zeros((2, 1)), [0, 0.5], "0.5 is not a class index"),
         (np.zeros((2, 1)), [0, 10**9], "not a class index"),

@@ -1,4 +1,3 @@
-import io
 import json
 
 import numpy as np
@@ -9,16 +8,9 @@ from PIL import Image
 
 import fedkin
 from fedkin.data import published
+from files import encoded
 
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 6, 6, 3), dtype=np.uint8)
-
-
-def encoded(image, format="PNG", **options):
-    buffer = io.BytesIO()
-    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(
-        buffer, format, **options
-    )
-    return buffer.getvalue()
 
 
 def write(path, images, names=None, **columns):
@@ -87,7 +79,7 @@ def test_mixed_sizes_need_a_size(tmp_path):
 @pytest.mark.parametrize(
     ("second", "columns", "message"),
     [
-        (b"text", {}, "row 2: it is not an image"),
+        (b"text", {}, "row 2: it is not JPEG"),
         (encoded(PIXELS[1])[:60], {}, "row 2: .*truncated"),
         (PIXELS[1], {"label": [0, 7], "names": ["a", "b"]}, "label 7 is not one of the 2 classes"),
         (PIXELS[1], {"x": [0, 0], "y": [0, 0], "names": ["a"]}, "could be the label"),

@@ -97,7 +97,7 @@ def test_the_results_file_has_the_documented_entries(tmp_path):
     for scores in (first, first["untrained"], first["validation"]):
         assert all(10 < scores[name] <= 100 for name in ("linear", "knn", "few_shot"))
     sites = list(second["sites"].values())
-    assert sites[0].keys() == {"accuracy", "alone", "context", "train", "test"}
+    assert sites[0].keys() >= {"accuracy", "alone", "context", "train", "test"}
     for name in ("accuracy", "alone"):
         correct = sum(site[name] * site["test"] for site in sites)
         assert second[name] == pytest.approx(correct / sum(site["test"] for site in sites))

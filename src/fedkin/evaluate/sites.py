@@ -46,8 +46,9 @@ class SiteScores:
             answers.append(site.forward(model, batch.inputs, training=False)[0].argmax(1))
             truths.append(batch.labels[0])
         labels = torch.cat(truths)
-        right, each = labels[torch.cat(answers) == labels], labels.bincount()
-        recalls = (right.bincount(minlength=len(each)) / each)[each > 0]
+        _, classes, each = labels.unique(return_inverse=True, return_counts=True)
+        right = classes[torch.cat(answers) == labels]
+        recalls = right.bincount(minlength=len(each)) / each
         return {
             "correct": site.sizes.new_tensor([len(right)]),
             "examples": site.sizes.new_tensor([len(labels)]),

@@ -146,7 +146,9 @@ def _task(federation: Federation, result: Result, config: Config) -> tuple[int, 
     fresh = networks.classifier(
         encoder.float(), federation.shape, classes, seed, not about.has_head
     )
-    return context, Task(federation, fresh, result._shared.standardize, about.on_features, given)
+    # A model that has never seen a class would hold the site back, so then its copy learns too.
+    holds_server, scaling = classes == len(about.classes), result._shared.standardize
+    return context, Task(federation, fresh, scaling, about.on_features, given, holds_server)
 
 
 def _nearest(candidates: Trained, federation: Federation, known_classes: int) -> int:

@@ -30,7 +30,9 @@ class Task:
     standardize: Standardize | None = None
     on_features: bool = False
     given: nn.Sequential | None = None
-    """For a late site: the server's model, which the method starts from and cannot change."""
+    """For a late site: the server's model, which the method starts from."""
+    holds_server: bool = False
+    """Whether that model stays as it is."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def personalize(runner: Runner, stage: Personalize, task: Task) -> tuple[Trained
             standardize=task.standardize,
             one_scale=task.on_features,
             rules=runner.rules(name),
-            holds_server=given is not None,
+            holds_server=given is not None and task.holds_server,
         )
 
     simulation = prepare("personalize", stage.method, task.given)

@@ -122,7 +122,9 @@ def _kind(site: TableSite, key: str) -> str:
         return "date"
     if distinct > FEW_NUMBERS and _are_mostly(text, MEASUREMENT):
         return "number"  # with a unit in each cell, which `Table.numbers` then points out
-    return "id" if distinct > max(FEW_NAMES, min(len(rows) / 2, MOST_CATEGORIES)) else "names"
+    is_unique = distinct == len(rows) > FEW_NUMBERS
+    is_many = distinct > max(FEW_NAMES, min(len(rows) / 2, MOST_CATEGORIES))
+    return "id" if is_unique or is_many else "names"
 
 
 def _are_mostly(text: Any, pattern: str) -> bool:

@@ -1,0 +1,96 @@
+import json
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+
+import fedkin
+from fedkin.models.published import Published
+from files import picture, run_on, save, write_clinics
+from helpers import seeded
+
+JOB = """\
+data.sites = "sites"
+model.weights = "published/model.safetensors"
+personalize = { rounds = 3, local_steps = 1 }
+report.html = false
+"""
+CONFIG = {
+    "input_size": [3, 36, 36],
+    "crop_pct": 0.9,
+    "interpolation": "bicubic",
+    "mean": [0.4, 0.5, 0.6],
+    "std": [0.2, 0.3, 0.4],
+}
+
+
+def publish(folder, name="resnet18", prefix=""):
+    encoder = seeded(lambda: fedkin.Model(name=name, width=4, stem="imagenet").build((3, 36, 36)))
+    tensors = dict(encoder.state_dict()) | {
+        "fc.weight": torch.ones(5, 32),
+        "fc.bias": torch.ones(5),
+    }
+    (folder / "published").mkdir()
+    safetensors.torch.save_file(
+        {prefix + n: t for n, t in tensors.items()}, folder / "published/model.safetensors"
+    )
+    (folder / "published/config.json").write_text(json.dumps({"pretrained_cfg": CONFIG}))
+    write_clinics(folder / "sites")
+    return encoder.eval()
+
+
+@pytest.mark.parametrize(("name", "prefix"), [("resnet18", ""), ("resnet50", "module.")])
+def test_a_frozen_encoder_keeps_its_weights_and_its_own_preprocessing(tmp_path, name, prefix):
+    encoder = publish(tmp_path, name, prefix)
+    run_on(tmp_path, JOB)
+    (tmp_path / "published/model.safetensors").unlink()  # the run folder is whole without it
+    image = Image.fromarray(picture(0, size=(80, 120), channels=(3,)))
+    _, features = fedkin.embed(tmp_path / "run", save(tmp_path / "new.png", image))
+    framed = np.asarray(image.resize((60, 40), Image.Resampling.BICUBIC).crop((12, 2, 48, 38)))
+    inputs = torch.tensor((framed / 255 - CONFIG["mean"]) / CONFIG["std"]).float().permute(2, 0, 1)
+    torch.testing.assert_close(
+        torch.from_numpy(features), encoder(inputs[None]), rtol=1e-3, atol=1e-3
+    )
+
+
+def test_pretraining_continues_from_the_published_weights(tmp_path):
+    start = publish(tmp_path).conv1.weight
+    result = run_on(tmp_path, JOB + "pretrain = { rounds = 1, local_steps = 1, lr = 0.001 }")
+    encoder = result.encoder()
+    assert 0 < (encoder.network.conv1.weight - start).norm() < 0.01 * start.norm()
+    assert encoder.standardize.mean.flatten().tolist() == pytest.approx(CONFIG["mean"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"model__name": "resnet50"}, "do not fit the model: 'layer1.0"),
+        ({"model__weights": "nothing.safetensors"}, "there is no file"),
+        ({"model__weights": __file__}, "pickled checkpoint can run code"),
+    ],
+)
+def test_weights_that_cannot_be_used_are_refused(tmp_path, overrides, message):
+    publish(tmp_path)
+    with pytest.raises(fedkin.InputError, match=message):
+        run_on(tmp_path, JOB, **overrides)
+
+
+def test_timms_resnet18_recognises_a_photograph(tmp_path):
+    """Only the right layers, weights and preprocessing together give ImageNet's answer."""
+    from huggingface_hub import try_to_load_from_cache
+    from sklearn.datasets import load_sample_image
+
+    name = "timm/resnet18.a1_in1k"
+    if not isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
+        pytest.skip(f"{name} is not in the Hugging Face cache; .ci/run fetches it")
+    write_clinics(tmp_path / "sites")
+    result = run_on(tmp_path, JOB, model__weights=name)
+    assert result.report["data"]["shape"] == [3, 224, 224]
+    _, features = fedkin.embed(
+        tmp_path / "run", save(tmp_path / "flower.png", load_sample_image("flower.jpg"))
+    )
+    head = safetensors.torch.load_file(Published.find(name).path)
+    logits = torch.from_numpy(features[0]) @ head["fc.weight"].T + head["fc.bias"]
+    assert 985 in logits.topk(5).indices  # daisy
