@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from fedkin import Augment, Evaluate, Model, methods, objectives
+from fedkin import Augment, Evaluate, Model, Policy, Privacy, Report, methods, objectives
 from fedkin.config import Data
-from fedkin.config.schema import PARTITIONS
+from fedkin.config.data import PARTITIONS
 from fedkin.config.stage import Personalize
 from fedkin.core import Method, SGDMethod
 from fedkin.core.settings import Settings
@@ -31,6 +31,8 @@ def table(title: str, kind: type[Settings], beyond: type[Settings] = Settings) -
 
 
 def page() -> str:
+    known = methods.PRETRAIN | methods.PERSONALIZE
+    sgd = ", ".join(name for name, kind in known.items() if issubclass(kind, SGDMethod))
     parts = [
         table("## Top level", Runtime),
         table("## [data]", Data),
@@ -39,12 +41,17 @@ def page() -> str:
         table("## [model]", Model),
         table("## [augment]", Augment),
         table("## [evaluate]", Evaluate),
+        table("## [privacy]", Privacy),
+        table("## [policy]", Policy),
+        table("## [report]", Report),
         table("## [pretrain] and [personalize]", Personalize),
         table("### Every method", Method),
-        table("### Every method but cgpfl", SGDMethod, Method),
+        table(f"### The methods that run SGD\n\n{sgd}.", SGDMethod, Method),
     ]
-    for name, kind in (methods.PRETRAIN | methods.PERSONALIZE).items():
-        parts.append(table(f"### {name}", kind, SGDMethod))
+    for name, kind in known.items():
+        parts.append(
+            table(f"### {name}", kind, SGDMethod if issubclass(kind, SGDMethod) else Method)
+        )
     for name, objective in (objectives.LABEL_FREE | {"supervised": objectives.Supervised}).items():
         changed = ", ".join(f"`{key} = {value}`" for key, value in objective.defaults.items())
         title = f"### The objective {name}\n\nChanges the defaults of those methods to {changed}."

@@ -114,6 +114,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         # Names load on first use, so that the command line starts without importing torch.
+        if name in ("core", "testing"):
+            return importlib.import_module(f"fedkin.{name}")
         for home in _HOMES if name in __all__ else ():
             module = importlib.import_module(f"fedkin.{home}")
             if hasattr(module, name):

@@ -67,7 +67,7 @@ def test_check_shows_the_data_and_everything_that_the_run_then_releases(command,
     assert "north 15 8 0 4 0" in " ".join(out.split())
     for part in (
         "south/bad.png: the file is empty",
-        "north: unlabeled/0.png = unlabeled/again.png",
+        "north/unlabeled/0.png = north/unlabeled/again.png",
         "time: about",
         "memory: about",
         "not covered",

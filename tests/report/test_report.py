@@ -48,18 +48,10 @@ def test_a_single_stage_without_test_data_has_a_report(tmp_path, method):
 
 
 def test_balanced_accuracy_and_intervals_match_independent_answers():
-    sites = toy_federation([30, 30], classes=8, test=50)
-    federated, alone = (
-        fedkin.train(
-            method(local_steps=5),
-            sites,
-            model="linear",
-            rounds=3,
-            precision="float64",
-            progress=False,
-        )
-        for method in (fedkin.FedAvg, fedkin.Local)
-    )
+    sites, local = toy_federation([30, 30], classes=8, test=50), fedkin.Local(lr=0.3)
+    settings = {"model": "linear", "rounds": 3, "precision": "float64", "progress": False}
+    federated = fedkin.train(fedkin.FedAvg(lr=0.3), sites, alone=local, **settings)
+    alone = fedkin.train(local, sites, **settings)
     row, test = federated.scores()[1], sites.sites[1].test
     truth = sites.labels[test]
     own, other = (each.model("s1")(sites.inputs[test]).argmax(1) for each in (federated, alone))

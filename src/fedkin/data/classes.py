@@ -1,7 +1,7 @@
 """One list of classes from the names that sites, or files, give them."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -28,6 +28,14 @@ def agree_on_classes(
             "classes. Put them into bands, or name another column in data.label."
         )
     notes = [f"{some(own)} are one class." for own in found.values() if len(own) > 1]
+    alike = defaultdict(list)
+    for key, own in found.items():
+        alike[re.sub(r"[\s.,;:_*'\"]|(?<=\w)-(?=\w)", "", key)].append(own[0])
+    notes += [
+        f"{some(own)} are separate classes. If they are one, spell them alike."
+        for own in alike.values()
+        if len(own) > 1
+    ]
     taken = set(map(name_key, known))
     return (*known, *(own[0] for key, own in found.items() if key not in taken)), notes
 

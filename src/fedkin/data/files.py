@@ -19,7 +19,7 @@ from fedkin.data.tables.files import read_tables
 from fedkin.errors import InputError
 
 DATA_FILES = (*TABLES, ".npz")
-IMAGE_FILES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".dcm")
+IMAGE_FILES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".dcm", ".ima")
 
 
 def site_paths(root: Path) -> dict[str, Path]:
@@ -59,7 +59,7 @@ def read_paths(
         listing = Listing.of(path) if path.is_dir() else None
         if listing is None:
             read[path] = _read_files(path, [path], settings)
-        elif listing.images or not _data_files(listing):
+        elif _has_images(listing) or not _data_files(listing):
             listings.append(listing)
         else:
             read[path] = _read_files(path, _data_files(listing), settings)
@@ -89,6 +89,12 @@ def as_records(data: Records | Dataset) -> Records:
 def fingerprint(read: Mapping[str, Records]) -> str:
     """Of images that share a store."""
     return digest({}, [[each.rows.tolist(), each.digests] for each in read.values()])
+
+
+def _has_images(listing: Listing) -> bool:
+    """And not only stray files of other kinds. DICOM often has no extension, or a number."""
+    suffixes = {Path(name).suffix.lower() for name in listing.images}
+    return any(suffix in IMAGE_FILES or not suffix[1:].isalpha() for suffix in suffixes)
 
 
 def _data_files(listing: Listing) -> list[Path]:

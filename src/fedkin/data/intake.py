@@ -18,8 +18,8 @@ class Intake:
     """A digest of inputs that are on disk, which spares reading them for one."""
     skipped: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each site or folder, each file that could not be read, and why."""
-    copies: dict[str, list[list[str]]] = field(default_factory=dict)
-    """For each site or folder, its sets of identical images."""
+    copies: list[list[str]] = field(default_factory=list)
+    """The sets of identical images."""
     notes: list[str] = field(default_factory=list)
     ledger: Ledger = field(default_factory=lambda: Ledger("handshake"))
     """What the sites released in order to agree."""

@@ -23,7 +23,7 @@ def tidy(text: str) -> str:
 
 def name_key(text: str) -> str:
     """What classes, categories, groups and sites are matched by."""
-    return tidy(text).casefold()
+    return tidy(unicodedata.normalize("NFKC", text)).casefold()
 
 
 def column_key(text: str) -> str:

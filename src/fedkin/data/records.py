@@ -1,6 +1,7 @@
 """What one folder or file holds, before the sites have agreed on anything."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -37,14 +38,16 @@ class Records:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def copies(self) -> list[list[str]]:
-        """The sets of files that hold the same picture."""
-        files = defaultdict(list)
-        for file, digest in zip(self.files, self.digests or (), strict=False):
-            files[digest].append(file)
-        return sorted(sorted(same) for same in files.values() if len(same) > 1)
-
     def why_empty(self) -> str:
         """A sentence to add to a message."""
         first = next(iter(self.skipped.items()), None)
         return " Every file was skipped, such as '{}': {}.".format(*first) if first else ""
+
+
+def copies_among(read: Mapping[str, Records]) -> list[list[str]]:
+    """The sets of files, at one site or at several, that hold the same picture."""
+    files = defaultdict(list)
+    for name, records in read.items():
+        for file, digest in zip(records.files, records.digests or (), strict=False):
+            files[digest].append(f"{name}/{file}")
+    return sorted(sorted(same) for same in files.values() if len(same) > 1)

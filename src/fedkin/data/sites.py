@@ -23,7 +23,7 @@ from fedkin.data.holdout import HoldOut, apart_from, linked
 from fedkin.data.intake import Intake
 from fedkin.data.names import some
 from fedkin.data.reading import Reading
-from fedkin.data.records import Records
+from fedkin.data.records import Records, copies_among
 from fedkin.data.tables.files import refuse_unknown_columns
 from fedkin.errors import InputError
 
@@ -79,7 +79,7 @@ def federate(
     intake = Intake(
         settings,
         skipped={name: records.skipped for name, records in read.items()},
-        copies={name: records.copies() for name, records in read.items()},
+        copies=copies_among(read),
         notes=[f"{name}: {note}" for name, records in read.items() for note in records.notes],
     )
     sites = [

@@ -16,7 +16,7 @@ from fedkin.data.dataset import Dataset, conform, numbered
 from fedkin.data.files import fingerprint, read_paths
 from fedkin.data.intake import Intake, Origin
 from fedkin.data.reading import Reading
-from fedkin.data.records import Records
+from fedkin.data.records import Records, copies_among
 from fedkin.data.tables.files import refuse_unknown_columns
 from fedkin.data.tables.table import Table
 from fedkin.errors import InputError, suggest
@@ -88,7 +88,7 @@ def _from_records(records: Records, path: Path, settings: Reading) -> Dataset:
             intake,
             fingerprint=fingerprint({"": records}),
             skipped={path.name: records.skipped},
-            copies={path.name: records.copies()},
+            copies=copies_among({path.name: records}),
         )
         origin = replace(origin, intake=intake, pictures=in_store(numbered(records.digests)))
     return Dataset(

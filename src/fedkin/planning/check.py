@@ -60,7 +60,7 @@ def _data(federation: Federation) -> Iterator[str]:
             ]
             yield printable(f"  {title}: {some(names, 50) or 'none'}")
 
-    copies = [f"{site}: {' = '.join(same)}" for site, own in intake.copies.items() for same in own]
+    copies = [" = ".join(same) for same in intake.copies]
     if len(copies) > MOST_COPIES:
         copies[MOST_COPIES:] = [f"and {len(copies) - MOST_COPIES} more sets"]
     skipped = [

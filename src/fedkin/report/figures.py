@@ -22,7 +22,16 @@ def gains(sites: Mapping[str, Values]) -> str | None:
         low, high = zip(*(site["accuracy_interval"] for site in shown.values()), strict=True)
         places = range(len(shown))
         axes.hlines(places, low, high, color=COLORS[0], alpha=0.25, linewidth=6)
-        axes.plot(alone, places, "o", color=GREY, fillstyle="none", label="alone", clip_on=False)
+        axes.plot(
+            alone,
+            places,
+            "o",
+            color=GREY,
+            fillstyle="none",
+            markersize=9,
+            label="alone",
+            clip_on=False,
+        )
         axes.plot(own, places, "o", color=COLORS[0], label="federated", clip_on=False)
         axes.set_yticks(places, list(map(short, shown)))
         axes.set(xlabel="test accuracy, %", ylim=(len(shown) - 0.5, -0.5))

@@ -68,7 +68,7 @@ def probabilities(inputs: Any) -> Any:
 
 
 def _key(text: str, gaps: str) -> str:
-    return re.sub(gaps, " ", unicodedata.normalize("NFC", text)).strip().casefold()
+    return re.sub(gaps, " ", unicodedata.normalize("NFKC", text)).strip().casefold()
 
 
 def _as_text(cell: str) -> str:

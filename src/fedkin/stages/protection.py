@@ -185,7 +185,7 @@ def _warnings(config: Config, federation: Federation, budgets: dict[str, Budget]
     if drowned := [site for site, budget in budgets.items() if budget.sigma > budget.mu / 20]:
         warnings.append(
             f"The noise will drown the matrices of {some(drowned)}. "
-            "Raise pretrain.share_records or pretrain.share_every."
+            "Raise pretrain.share_records if the site has more, or train for fewer rounds."
         )
     if federation.groups is not None and config.privacy.unit == "record":
         warnings.append("The data has groups, but epsilon is for one record. See privacy.unit.")

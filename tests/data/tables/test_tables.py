@@ -71,6 +71,10 @@ VARIANTS = {
     "all quoted": as_text(ROWS, quoting=csv.QUOTE_ALL).encode(),
     "words for nothing": as_text([[cell or "NA" for cell in row] for row in ROWS]).encode(),
     "decomposed accents": as_text(ROWS).replace("é", "e\u0301").encode(),
+    "units in brackets": as_text([ROWS[0], ["[°C]", "-", "", ""], *ROWS[1:]]).encode(),
+    "units": as_text([ROWS[0], ["°C", "kg", "", ""], *ROWS[1:]]).encode(),
+    "spreadsheet errors": as_text([[row[0] or "#DIV/0!", *row[1:]] for row in ROWS]).encode(),
+    "full width": as_text(ROWS).translate({c: c + 0xFEE0 for c in b"123ok"}).encode(),
     "header twice": as_text([*ROWS[:9], ROWS[0], *ROWS[9:]]).encode(),
 }
 
@@ -216,6 +220,15 @@ def test_the_decimal_setting_settles_a_doubt(tmp_path, decimal, expected):
     )
 
 
+def test_classes_that_differ_only_in_punctuation_are_pointed_out(tmp_path):
+    (tmp_path / "a.csv").write_text("x,label\n5-,ok\n(2),ok.\n3,A+\n4,A-\n")
+    data = fedkin.load(tmp_path / "a.csv")
+    assert data.table.numbers("x", np.arange(2)).tolist() == [-5, -2]
+    assert data.origin.intake.notes == [
+        "'ok', 'ok.' are separate classes. If they are one, spell them alike."
+    ]
+
+
 def test_a_misspelt_column_setting_gets_a_suggestion(plants):
     with pytest.raises(
         fedkin.InputError, match=r"no table has a column 'falt'\. Did you mean 'fault'"
@@ -257,3 +270,11 @@ def test_corruption_replaces_whole_columns_with_likely_values(plants):
     assert (machines.sum(1) == 1).all()
     assert machines.mean(0).tolist() == pytest.approx(train[:, 3:].mean(0).tolist(), abs=0.02)
     assert corrupted[replaced[:, 1], 2].std() == pytest.approx(1, abs=0.05)
+
+
+def test_a_sites_folder_may_hold_its_table_beside_other_files(plants):
+    clean = contents(load(plants))
+    (plants / "lyon").mkdir()
+    (plants / "lyon.csv").rename(plants / "lyon/export.csv")
+    (plants / "lyon/notes.rtf").write_text("notes")
+    assert contents(load(plants)) == clean

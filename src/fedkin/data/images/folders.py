@@ -79,6 +79,9 @@ def _records(cache: Cached, rows: Mapping[str, int], prefix: str, said: dict[str
             f"its 16-bit images were read as holding {' or '.join(map(str, depths))} bits, each by "
             "its brightest pixel. If they all have one depth, set data.bits."
         )
+    labeled = {(entries[n].digest, name_key(label)) for n in names if (label := said[n].label)}
+    if disputed := len(labeled) - len({digest for digest, _ in labeled}):
+        notes.append(f"{disputed} pictures have copies with another label. See the duplicates.")
     return Records(
         cache.pixels,
         np.array([rows[prefix + name] for name in names], dtype=np.int64),

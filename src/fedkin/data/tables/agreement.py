@@ -22,6 +22,7 @@ from fedkin.errors import InputError
 MOST_CATEGORIES = 1000
 FEW_NUMBERS, FEW_NAMES = 10, 20
 ID_NAME = re.compile(r"^(id|index|row|#|no\.?|nr\.?)$| id$|^id ")
+DATE_NAME = re.compile(r"\b(date|day|datetime|timestamp)\b")
 DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|\pL{3,9})[-/. ]\d{2,4}"
     r"|\pL{3,9} \d\d?,? \d{4}|\d\d?:\d\d)([T :].*)?$"
@@ -89,19 +90,19 @@ def column_kinds(site: TableSite, categorical: list[str]) -> Values:
 @on_site(releases={"moments": SUMMARY, "categories": NAMES})
 def summarize(site: TableSite, numeric: list[str], others: list[str]) -> Values:
     table, moments, categories = site.table, {}, {}
-    for key in table.cells.keys() & numeric:
+    for key in filter(table.cells.__contains__, numeric):
         values = table.numbers(key, site.train)
         if len(values := values[np.isfinite(values)]):
             moments[key] = [len(values), float(values.mean()), float(values.var())]
-    for key in table.cells.keys() & others:
+    for key in filter(table.cells.__contains__, others):
         names, codes = table.cells[key].categories(site.train)
         _refuse_too_many(table.names[key], len(names))
         categories[key] = dict(
             sorted(zip(names, np.bincount(codes[codes >= 0]).tolist(), strict=True))
         )
     return {
-        "moments": {"rows": len(site.train), "columns": dict(sorted(moments.items()))},
-        "categories": dict(sorted(categories.items())),
+        "moments": {"rows": len(site.train), "columns": moments},
+        "categories": categories,
     }
 
 
@@ -115,6 +116,8 @@ def _kind(site: TableSite, key: str) -> str:
     numbers, distinct = numbers[np.isfinite(numbers)], pc.count_distinct(text).as_py()
     if ID_NAME.search(key):
         return "id" if distinct > min(FEW_NAMES, len(rows) / 2) else "names"
+    if DATE_NAME.search(key) and len(numbers) and 20_000 < numbers.min() <= numbers.max() < 60_000:
+        return "date"  # as a spreadsheet counts days
     is_few = len(np.unique(numbers)) <= FEW_NUMBERS and not (numbers % 1).any()
     if len(numbers) == len(rows) or (len(numbers) > len(rows) / 2 and not is_few):
         return "codes" if is_few else "number"

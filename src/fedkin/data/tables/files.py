@@ -31,7 +31,9 @@ def read_tables(files: Mapping[Path, str | None], settings: Reading) -> Records:
         parts += stated if stated and part is None else [part] * len(sheet.lines)
     table = Table.of(sheets, without, settings.decimal)
     headers = {key: name for sheet in sheets for key, name in sheet.names.items()}
-    return Records(table, np.arange(len(table)), labels, groups, parts, headers=headers)
+    notes = [] if label in headers else [f"it has no column '{label}', and so no labels."]
+    rows = np.arange(len(table))
+    return Records(table, rows, labels, groups, parts, headers=headers, notes=notes)
 
 
 def refuse_unknown_columns(read: Iterable[Records], settings: Reading) -> None:

@@ -23,7 +23,7 @@ class Readings:
     @classmethod
     def of(cls, text: Any) -> "Readings":
         scale = np.ones(len(text))
-        if _any(text, r"[^0-9.,eE+-]") and _any(text, r"\d"):
+        if _any(text, r"[^0-9.,eE+-]|-$") and _any(text, r"\p{Nd}"):
             scale = np.where(_matches(text, "%$"), 100, 1)
             text = _bare(text)
         return cls({mark: _parse(text, mark) / scale for mark in MARKS})
@@ -51,10 +51,13 @@ class Readings:
 
 def _bare(text: Any) -> Any:
     """Without currency and percent signs, or spaces between thousands."""
+    is_wide = _matches(text, r"[\x{ff10}-\x{ff19}]")  # digits typed in an East Asian script
+    text = pc.if_else(is_wide, pc.utf8_normalize(text, "NFKC"), text) if is_wide.any() else text
     for pattern, replacement in (
         (r"\x{2212}", "-"),
         (r"^'", ""),
-        (r"^\((.*\d.*)\)$", r"-\1"),  # accountants' minus
+        (r"^\((.*\d.*)\)$", r"-\1"),  # accountants' two ways of writing a minus
+        (r"^([\d.,]*\d)-$", r"-\1"),
         (rf"^([+-]?)[$€£¥][{SPACES}]*", r"\1"),
         (rf"[{SPACES}]*[%$€£¥]$", ""),
     ):

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from fedkin.data.formats import reading
-from fedkin.data.names import column_key, tidy
+from fedkin.data.names import NO_LABEL, column_key, name_key, tidy
 from fedkin.data.reading import Reading
 from fedkin.data.tables.delimited import SAMPLE_ROWS, Row, read_delimited
 from fedkin.data.tables.workbook import read_workbook
@@ -100,7 +100,9 @@ def _from_rows(
 
     lines: list[int] = []
     chunks: list[list[Any]] = [[] for _ in header]
-    body = _fitted(itertools.chain(first[at + 1 :], filled), header, ragged)
+    below = first[at + 1 :]
+    below = below[1:] if _starts_with_units([cells for _, cells in below]) else below
+    body = _fitted(itertools.chain(below, filled), header, ragged)
     while block := list(itertools.islice(body, max(1, CELLS_AT_ONCE // len(header)))):
         lines += (line for line, _ in block)
         for chunk, cells in zip(
@@ -125,6 +127,20 @@ def _header_position(rows: Sequence[list[str]], expected: Collection[str]) -> in
             return at
     # An index column has no heading, which makes a header one cell short.
     return next((at for at in wide if counts[at] + (not rows[at][0].strip()) >= usual), wide[0])
+
+
+def _starts_with_units(rows: Sequence[list[str]]) -> bool:
+    """A row such as "[kg], [mm]", or one with words above several columns of numbers."""
+    if len(rows) < 2 or any(re.match(r"\W*\d(?!/)", cell) for cell in rows[0]):
+        return False
+    words = {at: cell.strip() for at, cell in enumerate(rows[0]) if cell.strip(" -")}
+    above_numbers = [
+        word
+        for at, word in words.items()
+        if name_key(word) not in NO_LABEL
+        and NUMBER.fullmatch("".join(rows[1][at : at + 1]).strip())
+    ]
+    return len(above_numbers) > 1 or all(re.fullmatch(r"[(\[].*[)\]]", w) for w in words.values())
 
 
 def _fitted(rows: Iterator[Row], header: list[str], ragged: bool) -> Iterator[Row]:

@@ -16,7 +16,9 @@ from fedkin.data.tables.sheets import Sheet
 from fedkin.errors import InputError
 
 Rows = NDArray[np.int64]
+SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
 EMPTY = (
+    *SPREADSHEET_ERRORS,
     "",
     "na",
     "n/a",
