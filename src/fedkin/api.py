@@ -66,6 +66,7 @@ def train(
     device: str = "auto",
     precision: Literal["float32", "float64", "bfloat16"] = "float32",
     engine: Literal["batched", "serial", "wire"] = "batched",
+    compile: bool = False,
     checkpoint_seconds: float = 30.0,
     progress: bool = True,
 ) -> Result:
@@ -108,7 +109,9 @@ def train(
         pretrain = build(Stage, stage, "")
     runtime = {"seed": seed, "device": device, "precision": precision, "engine": engine}
     config = Config(
-        runtime=build(Runtime, runtime | {"checkpoint_seconds": checkpoint_seconds}, ""),
+        runtime=build(
+            Runtime, runtime | {"compile": compile, "checkpoint_seconds": checkpoint_seconds}, ""
+        ),
         data=None,
         split=None,
         model=model if isinstance(model, Model) else None,

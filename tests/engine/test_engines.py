@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from helpers import (
     dense_encoder,
     every_method,
     finish,
+    seeded,
     simulate,
     toy_federation,
 )
@@ -119,3 +121,33 @@ def test_a_gpu_agrees_with_the_cpu(method):
     gpu, cpu = (ragged_run(method, "dense", device=device) for device in ("cuda", "cpu"))
     finish(gpu), finish(cpu)
     assert_same(gpu.trained().weights.map(torch.Tensor.cpu), cpu.trained().weights, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["fedsc", "fedema"])
+def test_the_compiled_and_channels_last_paths_agree_with_the_plain_one(name, monkeypatch):
+    # Without Inductor's code generation, which needs a compiler and minutes.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    encoder = seeded(lambda: fedkin.Model(name="small-conv", width=2, features=4).build((3, 8, 8)))
+    encoder.append(torch.nn.BatchNorm1d(4))
+    plain, fast, compiled = (
+        simulate(EVERY_METHOD[name], toy_federation([9, 9], (3, 8, 8)), encoder, rounds=2)
+        for _ in range(3)
+    )
+    assert fast.host.network.channels_last
+    plain.host.network.channels_last = False
+    compiled.host.network.compile()
+    for run in (plain, fast, compiled):
+        finish(run)
+        assert_same(run.state.model, plain.state.model)
+
+
+def test_a_users_layer_that_views_its_input_keeps_the_usual_layout():
+    class Flat(torch.nn.Module):
+        def forward(self, x):
+            return x.view(len(x), -1)
+
+    encoder = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 3), Flat())
+    lines = finish(
+        simulate(fedkin.FedAvg(local_steps=5, lr=0.1), toy_federation([9], (3, 6, 6)), encoder)
+    )
+    assert lines[-1]["loss"] < lines[0]["loss"]

@@ -1,5 +1,6 @@
 """The commands that train."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -94,6 +95,8 @@ def show_recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] =
 
 
 def _show(result: "fedkin.Result", out: Path | None) -> None:
+    if os.environ.get("RANK", "0") != "0":  # under torchrun, the first process speaks for all
+        return
     print(f"\n{result}")
     if out is not None:
         print(f"\nResults: {out / 'results.json'}")

@@ -12,6 +12,7 @@ from fedkin.comparison.output import Comparison
 from fedkin.comparison.plan import MOST_RUNS, Entry, Run, plan
 from fedkin.comparison.running import Outcome, Worker, carry_out, pending
 from fedkin.core.state import Values
+from fedkin.engine.world import is_launched
 from fedkin.errors import InputError, suggest
 from fedkin.stages.estimate import in_words
 
@@ -41,6 +42,8 @@ def compare(
     """
     root, grid = Path(out).expanduser(), dict(grid or {})
     methods = methods.split(",") if isinstance(methods, str) else methods
+    if is_launched():
+        raise InputError("compare does not run under torchrun. Use --jobs to run side by side.")
     if min(seeds, jobs) < 1 or tune < 0:
         raise InputError("--seeds and --jobs must be at least 1, and --tune at least 0.")
     if len(methods) * math.prod(map(len, grid.values())) * (seeds + tune) > MOST_RUNS:

@@ -35,6 +35,7 @@ EVERY_SITE = ""
 FREE = (
     "device",
     "engine",
+    "compile",
     "checkpoint_seconds",
     "digest_models",
     "evaluate.",

@@ -6,6 +6,7 @@ from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.optim.sgd import sgd
 
 from fedkin.core.weights import Weights, along_sites
 
@@ -25,7 +26,7 @@ class SGD:
     momentum: float = 0.0
     weight_decay: float = 0.0
     clip_norm: float = 0.0
-    _velocity: list[Tensor] = field(default_factory=list, init=False)
+    _velocity: list[Tensor | None] = field(default_factory=list, init=False)
 
     def __enter__(self) -> Self:
         self._track(True)
@@ -57,17 +58,25 @@ class SGD:
     def step(self, gradients: Sequence[Tensor]) -> None:
         """One step against ``gradients``, given in the order of the parameters."""
         params = list(self.weights.params.values())
-        update = _clipped(gradients, self.clip_norm) if self.clip_norm else list(gradients)
-        if self.weight_decay:
-            update = list(torch._foreach_add(update, params, alpha=self.weight_decay))
-        if self.momentum:
-            if self._velocity:
-                torch._foreach_mul_(self._velocity, self.momentum)
-                torch._foreach_add_(self._velocity, update)
-            else:
-                self._velocity = [tensor.clone() for tensor in update]
-            update = self._velocity
-        torch._foreach_add_(params, update, alpha=-self.lr)
+        is_fused = params[0].device.type in ("cpu", "cuda") and all(
+            p.is_contiguous() for p in params
+        )
+        # The fused kernel pairs values by their place in memory, so the layouts must agree.
+        gradients = [gradient.contiguous() for gradient in gradients]
+        self._velocity = self._velocity or [None] * len(params)
+        sgd(
+            params,
+            _clipped(gradients, self.clip_norm) if self.clip_norm else gradients,
+            self._velocity,
+            fused=is_fused,
+            foreach=not is_fused,
+            weight_decay=self.weight_decay,
+            momentum=self.momentum,
+            lr=self.lr,
+            dampening=0,
+            nesterov=False,
+            maximize=False,
+        )
 
     def _track(self, tracking: bool) -> None:
         params = self.weights.params

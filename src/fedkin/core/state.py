@@ -19,7 +19,9 @@ class State(SimpleNamespace):
     """What the server keeps between rounds, as attributes."""
 
 
-def pack(values: Mapping[str, Any]) -> tuple[dict[str, Tensor], Values]:
+def pack(
+    values: Mapping[str, Any], device: torch.device | str = "cpu"
+) -> tuple[dict[str, Tensor], Values]:
     """Splits values into flat tensors for safetensors and a JSON description of the rest."""
     tensors: dict[str, Tensor] = {}
     layout: Values = {}
@@ -33,7 +35,7 @@ def pack(values: Mapping[str, Any]) -> tuple[dict[str, Tensor], Values]:
         else:
             layout[name] = {"json": value}
     # Copies, because safetensors refuses tensors that share memory.
-    return {name: _own_copy(tensor, "cpu") for name, tensor in tensors.items()}, layout
+    return {name: _own_copy(tensor, device) for name, tensor in tensors.items()}, layout
 
 
 def unpack(tensors: Mapping[str, Tensor], layout: Values, device: torch.device | str) -> Values:

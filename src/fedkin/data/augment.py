@@ -14,6 +14,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn.functional import grid_sample, interpolate
 
+from fedkin.core.devices import send
 from fedkin.core.settings import Fraction, NonNegative, Settings
 from fedkin.data.dataset import LUMA
 from fedkin.errors import InputError
@@ -119,14 +120,14 @@ class Augment(Settings):
     def distort(self, images: Tensor, rng: np.random.Generator) -> Tensor:
         """A view of each of [images, channels, height, width], whose values run from 0 to 1."""
         count, _, height, width = images.shape
-        coefficients = torch.from_numpy(self._geometry(count, height / width, rng)).to(images)
+        coefficients = send(self._geometry(count, height / width, rng), images)
         grid = coefficients @ _basis(height, width, images.dtype, images.device)
         grid = grid.mT.unflatten(1, (height, width))
         images = grid_sample(images, grid, padding_mode="border", align_corners=False)
         if self.brightness or self.contrast or self.saturation or self.hue or self.greyscale:
             images = self._recolor(images, rng)
         if self.gamma > 1:
-            powers = torch.from_numpy(self.gamma ** rng.uniform(-1, 1, (count, 1, 1, 1))).to(images)
+            powers = send(self.gamma ** rng.uniform(-1, 1, (count, 1, 1, 1)), images)
             # Black is left alone: a power is slow at 0, and would turn rounding errors grey.
             images = images.clamp(min=BLACK).log_().mul_(powers).exp_().mul_(images > BLACK)
         return images
@@ -164,8 +165,8 @@ class Augment(Settings):
             mixing, luma = _chroma_matrices(saturation, changes[3]), np.array(LUMA)
         else:
             mixing, luma = np.eye(channels), np.full(channels, 1 / channels)
-        gain = torch.from_numpy((brightness * contrast)[:, None, None] * mixing).to(images)
-        to_mean = torch.from_numpy((brightness * (1 - contrast))[:, None, None] * luma).to(images)
+        gain = send((brightness * contrast)[:, None, None] * mixing, images)
+        to_mean = send((brightness * (1 - contrast))[:, None, None] * luma, images)
         pixels = images.flatten(2)
         offset = to_mean @ pixels.mean(2, keepdim=True)
         return torch.baddbmm(offset, gain, pixels).clamp_(0, 1).view_as(images)

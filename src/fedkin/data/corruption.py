@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedkin.core.devices import send
+
 
 @dataclass(frozen=True)
 class Marginals:
@@ -31,5 +33,5 @@ class Marginals:
     def corrupt(self, rows: Tensor, share: float, rng: np.random.Generator) -> Tensor:
         chance, u = rng.random((2, len(rows), self.column[-1] + 1))[:, :, self.column]
         values = np.where(self.is_normal, rng.standard_normal(rows.shape), 1)
-        drawn = torch.from_numpy(values * ((self.low <= u) & (u < self.high))).to(rows)
-        return torch.where(torch.from_numpy(chance < share).to(rows.device), drawn, rows)
+        drawn = send(values * ((self.low <= u) & (u < self.high)), rows)
+        return torch.where(send(chance < share, rows), drawn, rows)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedkin.core import Key
+from fedkin.core.devices import send
 from fedkin.data import Augment
 from fedkin.data.corruption import Marginals
 from fedkin.data.dataset import Rows
@@ -47,7 +48,7 @@ class Feed:
             marginals = self.holdings.marginals or Marginals.standard(view.shape[1])
             view = marginals.corrupt(view, augment.corruption, rng)
         if augment.noise:
-            view += augment.noise * torch.from_numpy(rng.normal(size=view.shape)).to(view)
+            view += augment.noise * send(rng.normal(size=view.shape), view)
         return view
 
 
@@ -102,7 +103,7 @@ class RowBatch:
         stored, like = self._gather(self._feed.holdings.inputs), self._feed.standardize.mean
         if like.is_cpu and like.dtype == torch.float32:  # NumPy converts bytes twice as fast
             return torch.from_numpy(stored.numpy().astype(np.float32, copy=False))
-        return stored.to(like.device).to(like.dtype)
+        return send(stored, like).to(like.dtype)
 
     def _gather(self, store: Tensor) -> Tensor:
         rows = self._rows.flatten().to(store.device)

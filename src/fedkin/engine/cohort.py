@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fedkin.core import Batch, Key, Weights
+from fedkin.core.devices import send
 from fedkin.core.state import Values
 from fedkin.data.dataset import Rows, numbered
 from fedkin.engine.batches import Draws, Feed, RowBatch, draw_batches
@@ -148,7 +149,7 @@ class Cohort:
         size = max(16, CHUNK_VALUES // math.prod(self._feed.holdings.inputs.shape[1:]))
         draws, resident = Draws(self._keys, purpose), self._on_device(rows)
         if shares is not None:
-            shares = torch.from_numpy(shares).to(self._feed.standardize.mean)
+            shares = send(shares, self._feed.standardize.mean)
         for start in range(0, len(rows), size):
             chunk = None, slice(start, start + size)
             batch = RowBatch(self._feed, resident[chunk], draws, start, training=False)
@@ -157,7 +158,7 @@ class Cohort:
             yield batch
 
     def _on_device(self, rows: Rows) -> Tensor:
-        return torch.from_numpy(rows).to(self._feed.device)
+        return send(rows, self._feed.standardize.mean)
 
 
 def _seeds_of(batch: Batch) -> Seeds:

@@ -1,5 +1,6 @@
 """The sites' side of a simulation: their data, their private state, and running their work."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,11 +13,13 @@ from torch import Tensor
 from fedkin.core import Key, Method, PerSite, Weights
 from fedkin.core.gate import Gate
 from fedkin.core.releases import SiteFunction, declaration_of
-from fedkin.core.state import Values, digest, from_bytes, pack, to_bytes
+from fedkin.core.state import Values, digest, from_bytes, pack, to_bytes, unpack
 from fedkin.engine.batches import Feed
 from fedkin.engine.cohort import Cohort, PrivateState
 from fedkin.engine.holdings import Holdings
 from fedkin.engine.network import Network
+from fedkin.engine.stack import Part, from_everywhere, stacked
+from fedkin.engine.world import World
 from fedkin.privacy.guards import Guard, Request
 
 
@@ -46,12 +49,16 @@ class Host:
         self.gate = Gate(model)
         self.guards: Mapping[str, Guard] = {}
         """By site, if the method's protected field is to leave with noise."""
-        everyone = torch.zeros(len(self.names), dtype=torch.long)
+        self.world = World.current()
+        self.owners = self.world.assign([steps * size for steps, size in self.workloads])
+        own = [site for site, owner in enumerate(self.owners) if owner == self.world.rank]
+        self._slots = {site: slot for slot, site in enumerate(own)}
+        first = torch.zeros(len(own), dtype=torch.long)
         self.private: Values = {
-            name: (value.to(self.device) if isinstance(value, Tensor) else value)[everyone]
+            name: (value.to(self.device) if isinstance(value, Tensor) else value)[first]
             for name, value in method.site_state(model).items()
         }
-        """Each entry has one row a site."""
+        """Each entry has one row for each of this process's sites."""
 
     def willing(
         self, function: SiteFunction, members: list[int], round: int, payload: Values
@@ -69,37 +76,57 @@ class Host:
         self, function: SiteFunction, members: Sequence[int], round: int, payload: Values
     ) -> Values:
         """The members' replies, stacked in their order."""
-        declared = declaration_of(function)
-        replies, protected = Stack(len(members)), self._protected_field(function)
-        self.gate.open(function, round)
-        width = self.width if declared.batched and not protected else 1
-        for positions in self._cohorts(members, width):
-            sites = [members[position] for position in positions]
-            cohort, mechanisms = self._cohort(sites, round, declared.scoring), {}
-            reply = function(cohort, **self._carry(self._deliver(payload, sites)))
+        declared, protected = declaration_of(function), self._protected_field(function)
+
+        def own_replies() -> Iterator[Part]:
+            width = self.width if declared.batched and not protected else 1
+            for positions in self._cohorts(members, width):
+                sites = [members[position] for position in positions]
+                cohort = self._cohort(sites, round, declared.scoring)
+                yield positions, function(cohort, **self._carry(self._deliver(payload, sites)))
+                if not declared.scoring:
+                    cohort.state._commit()
+
+        def released(positions: list[int], reply: Mapping[str, Any]) -> Part:
+            names, mechanisms = [self.names[members[position]] for position in positions], {}
             if protected:
-                guard = self.guards[self.names[sites[0]]]
-                request = self._request(function, round, payload, sites[0])
-                noisy, mechanisms[protected] = guard.release(request, reply[protected][0])
-                reply = {**reply, protected: noisy[None].to(reply[protected])}
-            names = [self.names[site] for site in sites]
+                request = self._request(function, round, payload, members[positions[0]])
+                guard, matrix = self.guards[names[0]], reply[protected]
+                noisy, mechanisms[protected] = guard.release(request, matrix[0])
+                reply = {**reply, protected: noisy[None].to(matrix)}
             self.gate.check(function, reply, names, round, mechanisms)
-            if not declared.scoring:
-                cohort.state._commit()
-            replies.put(positions, self._carry(reply))
-        return replies.values
+            return positions, self._carry(reply)
+
+        self.gate.open(function, round)
+        replies = from_everywhere(own_replies(), self.world, self.device)
+        return stacked(itertools.starmap(released, replies), len(members))
 
     def personal_models(self, handout: Weights | PerSite, count: int, round: int) -> Weights:
         """What the first ``count`` sites would keep on their own disks. It is not a release."""
-        models = Stack(count)
-        for site in range(count):
-            received = self._deliver({"model": handout}, [site])
+
+        def personal(site: int) -> Part:
+            model = self._deliver({"model": handout}, [site])["model"]
             cohort = self._cohort([site], round, scoring=False)
-            model = (
-                self.method.personal(cohort, **received) if cohort.can_train else received["model"]
-            )
-            models.put([site], {"model": model})
-        return models.values["model"]
+            return [site], {
+                "model": self.method.personal(cohort, model) if cohort.can_train else model
+            }
+
+        own = (personal(site) for site in self._slots if site < count)
+        return stacked(from_everywhere(own, self.world, self.device), count)["model"]
+
+    def all_private(self) -> Values:
+        """At the first process, every site's private state, for a checkpoint."""
+        if self.world.size == 1:
+            return self.private
+        sites = [
+            [s for s, owner in enumerate(self.owners) if owner == r] for r in range(self.world.size)
+        ]
+        own = unpack(*pack(self.private), "cpu")
+        return stacked(zip(sites, self.world.collect(own), strict=False), len(self.names))
+
+    def keep_private(self, everyones: Values) -> None:
+        own = torch.tensor(list(self._slots), dtype=torch.long)
+        self.private = {name: value[own] for name, value in everyones.items()}
 
     def public_site(self, round: int) -> Cohort | None:
         """The public data, as a site that the server runs itself."""
@@ -135,10 +162,11 @@ class Host:
         return digest_of_request
 
     def _cohorts(self, members: Sequence[int], width: int) -> Iterator[list[int]]:
-        """Positions in ``members``, grouped by workload and cut into near-equal parts."""
+        """This process's positions in ``members``, by workload and in near-equal parts."""
         alike = defaultdict(list)
         for position, site in enumerate(members):
-            alike[self.workloads[site]].append(position)
+            if site in self._slots:
+                alike[self.workloads[site]].append(position)
         for positions in alike.values():
             parts = -(-len(positions) // width)
             for part in range(parts):
@@ -148,7 +176,7 @@ class Host:
 
     def _cohort(self, sites: list[int], round: int, scoring: bool) -> Cohort:
         return Cohort(
-            PrivateState(self.private, torch.tensor(sites)),
+            PrivateState(self.private, torch.tensor([self._slots[site] for site in sites])),
             round,
             self.progress(round),
             sites,
@@ -177,21 +205,3 @@ class Host:
     def _carry(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
         """In wire mode a message crosses as bytes, as it would between machines."""
         return from_bytes(to_bytes(message), self.device) if self.is_wired else message
-
-
-class Stack:
-    """Gathers cohorts' values in site order, whatever order they come in."""
-
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self.values: Values = {}
-
-    def put(self, positions: list[int], part: Mapping[str, Any]) -> None:
-        def room(like: Tensor) -> Tensor:
-            return like.new_empty(self.count, *like.shape[1:])
-
-        for name, value in part.items():
-            is_tensor = isinstance(value, Tensor)
-            if name not in self.values:
-                self.values[name] = room(value) if is_tensor else value.map(room)
-            self.values[name][torch.tensor(positions)] = value.detach() if is_tensor else value

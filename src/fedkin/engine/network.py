@@ -31,14 +31,20 @@ class Network:
         tensors = module.state_dict(keep_vars=True).values()
         self.has_tied_weights = len(set(map(id, tensors))) < len(tensors)
         self.channels_last = takes_channels_last(module)
+        self._spans: dict[Span, tuple[nn.Module, list[str]]] = {}
+        self._call: Callable[..., Tensor] = functional_call
+
+    def compile(self) -> None:
+        self._call = torch.compile(functional_call)
 
     def forward(
         self, weights: Weights, inputs: Tensor, seeds: Seeds, span: Span, training: bool
     ) -> Tensor:
-        module: nn.Module = self.module
-        if span != WHOLE:
+        if span not in self._spans:
             chosen = slice(*(self.children.index(name) + 1 if name else None for name in span))
-            module, weights = self.module[chosen], weights.part(*self.children[chosen])
+            self._spans[span] = self.module[chosen], self.children[chosen]
+        module, children = self._spans[span]
+        weights = weights if span == WHOLE else weights.part(*children)
         if self._training is not training:
             self.module.train(training)
             self._training = training
@@ -53,7 +59,7 @@ class Network:
             autocast = torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.bfloat16)
             x = to_channels_last(inputs[site]) if self.channels_last else inputs[site]
             with key.seeding_torch(inputs.device), autocast:
-                output = functional_call(module, tensors, x, tie_weights=self.has_tied_weights)
+                output = self._call(module, tensors, x, tie_weights=self.has_tied_weights)
             outputs.append(output.to(inputs.dtype))
             for name in weights.buffers:
                 if tensors[name] is not rows[name][site]:  # the module rebound its buffer

@@ -1,5 +1,6 @@
 """Settings that say where and how a run computes."""
 
+import os
 import re
 from typing import Annotated, Literal
 
@@ -21,6 +22,8 @@ class Runtime(Settings):
     """bfloat16 covers the network's layers; weights, losses and correlations stay in float32."""
     engine: Literal["batched", "serial", "wire"] = "batched"
     """Many sites at once where the model allows; one at a time; or that with messages as bytes."""
+    compile: bool = False
+    """Runs the network through torch.compile, which pays in long runs on a GPU."""
     checkpoint_seconds: NonNegative = 30.0
     """The most work that a crash can lose, beyond one round."""
     digest_models: bool = False
@@ -38,9 +41,11 @@ class Runtime(Settings):
         return torch.float64 if self.precision == "float64" else torch.float32
 
     def find_device(self) -> torch.device:
-        if self.device == "auto":
-            return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
         kind, _, number = self.device.partition(":")
+        if kind == "auto":
+            kind = "cuda" if torch.cuda.is_available() else "cpu"
+        if kind == "cuda":  # under torchrun, each process has a GPU of its own
+            number = number or os.environ.get("LOCAL_RANK", "0")
         if kind == "cpu":
             return torch.device("cpu")
         count = torch.cuda.device_count() if kind == "cuda" else torch.mps.device_count()

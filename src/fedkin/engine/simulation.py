@@ -72,6 +72,8 @@ class Simulation:
 
         module = module.to(device, runtime.dtype)
         network = network_for(module, shape, device, runtime.precision == "bfloat16")
+        if runtime.compile:
+            network.compile()
         unscaled = Standardize.nothing().to(device, runtime.dtype)
         feed = Feed(holdings.to(device, runtime.dtype), unscaled, augment or Augment())
         stage = "personalize" if method.objective.uses_labels else "pretrain"
@@ -130,16 +132,20 @@ class Simulation:
         assert isinstance(weights, Weights)
         return Trained(self.host.network.module, weights, self.host.feed.standardize)
 
+    def views_trained(self) -> int:
+        counts = self.host.world.exchange({"views": self.host.feed.views_trained}, self.host.device)
+        return sum(each["views"] for each in counts)
+
     def snapshot(self) -> Values:
         """All that `restore` needs. Nothing random is in it, since draws come from names."""
         return {
             "round": self.round,
             "train_seconds": self.train_seconds,
-            "views_trained": self.host.feed.views_trained,
+            "views_trained": self.views_trained(),
             "bytes_sent": dict(self.bytes_sent),
             "releases": {name: guard.releases for name, guard in self.host.guards.items()},
             **{f"server/{name}": value for name, value in vars(self.state).items()},
-            **{f"sites/{name}": value for name, value in self.host.private.items()},
+            **{f"sites/{name}": value for name, value in self.host.all_private().items()},
         }
 
     def restore(self, snapshot: Values) -> None:
@@ -147,11 +153,12 @@ class Simulation:
             return {n.removeprefix(prefix): v for n, v in snapshot.items() if n.startswith(prefix)}
 
         self.round, self.train_seconds = snapshot["round"], snapshot["train_seconds"]
-        self.host.feed.views_trained = snapshot["views_trained"]
+        self.host.feed.views_trained = snapshot["views_trained"] * self.host.world.is_first
         self.bytes_sent = Counter(snapshot["bytes_sent"])
         for name, guard in self.host.guards.items():
             guard.releases = max(guard.releases, snapshot["releases"][name])
-        self.state, self.host.private = State(**under("server/")), under("sites/")
+        self.state = State(**under("server/"))
+        self.host.keep_private(under("sites/"))
 
     def _roster(self, members: list[int], round: int) -> Roster:
         return Roster(self.sizes, round, members, self.host)

@@ -10,6 +10,8 @@ from fedkin.config import Config
 from fedkin.core import Key, Weights
 from fedkin.core.state import Values, digest, pack
 from fedkin.data import Federation
+from fedkin.engine.world import joining
+from fedkin.errors import InputError
 from fedkin.evaluate import pictures
 from fedkin.models import Model
 from fedkin.models.trained import Trained
@@ -35,9 +37,21 @@ def run_job(
 
     The runs of a comparison share ``known``, so that each baseline is trained once.
     """
-    if known is None:
-        inputs.announce(federation)
-    start = Start.of(config, federation, model)
+    with joining(config.runtime.find_device()) as world:
+        if known is None:
+            inputs.announce(federation)
+        if world.size > 1 and config.privacy and config.privacy.secrets:
+            raise InputError("privacy.secrets needs one process. Run without torchrun.")
+        start, is_first = Start.of(config, federation, model), world.is_first
+        return _run(
+            start,
+            out if is_first else None,
+            show_progress and is_first,
+            {} if known is None else known,
+        )
+
+
+def _run(start: Start, out: Path | None, show_progress: bool, known: Values) -> Result:
     config, federation, about, encoders = (
         start.config,
         start.federation,
@@ -47,8 +61,7 @@ def run_job(
     guards = start.protections.guards(config, federation, out)
 
     with _folder(out, start) as folder:
-        forbidden = start.protections.forbidden
-        runner = Runner(config, folder, show_progress, {} if known is None else known, forbidden)
+        runner = Runner(config, folder, show_progress, known, start.protections.forbidden)
         for warning in start.protections.warnings:
             runner.warn(warning)
         sections, models, shared = {"data": describe_data(runner, federation)}, None, None

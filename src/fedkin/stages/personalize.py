@@ -1,5 +1,6 @@
 """Stage two: a model for each site, always measured against training alone."""
 
+from collections import ChainMap
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -13,6 +14,7 @@ from fedkin.core.state import Values, digest, pack
 from fedkin.data import Federation
 from fedkin.data.federation import Part
 from fedkin.engine import Holdings, Runtime, Simulation
+from fedkin.engine.world import World
 from fedkin.evaluate import intervals
 from fedkin.evaluate.encoders import embed
 from fedkin.evaluate.pairs import disagreements
@@ -44,14 +46,20 @@ class Scored:
 
 def embedded(federation: Federation, encoders: Trained) -> Federation:
     """Each site embeds, once, the examples that this stage will read."""
-    shared = encoders.module() if encoders.is_shared else None
-    features, embedded_rows = [], []
+    world, shared = World.current(), encoders.module() if encoders.is_shared else None
+    needed = [np.concatenate([s.labeled, s.validation, s.test]) for s in federation.sites]
+    owners, own = world.assign(list(map(len, needed))), {}
     for number, site in enumerate(federation.sites):
-        encoder = encoders.module(number) if shared is None else shared
-        for rows in filter(len, (site.labeled, site.validation, site.test)):
-            features.append(embed(encoder, federation.inputs, rows))
-            embedded_rows.append(rows)
-    return federation.with_features(torch.cat(features), np.concatenate(embedded_rows))
+        if len(needed[number]) and owners[number] == world.rank:
+            encoder = encoders.module(number) if shared is None else shared
+            # Part by part, so that no test example can change how a training one is rounded.
+            parts = filter(len, (site.labeled, site.validation, site.test))
+            own[str(number)] = torch.cat(
+                [embed(encoder, federation.inputs, rows) for rows in parts]
+            )
+    features = dict(ChainMap(*world.exchange(own, torch.device("cpu"))))
+    in_order = [features[number] for number in sorted(features, key=int)]
+    return federation.with_features(torch.cat(in_order), np.concatenate(needed))
 
 
 def personalize(runner: Runner, stage: Personalize, task: Task) -> tuple[Trained, Trained, Values]:

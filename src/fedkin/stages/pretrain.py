@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from torch import nn
 
@@ -56,7 +57,7 @@ def pretrain(
             )
 
     def curve_point() -> Values:
-        point = scores.curve_point(_encoders(simulation))
+        point = runner.world.once(partial(scores.curve_point, _encoders(simulation)))
         if point["effective_rank"] == 0:  # a low rank can recover, so it is judged at the end
             check_for_collapse(0)
         return point
@@ -84,7 +85,7 @@ def pretrain(
         )
     return encoders, section_for(simulation) | {
         "objective": stage.method.objective.name,
-        "views_trained": simulation.host.feed.views_trained,
+        "views_trained": simulation.views_trained(),
         "effective_rank": rank,
         **measured,
     }

@@ -11,6 +11,7 @@ from fedkin.config import Config
 from fedkin.core.ledger import Ledger
 from fedkin.core.state import Values
 from fedkin.engine import Rules, Simulation
+from fedkin.engine.world import World
 from fedkin.errors import RunError
 from fedkin.privacy.guards import Guard
 from fedkin.stages import tensorboard
@@ -25,6 +26,7 @@ log = logging.getLogger("fedkin")
 class Runner:
     config: Config
     folder: RunFolder | None
+    """Under torchrun, only the first process has it."""
     show_progress: bool
     known: dict[str, Any] = field(default_factory=dict)
     """Baselines' scores from a comparison's earlier runs, by a digest of what they depend on."""
@@ -33,25 +35,19 @@ class Runner:
     resumed: dict[str, int] = field(default_factory=dict)
     """The rounds that each stage took from a checkpoint."""
     warnings: list[str] = field(default_factory=list)
+    world: World = field(default_factory=World.current)
+    _saved_at: float = 0.0
 
     def run_rounds(
         self, stage: str, simulation: Simulation, curve_point: Callable[[], Values]
     ) -> None:
         """Brings the simulation to its last round, from the stage's checkpoint if it has one."""
         folder, rounds = self.folder, simulation.rounds
-        if folder:
-            if snapshot := folder.checkpoints(stage).latest(simulation.host.device):
-                simulation.restore(snapshot)
-                self.resumed[stage] = simulation.round
-                log.info("Resuming %s after round %d of %d.", stage, simulation.round, rounds)
-            folder.metrics.rewind(stage, simulation.round)
-
-        title, saved_at = f"{stage} {simulation.method.name}", time.monotonic()
-        events = (
-            folder.path / "tensorboard" / stage
-            if folder and self.config.report.tensorboard
-            else None
-        )
+        self._resume(stage, simulation)
+        has_folder = self.world.once(lambda: {"any": folder is not None})["any"]
+        has_events = folder and self.config.report.tensorboard
+        events = folder.path / "tensorboard" / stage if folder and has_events else None
+        title, self._saved_at = f"{stage} {simulation.method.name}", time.monotonic()
         with (
             reporting(title, simulation.round, rounds, self.show_progress) as report,
             tensorboard.logging_to(events, simulation.round) as log_event,
@@ -61,20 +57,40 @@ class Runner:
                 logged = simulation.step()
                 line = {"stage": stage, "round": simulation.round} | logged
                 line["train_seconds"] = simulation.train_seconds
-                if folder:
+                if has_folder:
                     if self.config.evaluate.is_due(simulation.round, rounds):
                         line |= curve_point()
-                    # By elapsed time, since a round can cost less than an fsync.
-                    is_due = time.monotonic() - saved_at >= self.config.runtime.checkpoint_seconds
-                    saving = is_due or simulation.round == rounds
-                    folder.metrics.append(line, durably=saving)
-                    if saving or simulation.rules.guards:  # a kill must not hide spent privacy
-                        self.record(simulation.rules.ledger, durably=saving)
-                    if saving:
-                        folder.checkpoints(stage).save(simulation.round, simulation.snapshot())
-                        saved_at = time.monotonic()
+                    self._write(stage, simulation, line)
                 report(line)
                 log_event(line)
+
+    def _resume(self, stage: str, simulation: Simulation) -> None:
+        folder, device = self.folder, simulation.host.device
+        found = folder.checkpoints(stage).latest(device) if folder else None
+        if snapshot := self.world.shared_by(0, found or {}, device):
+            simulation.restore(snapshot)
+            self.resumed[stage] = simulation.round
+            log.info(
+                "Resuming %s after round %d of %d.", stage, simulation.round, simulation.rounds
+            )
+        if folder:
+            folder.metrics.rewind(stage, simulation.round)
+
+    def _write(self, stage: str, simulation: Simulation, line: Values) -> None:
+        # By elapsed time, since a round can cost less than an fsync.
+        is_due = time.monotonic() - self._saved_at >= self.config.runtime.checkpoint_seconds
+        saving = (
+            self.world.once(lambda: {"due": is_due})["due"] or line["round"] == simulation.rounds
+        )
+        snapshot = simulation.snapshot() if saving else None
+        if self.folder is None:
+            return
+        self.folder.metrics.append(line, durably=saving)
+        if saving or simulation.rules.guards:  # a kill must not hide spent privacy
+            self.record(simulation.rules.ledger, durably=saving)
+        if snapshot:
+            self.folder.checkpoints(stage).save(simulation.round, snapshot)
+            self._saved_at = time.monotonic()
 
     def rules(self, stage: str, guards: Mapping[str, Guard] | None = None) -> Rules:
         return Rules(self.ledger(stage), self.forbidden, guards or {})
@@ -99,9 +115,10 @@ class Runner:
             raise
 
     def remember(self, stage: str, compute: Callable[[], Values]) -> Values:
-        if self.folder is None:
-            return compute()
-        return self.folder.remember(stage, self.config.evaluate.model_dump(mode="json"), compute)
+        folder, settings = self.folder, self.config.evaluate.model_dump(mode="json")
+        return self.world.once(
+            lambda: folder.remember(stage, settings, compute) if folder else compute()
+        )
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

@@ -1,0 +1,59 @@
+"""Setting up a recipe's simulation, and timing two things against each other."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fedkin.config import read_config
+from fedkin.data import Federation
+from fedkin.engine import Holdings, Simulation
+from fedkin.stages import networks
+
+
+def simulation_of(recipe: str, sites: Federation, **overrides: Any) -> Simulation:
+    """The recipe's first stage, before round 1. Dots in a setting's name are written __."""
+    dotted = {name.replace("__", "."): value for name, value in overrides.items()}
+    config = read_config(recipe, {"device": "cpu"} | dotted)
+    stage = config.pretrain or config.personalize
+    encoder = networks.new_encoder(config.model, sites.shape, seed=0)
+    return Simulation(
+        stage.method,
+        networks.with_heads(encoder, stage.method, sites.shape, len(sites.classes), seed=0),
+        Holdings.of(sites, labeled=stage.method.objective.uses_labels),
+        rounds=stage.rounds,
+        participation=stage.participation,
+        runtime=config.runtime,
+        augment=config.augment.suited_to(sites.shape, sites.augment),
+    )
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def in_turn(*works: Callable[[], object], repeats: int) -> list[list[float]]:
+    """Each one's times. They alternate, so that a change in the machine's load hits them all."""
+    times = [[seconds(work) for work in works] for _ in range(repeats)]
+    return [list(own) for own in zip(*times, strict=True)]
+
+
+def ratio(slow: list[float], fast: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(slow, fast, strict=True))
+
+
+def require_same(what: str, actual: torch.Tensor, expected: torch.Tensor, within: float) -> float:
+    gap = float((actual.cpu() - expected.cpu()).norm() / expected.norm())
+    if not gap <= within:
+        raise SystemExit(f"{what}: the two computed different weights (relative gap {gap:.1e})")
+    return gap
+
+
+def show(work: str, measured: str, detail: str = "") -> None:
+    print(f"  {work:44} {measured:28} {detail}".rstrip(), flush=True)

@@ -1,0 +1,165 @@
+"""Times fedkin beside its baselines, on the same work and threads, and prints ratios.
+
+    python benchmarks/speed.py [personalized] [pretraining] [scale] [overhead]
+
+Run it on a quiet machine. It stops if fedkin and a baseline compute different weights.
+"""
+
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+import fedkin
+from common import in_turn, ratio, require_same, seconds, show, simulation_of
+from fedkin.config import read_config
+from fedkin.core import Weights
+from fedkin.stages.inputs import federation_for
+from fedkin.store.metrics import Metrics
+from loops import Loop
+from pipelines import UsualPipeline, bare_round, noise_images
+
+OTHERS = ("pfedme", "ditto", "apfl", "per-fedavg", "l2sgd", "ifca", "fedavg-finetune", "local")
+MANY_SITES = """
+import sys, numpy as np, fedkin
+rng = np.random.default_rng(0)
+labels = rng.integers(10, size=300_000)
+features = rng.standard_normal((len(labels), 512), np.float32)
+features[np.arange(len(labels)), labels] += 3
+sites = fedkin.split(fedkin.Dataset.from_arrays(features, labels), 10_000, fedkin.Classes(3))
+del features
+fedkin.train(fedkin.CGPFL(contexts=10), sites, model="linear", rounds=20, participation=0.01,
+             out=sys.argv[1], evaluate=fedkin.Evaluate(every=0), progress=False)
+"""
+
+
+def personalized() -> None:
+    sites = federation_for(read_config("cgpfl-paper", {}))
+    square = torch.randn(1500, 1500)
+    peak = 2 * 1500**3 / min(seconds(lambda: square @ square) for _ in range(5))
+    show("The limit: a large matrix product", f"{peak / 1e9:.0f} GFLOP/s")
+    for model, method in [("linear", "cgpfl"), ("mlp", "cgpfl"), *(("linear", m) for m in OTHERS)]:
+        simulation = simulation_of(
+            "cgpfl-paper", sites, model__name=model, personalize__method=method
+        )
+        simulation.step()  # CGPFL chooses K once, in round 1
+        loop, before = Loop(simulation), ending(simulation)
+        slow, fast = in_turn(loop.round, simulation.step, repeats=7 if method == "cgpfl" else 3)
+        gap = require_same(method, ending(simulation) - before, loop.weights() - before, 0.02)
+        own, other = (1000 * statistics.median(times) for times in (fast, slow))
+        detail = f"{own:.0f} ms against {other:.0f}; updates differ by {gap:.0e}"
+        show(f"{method}, {model}", f"{ratio(slow, fast):.1f} times the loop", detail)
+
+
+def ending(simulation) -> torch.Tensor:
+    """The sites' own weights, or else the server's."""
+    private = [value for value in simulation.host.private.values() if isinstance(value, Weights)]
+    return (private[0] if private else simulation.handouts().weights).flat()
+
+
+def pretraining() -> None:
+    sites = fedkin.split(fedkin.Dataset.from_arrays(noise_images(3000)), sites=4)
+    photos = {"augment": {"preset": "natural"}, "pretrain__method": "fedavg", "pretrain__lr": 0.01}
+    small = simulation_of("fedsc-cifar10-cpu", sites, model={"name": "small-conv"}, **photos)
+    usual, before = UsualPipeline(small), small.state.model.flat()[0]
+    usual.round(usual.fedkins_views)
+    small.step()
+    gap = require_same("FedAvg", small.state.model.flat()[0] - before, usual.shared - before, 0.05)
+    slow, bare, fast = in_turn(usual.round, bare_round(small), small.step, repeats=5)
+    rate = f"{small.views_trained() / small.round / statistics.median(fast):,.0f} views/s"
+    show(
+        "FedAvg, small-conv",
+        f"{ratio(slow, fast):.1f} times the usual pipeline",
+        f"{rate}; updates differ by {gap:.0e}",
+    )
+    show("Training small-conv", f"{ratio(bare, fast):.0%} of the bare network")
+
+    one = fedkin.split(fedkin.Dataset.from_arrays(noise_images(200)), sites=1)
+    short = {"pretrain__batch_size": 32, "pretrain__local_steps": 2}
+    large = simulation_of("fedsc-cifar10-cpu", one, model={"name": "resnet18"}, **photos, **short)
+    bare, fast = in_turn(bare_round(large), large.step, repeats=3)
+    show(
+        "Training ResNet-18",
+        f"{ratio(bare, fast):.0%} of the bare network",
+        f"{128 / min(fast):.0f} views/s",
+    )
+
+    for recipe, shape in (("fedsc-mnist", (16, 1)), ("fedsc-cifar10-cpu", (32, 3))):
+        sites = fedkin.split(fedkin.Dataset.from_arrays(noise_images(3000, *shape)), sites=5)
+        run = simulation_of(recipe, sites, pretrain__lr=0.01)
+        share, whole = in_turn(
+            lambda run=run: run.all_sites().ask(run.method.share, model=run.state.model),
+            run.step,
+            repeats=7,
+        )
+        show(f"FedSC's extra exchange, {recipe}", f"{ratio(share, whole):.0%} of a round")
+
+
+def scale() -> None:
+    rng = np.random.default_rng(0)
+
+    def heads(count: int):
+        data = fedkin.Dataset.from_arrays(
+            rng.standard_normal((40 * count, 512), np.float32), np.arange(40 * count) % 10
+        )
+        simulation = simulation_of(
+            "cgpfl-paper", fedkin.split(data, count, fedkin.Classes(3)), personalize__contexts=10
+        )
+        simulation.step()
+        return simulation
+
+    few, many = heads(100), heads(1000)
+    small, large = in_turn(few.step, many.step, repeats=5)
+    show(
+        "1,000 sites against 100",
+        f"{ratio(large, small):.1f} times the time",
+        f"{statistics.median(large):.2f} s a round",
+    )
+    memory = [psutil.Process().memory_info().rss / 1e6 for _ in range(20) if many.step()]
+    show("Memory over 20 more rounds", f"{max(memory[:10]):.0f} MB, then {max(memory[10:]):.0f} MB")
+    del few, many
+    with tempfile.TemporaryDirectory() as folder:
+        took = seconds(
+            lambda: subprocess.run([sys.executable, "-c", MANY_SITES, folder], check=True)
+        )
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    show("10,000 sites, 100 a round, a whole run", f"{peak / 1e9:.1f} GB at most", f"{took:.0f} s")
+
+
+def overhead() -> None:
+    for recipe in ("cgpfl-paper", "fedsc-mnist"):
+        loading = seconds(lambda recipe=recipe: federation_for(read_config(recipe, {})))
+        with tempfile.TemporaryDirectory() as folder:
+            started = time.perf_counter()
+            fedkin.run(recipe, folder, overrides={"device": "cpu"}, progress=False)
+            whole, metrics = time.perf_counter() - started, Metrics(Path(folder, "metrics.jsonl"))
+            stages = filter(None, map(metrics.lines, ("pretrain", "personalize", "alone")))
+            training = sum(lines[-1]["train_seconds"] for lines in stages)
+        added = whole / (loading + training) - 1
+        show(
+            f"Scoring, checkpoints and report, {recipe}",
+            f"add {added:.0%}",
+            f"{whole:.0f} s in all",
+        )
+    script = "import sys, fedkin.cli; sys.exit('torch' in sys.modules)"
+    took = seconds(lambda: subprocess.run([sys.executable, "-c", script], check=True))
+    show("The command line starts", "without torch", f"{took:.2f} s")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (personalized, pretraining, scale, overhead)}
+    if set(sys.argv[1:]) - parts.keys():
+        sys.exit(__doc__)
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
+    for name in sys.argv[1:] or parts:
+        print(name)
+        parts[name]()
