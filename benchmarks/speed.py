@@ -46,12 +46,16 @@ def personalized() -> None:
     peak = 2 * 1500**3 / min(seconds(lambda: square @ square) for _ in range(5))
     show("The limit: a large matrix product", f"{peak / 1e9:.0f} GFLOP/s")
     for model, method in [("linear", "cgpfl"), ("mlp", "cgpfl"), *(("linear", m) for m in OTHERS)]:
+        # At larger rates, rounding errors grow too fast for the two to be compared.
+        rates = {"personalize__lr": 0.005, "personalize__per-fedavg__adapt_lr": 0.002}
         simulation = simulation_of(
-            "cgpfl-paper", sites, model__name=model, personalize__method=method
+            "cgpfl-paper", sites, model__name=model, personalize__method=method, **rates
         )
         simulation.step()  # CGPFL chooses K once, in round 1
         loop, before = Loop(simulation), ending(simulation)
-        slow, fast = in_turn(loop.round, simulation.step, repeats=7 if method == "cgpfl" else 3)
+        slow, fast = in_turn(
+            loop.round, simulation.step, repeats=7 if method in ("cgpfl", "l2sgd") else 4
+        )
         gap = require_same(method, ending(simulation) - before, loop.weights() - before, 0.02)
         own, other = (1000 * statistics.median(times) for times in (fast, slow))
         detail = f"{own:.0f} ms against {other:.0f}; updates differ by {gap:.0e}"

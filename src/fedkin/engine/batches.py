@@ -16,6 +16,8 @@ from fedkin.data.dataset import Rows
 from fedkin.engine.holdings import Holdings
 from fedkin.models.trained import Standardize
 
+LARGEST_STANDARDIZED = 512 << 20  # bytes
+
 
 @dataclass
 class Feed:
@@ -25,6 +27,8 @@ class Feed:
     standardize: Standardize
     augment: Augment
     views_trained: int = 0
+    standardized: Tensor | None = None
+    """All inputs as the network takes them, where that is worth the memory."""
 
     @property
     def holds_bytes(self) -> bool:
@@ -33,6 +37,15 @@ class Feed:
     @property
     def device(self) -> torch.device:
         return self.standardize.mean.device
+
+    def keep_standardized(self) -> None:
+        """On the dense path, converting each batch would take as long as training on it."""
+        inputs = self.holdings.inputs
+        if inputs.numel() * self.standardize.mean.element_size() <= LARGEST_STANDARDIZED:
+            floats = inputs.to(
+                self.standardize.mean, copy=True, memory_format=torch.contiguous_format
+            )
+            self.standardized = self.standardize.in_place(floats, self.holds_bytes)
 
     def view_of(self, records: Tensor, rng: np.random.Generator) -> Tensor:
         """One standardised view of each record."""
@@ -78,6 +91,8 @@ class RowBatch:
 
     @cached_property
     def inputs(self) -> Tensor:
+        if self._feed.standardized is not None:
+            return self._gather(self._feed.standardized)
         return self._feed.standardize.in_place(self._floats(), self._feed.holds_bytes)
 
     @cached_property

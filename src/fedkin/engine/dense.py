@@ -15,7 +15,7 @@ from fedkin.engine.network import WHOLE, Descent, Network, Seeds, Span
 
 # Sites run together until their models hold this many parameters: past it they fall out of a
 # CPU's cache. A fixed rule, not a timing, so that a run repeats bit for bit.
-PARAMETERS_AT_ONCE = {"cpu": 1 << 20, "accelerator": 1 << 26}
+PARAMETERS_AT_ONCE = {"cpu": 1 << 21, "accelerator": 1 << 26}
 MOST_SITES_AT_ONCE = 256
 
 

@@ -94,6 +94,8 @@ class Simulation:
         sites = self._roster(self._trainable, 0)
         standardize = standardize or census.Moments(shape[0]).agree(sites, shape, one_scale)
         feed.standardize = standardize.to(device, runtime.dtype)
+        if self.host.width > 1 and method.objective.uses_labels:
+            feed.keep_standardized()
         self.state = method.start(Weights.of(module), sites)
         self.bytes_sent: Counter[str] = Counter()
         """What the method's rounds released, by kind, over all sites."""

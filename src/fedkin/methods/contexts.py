@@ -53,10 +53,11 @@ def recluster(models: Tensor, start: Tensor) -> Tensor:
     """k-means from an earlier assignment. Clusters are numbered from 0, without gaps."""
     cluster = start.unique(return_inverse=True)[1]
     # Most rounds move nobody, and one product shows that for far less than a run of k-means.
-    centered = models - models.mean(0)
     members = one_hot(cluster).T.to(models)
-    means = members @ centered / members.sum(1, keepdim=True)
-    nearest = (means.square().sum(1) - 2 * centered @ means.T).argmin(1)
+    means = members @ models / members.sum(1, keepdim=True)
+    origin = means.mean(0)  # the models are far closer to each other than to zero
+    offsets = means - origin
+    nearest = (offsets.square().sum(1) + 2 * (offsets @ origin - models @ offsets.T)).argmin(1)
     if torch.equal(nearest, cluster):
         return cluster
     return Points(models, Key("recluster")).cluster(len(means), start=cluster)

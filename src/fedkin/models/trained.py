@@ -22,12 +22,15 @@ class Standardize(nn.Module):
         self.register_buffer("deviation", deviation)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        floats = inputs.to(self.mean.dtype, copy=True)
-        return self.in_place(floats, were_bytes=inputs.dtype == torch.uint8)
+        shift, gain = self._affine(were_bytes=inputs.dtype == torch.uint8)
+        return torch.addcmul(shift, inputs.to(self.mean.dtype), gain)
 
     def in_place(self, floats: Tensor, were_bytes: bool) -> Tensor:
-        gain = 1 / (self.deviation * 255 if were_bytes else self.deviation)
-        return floats.mul_(gain).sub_(self.mean / self.deviation)
+        shift, gain = self._affine(were_bytes)
+        return torch.addcmul(shift, floats, gain, out=floats)
+
+    def _affine(self, were_bytes: bool) -> tuple[Tensor, Tensor]:
+        return -self.mean / self.deviation, 1 / (self.deviation * (255 if were_bytes else 1))
 
     @classmethod
     def nothing(cls) -> "Standardize":
