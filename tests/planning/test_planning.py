@@ -32,20 +32,22 @@ def test_init_writes_a_config_that_runs_from_anywhere(command, tmp_path, write, 
     assert status == 2 and "exists" in err
 
 
-def test_init_asks_for_a_label_column_that_it_cannot_tell(command, tmp_path):
+def test_init_announces_a_guess_of_the_label_column_and_asks_if_in_doubt(command, tmp_path):
+    def write(*extra):
+        header, *rows = plant_rows(0)
+        more = ([n // 2, *row, *(row[3] for _ in extra)] for n, row in enumerate(rows))
+        text = as_text([["Patient ID", *header[:3], "grade", *extra], *more])
+        (tmp_path / "sites/a.csv").write_text(text, encoding="utf-8")
+
     (tmp_path / "sites").mkdir()
-    header, *rows = plant_rows(0)
-    text = as_text(
-        [["Patient ID", *header[:3], "grade"], *([n // 2, *row] for n, row in enumerate(rows))]
-    )
-    (tmp_path / "sites/a.csv").write_text(text, encoding="utf-8")
-    status, _, err = command("init", "sites")
-    assert status == 2 and "--label" in err and "'grade'" in err
-    assert command("init", "sites", "--label", "grade")[0] == 0
-    assert (
-        tomllib.loads((tmp_path / "fedkin.toml").read_text("utf-8"))["data"]["group"]
-        == "Patient ID"
-    )
+    write()
+    assert "Took the column 'grade' as data.label" in command("init", "sites")[2]
+    config = tomllib.loads((tmp_path / "fedkin.toml").read_text("utf-8"))
+    assert config["data"] == {"sites": "sites", "label": "grade", "group": "Patient ID"}
+    write("stage")
+    status, _, err = command("init", "sites", "--out", "other.toml")
+    assert status == 2 and "--label: 'grade', 'stage'" in err
+    assert command("init", "sites", "--out", "other.toml", "--label", "stage")[0] == 0
 
 
 def test_init_leaves_out_personalization_without_labels(command, tmp_path):

@@ -18,8 +18,8 @@ def agree_on_classes(
 ) -> tuple[tuple[str, ...], list[str]]:
     """From each site's count of each spelling: the classes, after any ``known`` ones, and notes."""
     total: Counter[str] = Counter()
-    for own in counts:
-        total.update(own)
+    for at_site in counts:
+        total.update(at_site)
     found = spellings(total)
     refuse_too_many_classes(len(found))
     if len(fractions := [k for k in found if re.fullmatch(r"-?\d*[.,]\d+", k)]) > MOST_FRACTIONS:

@@ -1,5 +1,6 @@
 """A first config for a folder of sites, sized to the data and the hardware."""
 
+import logging
 import os
 import statistics
 from collections.abc import Mapping
@@ -25,6 +26,8 @@ GROUP_NAMES = ("patient", "patient id", "subject", "subject id", "case id", "gro
 # Side in pixels, and the views that pretraining may take: some minutes on each kind of machine.
 BUDGETS = {"cpu": (USUAL_SIZE, 1_000_000), "gpu": (64, 10_000_000)}
 EPOCHS, LEAST_ROUNDS, MOST_ROUNDS = 50, 20, 200
+MOST_GUESSED_CLASSES = 30
+log = logging.getLogger("fedkin")
 
 
 def first_config(root: Path, out: Path, given: Mapping[str, str]) -> str:
@@ -77,33 +80,32 @@ def first_config(root: Path, out: Path, given: Mapping[str, str]) -> str:
 
 
 def _guess_columns(read: Mapping[str, Records], settings: Reading) -> dict[str, str]:
-    """Of tables. Where the label is in doubt, the user is asked."""
+    """Of tables. Each guess is announced, and stands in the config for the user to change."""
     tables = [records for records in read.values() if isinstance(records.store, Table)]
     headers = {key: name for records in tables for key, name in records.headers.items()}
     guessed = {}
     if tables and settings.label is None:
-        named = [headers[key] for key in LABEL_NAMES if key in headers]
-        candidates = named if "label" not in headers else named[:1]
-        if len(candidates := candidates or _mostly_empty(tables)) != 1:
-            raise InputError(
-                f"Which column holds the labels? Name it with --label. The tables have "
-                f"{some(candidates or headers.values(), 30)}."
-            )
-        guessed["label"] = candidates[0]
+        named = ["label"] if "label" in headers else [key for key in LABEL_NAMES if key in headers]
+        if len(candidates := named or _like_labels(tables)) != 1:
+            found = some((headers[key] for key in candidates or headers), 30)
+            raise InputError(f"Which column holds the labels? Name it with --label: {found}.")
+        guessed["label"] = headers[candidates[0]]
     for key in GROUP_NAMES if tables and settings.group is None else ():
         if all(key in records.headers for records in tables):
-            return guessed | {"group": headers[key]}
+            guessed.setdefault("group", headers[key])
+    for setting, column in guessed.items():
+        log.info("Took the column '%s' as data.%s.", column, setting)
     return guessed
 
 
-def _mostly_empty(tables: list[Records]) -> list[str]:
-    """Labels are the scarce thing, so a sparse last column of a few names is likely to be them."""
-    last = {list(records.headers)[-1] for records in tables if records.headers}
-    found = []
+def _like_labels(tables: list[Records]) -> list[str]:
+    """Columns of a few values with many gaps, since labels are scarce; or else the last column."""
+    sparse, last = set(), set()
     for records in tables:
         assert isinstance(records.store, Table)
-        for key in last & records.store.cells.keys():
-            names, codes = records.store.cells[key].categories(records.rows)
-            if len(last) == 1 and (codes < 0).mean() > 0.5 and 1 < len(names) <= 20:
-                found.append(records.headers[key])
-    return found[:1]
+        for key, cells in records.store.cells.items():
+            names, codes = cells.categories(records.rows)
+            if 1 < len(names) <= min(MOST_GUESSED_CLASSES, len(codes) / 2):
+                sparse |= {key} if (codes < 0).mean() > 0.2 else set()
+                last |= {key} & {list(records.headers)[-1]}
+    return sorted(sparse or last)

@@ -293,3 +293,18 @@ def test_a_source_folder_may_hold_train_and_test(tmp_path):
     assert sites.shape == (1, 32, 32) and sites.classes == ("dark", "light")
     assert [(len(site.train), len(site.test)) for site in sites.sites] == [(6, 2)] * 2
     assert torch.equal(sites.labels, (sites.inputs[:, 0, 0, 0] > 100).long())
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [
+        (["valid", "invalid"], ("invalid", "valid")),
+        (["train/train", "train/bus", "test/train"], ("bus", "train")),
+        (["photos", "scans"], ("photos", "scans")),
+        (["data/cat", "data/dog", "images"], ("cat", "dog")),
+        (["train", "test", "unlabeled"], ()),
+    ],
+)
+def test_a_class_may_have_a_name_that_a_container_could_have(tmp_path, folders, classes):
+    write_site(tmp_path / "a", dict.fromkeys(folders), 1, each=2)
+    assert load(tmp_path).classes == classes

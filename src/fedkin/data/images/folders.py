@@ -1,6 +1,7 @@
 """Folders of images, with labels from sub-folders or from a labels file."""
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from fedkin.data.images.cache import Cached, Stamp, cached
 from fedkin.data.images.labels import Said, read_labels
 from fedkin.data.locations import walk
-from fedkin.data.names import PARTS, label_in, name_key
+from fedkin.data.names import NO_LABEL, PARTS, label_in, name_key
 from fedkin.data.reading import Reading
 from fedkin.data.records import Records
 from fedkin.data.tables.sheets import OTHER_SPREADSHEETS, SUFFIXES
@@ -25,7 +26,8 @@ DOCUMENTS = (
     *(".lnk", ".url", ".bak", ".zip", ".tar", ".tgz"),
 )
 BARE_DOCUMENTS = ("readme", "license", "licence")
-PLAIN_FOLDERS = frozenset({"images", "imgs", "img", "scans", "photos", "pictures", "data", "dicom"})
+PLAIN = ("images", "imgs", "img", "labeled", "labelled")
+PLAIN_IF_ALONE = ("scans", "photos", "pictures", "data", "dicom")
 
 
 @dataclass(frozen=True)
@@ -111,12 +113,28 @@ def _what_is_said(listing: Listing, settings: Reading) -> dict[str, Said]:
 
 def _from_folders(files: Sequence[str]) -> dict[str, Said]:
     """The first folder is the class, after any that says train or test, or only "images"."""
+    with_images = {tuple(name.split("/")[:-1]) for name in files}
+    below = defaultdict(set)
+    for steps in with_images:
+        for depth, step in enumerate(steps):
+            below[steps[:depth]].add(name_key(step))
+
+    def is_only_a_container(steps: tuple[str, ...]) -> bool:
+        """Among other folders that hold images, "train", "valid" and "scans" are classes."""
+        name, siblings = name_key(steps[-1]), below[steps[:-1]] - NO_LABEL
+        if name in PARTS:
+            return steps not in with_images or siblings <= PARTS.keys()
+        if name in PLAIN_IF_ALONE:
+            return steps not in with_images or len(siblings) == 1
+        return name in PLAIN
+
     by_folder = {}
-    for folder in {name.rpartition("/")[0] for name in files}:
-        steps, part = folder.split("/") if folder else [], None
-        while steps and name_key(steps[0]) in (*PLAIN_FOLDERS, *PARTS, "labeled", "labelled"):
-            part = PARTS.get(name_key(steps.pop(0)), part)
-        by_folder[folder] = Said(label_in(steps[0]) if steps else None, None, part)
+    for steps in with_images:
+        depth, part = 0, None
+        while depth < len(steps) and is_only_a_container(steps[: depth + 1]):
+            depth, part = depth + 1, PARTS.get(name_key(steps[depth]), part)
+        label = label_in(steps[depth]) if depth < len(steps) else None
+        by_folder["/".join(steps)] = Said(label, None, part)
     return {name: by_folder[name.rpartition("/")[0]] for name in files}
 
 
