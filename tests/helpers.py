@@ -43,6 +43,7 @@ EVERY_METHOD = {
     "fedavg-moco-v2": fedkin.FedAvg(
         objective=fedkin.MoCoV2(embedding=4, hidden=8, queue=5), **SHORT
     ),
+    "auto": fedkin.Auto(**SHORT),
     "pfedme": fedkin.PFedMe(server_rate=1.5, own_model="restarted", **SHORT),
     "ditto": fedkin.Ditto(pull=1, **SHORT),
     "apfl": fedkin.APFL(lr=0.1, **SHORT),

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -123,7 +124,8 @@ def train(
         policy={EVERY_SITE: policy} if isinstance(policy, Policy) else dict(policy or {}),
         report=report or Report(),
     )
-    return run_job(config, sites, model, _path(out), progress)
+    # A copy has no stored digest, so a change that was made in place is noticed.
+    return run_job(config, replace(sites), model, _path(out), progress)
 
 
 def open_run(folder: PathLike, *, model: nn.Module | None = None) -> Result:

@@ -61,7 +61,7 @@ def shared_matrix(sites, encoder, by_group=False, rules=None, **settings):
     method = fedkin.FedSC(objective=objective, **settings)
     simulation = simulate(method, sites, encoder, precision="float32", rules=rules)
     if by_group:
-        simulation.host.feed.holdings = replace(simulation.host.feed.holdings, groups=sites.groups)
+        simulation.host.feed.holdings = replace(simulation.host.feed.holdings, weighs_groups=True)
     return simulation.host.answer(method.share, [0], 1, {"model": simulation.state.model})[
         "matrix"
     ][0]

@@ -83,7 +83,7 @@ fedkin.run("job.toml", "run")
 
 
 @pytest.mark.parametrize(
-    ("writes", "resumed"), [(0, None), (1, None), (7, 2), (14, 6), (25, 11), (41, 12)]
+    ("writes", "resumed"), [(0, None), (1, None), (7, 2), (15, 6), (26, 11), (42, 12)]
 )
 def test_a_full_disk_loses_only_the_work_since_the_last_checkpoint(
     tmp_path, monkeypatch, writes, resumed

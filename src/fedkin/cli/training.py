@@ -13,7 +13,7 @@ from fedkin.cli import options
 DEMO = """\
 Twenty sites hold five kinds of handwritten digit each, and only ten labels. The images are
 scikit-learn's digits, each given a seeded random shift and rotation. The sites learn one encoder
-without labels (FedSC); then each gets its own model (CGPFL).
+without labels (FedSC); then each keeps the best, on its own labels, of several classifiers (auto).
 """
 
 

@@ -69,6 +69,16 @@ class Site(Protocol):
         Unless ``fresh``, every round gets the same examples in the same order.
         """
 
+    def label_counts(self, classes: int) -> Tensor:
+        """The training examples of each class: [sites, classes]."""
+
+    def fold(self, number: int, folds: int) -> tuple["Site", "Site"]:
+        """For cross-validation: the site without one fold of its training examples, and that fold.
+
+        Folds mirror the classes, never split a group, and are the same in every round. They are
+        empty at a site with fewer examples or groups than ``folds``.
+        """
+
     def held_out(self, part: str) -> Iterator[Batch]:
         """Each "validation" or "test" example once. For scoring functions only."""
 

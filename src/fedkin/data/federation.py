@@ -99,7 +99,9 @@ class Federation:
             )
             for s in self.sites
         )
-        return Federation(features, self.labels[torch.from_numpy(rows)], self.classes, tuple(sites))
+        labels = self.labels[torch.from_numpy(rows)]
+        groups = None if self.groups is None else self.groups[rows]
+        return Federation(features, labels, self.classes, tuple(sites), groups=groups)
 
     def digest(self) -> str:
         return self._digest

@@ -78,6 +78,16 @@ def stratified(rows: Rows, labels: Rows) -> Rows:
     return rows[due.argsort(kind="stable")]
 
 
+def folds_of(labels: Rows, groups: Rows | None, folds: int, key: Key) -> Rows:
+    """Each example's fold. Groups are dealt in turn, class by class. -1 if there are too few."""
+    units = np.arange(len(labels)) if groups is None else groups
+    _, first, unit_of = np.unique(units, return_index=True, return_inverse=True)
+    if len(first) < folds:
+        return np.full(len(labels), -1)
+    in_turn = np.lexsort((key.generator().random(len(first)), labels[first]))
+    return (in_turn.argsort() % folds)[unit_of]
+
+
 def _hold_out(
     rows: Rows, labels: Rows, share: float, units: Rows | None, key: Key
 ) -> tuple[Rows, Rows]:

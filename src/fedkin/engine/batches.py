@@ -17,6 +17,7 @@ from fedkin.engine.holdings import Holdings
 from fedkin.models.trained import Standardize
 
 LARGEST_STANDARDIZED = 512 << 20  # bytes
+NO_LABELS = "Pretraining has no labels. A method that needs them personalizes."
 
 
 @dataclass
@@ -37,6 +38,12 @@ class Feed:
     @property
     def device(self) -> torch.device:
         return self.standardize.mean.device
+
+    @cached_property
+    def labels(self) -> Rows:
+        if self.holdings.labels is None:
+            raise TypeError(NO_LABELS)
+        return self.holdings.labels.cpu().numpy()
 
     def keep_standardized(self) -> None:
         """On the dense path, converting each batch would take as long as training on it."""
@@ -98,7 +105,7 @@ class RowBatch:
     @cached_property
     def labels(self) -> Tensor:
         if self._feed.holdings.labels is None:
-            raise TypeError("Pretraining has no labels. A method that needs them personalizes.")
+            raise TypeError(NO_LABELS)
         return self._gather(self._feed.holdings.labels)
 
     def views(self, count: int) -> Tensor:
@@ -129,6 +136,8 @@ def draw_batches(rows: Rows, steps: int, size: int, rng: np.random.Generator) ->
     """[steps, size]. No example repeats until a pass over the site has no whole batch left."""
     if steps * size <= len(rows):
         return rng.choice(rows, (steps, size), replace=False)
+    if len(rows) < size:  # a fold keeps its site's batch size, so that cohorts stay together
+        return np.resize(rng.permutation(rows), (steps, size))
     batches_per_pass = len(rows) // size
     passes = rng.permuted(np.tile(rows, (-(-steps // batches_per_pass), 1)), axis=1)
     return passes[:, : batches_per_pass * size].reshape(-1, size)[:steps]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ from fedkin.core import Batch, Key, Weights
 from fedkin.core.devices import send
 from fedkin.core.state import Values
 from fedkin.data.dataset import Rows, numbered
+from fedkin.data.holdout import folds_of
 from fedkin.engine.batches import Draws, Feed, RowBatch, draw_batches
 from fedkin.engine.network import Descent, Network, Seeds
 
@@ -58,6 +59,12 @@ class Cohort:
     _network: Network
     _scoring: bool
     _forward_passes: int = 0
+    _part: list[Rows] | None = None
+    """Each site's rows, if this is a fold of the sites."""
+
+    @property
+    def _rows(self) -> list[Rows]:
+        return self._part or [self._feed.holdings.train[member] for member in self._members]
 
     @cached_property
     def _keys(self) -> list[Key]:
@@ -65,9 +72,7 @@ class Cohort:
 
     @property
     def sizes(self) -> Tensor:
-        holdings = self._feed.holdings
-        sizes = [len(holdings.train[member]) for member in self._members]
-        return torch.tensor(sizes, device=self._feed.device)
+        return torch.tensor(list(map(len, self._rows)), device=self._feed.device)
 
     @property
     def can_train(self) -> bool:
@@ -78,27 +83,40 @@ class Cohort:
         steps = usual_steps if steps is None else steps
         if not (steps and size):
             return
-        train = self._feed.holdings.train
         plans = [
-            draw_batches(train[member], steps, size, (key / purpose).generator())
-            for member, key in zip(self._members, self._keys, strict=True)
+            draw_batches(rows, steps, size, (key / purpose).generator())
+            for rows, key in zip(self._rows, self._keys, strict=True)
         ]
         draws = Draws(self._keys, purpose)
         for step, rows in enumerate(self._on_device(np.stack(plans, axis=1))):
             yield RowBatch(self._feed, rows, draws, step, training=True)
 
     def records(self, limit: int | None = None, fresh: bool = True) -> Iterator[Batch]:
-        holdings = self._feed.holdings
-        rows = holdings.train[self._only_member()]
-        units = np.arange(len(rows)) if holdings.groups is None else numbered(holdings.groups[rows])
+        self._only_member()
+        holdings, [rows] = self._feed.holdings, self._rows
+        groups = holdings.groups if holdings.weighs_groups else None
+        units = np.arange(len(rows)) if groups is None else numbered(groups[rows])
         sizes = np.bincount(units)
         if limit is not None and limit < len(sizes):
             key = self._keys[0] if fresh else self._site_keys[0]
             drawn = (key / "records").generator().choice(len(sizes), limit, replace=False)
-            kept = drawn if holdings.groups is None else np.isin(units, drawn)
+            kept = drawn if groups is None else np.isin(units, drawn)
             rows, units = rows[kept], units[kept]
         shares = 1 / (sizes[units] * min(limit or len(sizes), len(sizes)))
         return self._chunks(rows, "records", shares)
+
+    def label_counts(self, classes: int) -> Tensor:
+        counts = [np.bincount(self._feed.labels[rows], minlength=classes) for rows in self._rows]
+        return send(np.stack(counts), self._feed.standardize.mean)
+
+    def fold(self, number: int, folds: int) -> tuple["Cohort", "Cohort"]:
+        groups, rest, held = self._feed.holdings.groups, [], []
+        for rows, key in zip(self._rows, self._site_keys, strict=True):
+            own_groups = None if groups is None else groups[rows]
+            is_held = folds_of(self._feed.labels[rows], own_groups, folds, key / "folds") == number
+            rest.append(rows[~is_held])
+            held.append(rows[is_held])
+        return replace(self, _part=rest), replace(self, _part=held)
 
     def held_out(self, part: str) -> Iterator[Batch]:
         held_out = self._feed.holdings.held_out

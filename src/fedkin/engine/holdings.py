@@ -26,19 +26,22 @@ class Holdings:
     marginals: Marginals | None = None
     """A table's, for corrupting its rows."""
     groups: Rows | None = None
-    """If given, a pass over a site's records samples and weighs whole groups."""
+    """Equal numbers for examples that belong together."""
+    weighs_groups: bool = False
+    """Whether a pass over a site's records samples and weighs whole groups."""
 
     @classmethod
     def of(cls, federation: Federation, labeled: bool) -> "Holdings":
-        sites = federation.sites
+        sites, groups = federation.sites, federation.groups
         if not labeled:
             train = [site.train for site in sites]
             columns = federation.intake.columns
             extras = federation.public, columns.marginals() if columns else None
-            return cls(federation.names, federation.inputs, None, train, {}, *extras)
+            return cls(federation.names, federation.inputs, None, train, {}, *extras, groups)
         held_out = {"validation": [s.validation for s in sites], "test": [s.test for s in sites]}
         train = [site.labeled for site in sites]
-        return cls(federation.names, federation.inputs, federation.labels, train, held_out)
+        inputs, labels = federation.inputs, federation.labels
+        return cls(federation.names, inputs, labels, train, held_out, groups=groups)
 
     def pooled(self) -> "Holdings":
         """Moves all training data to one extra site. The others keep their held-out data."""

@@ -1,6 +1,5 @@
 """One method on one federation, a round at a time."""
 
-import copy
 import time
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -40,7 +39,7 @@ class Simulation:
         standardize: Fixed input scaling. By default the sites agree on one.
         one_scale: Whether that scaling divides all columns by the same number.
         rules: What the sites hold their replies to, and where they record them.
-        holds_server: Discards each round's change to the server's state, as for a late site.
+        holds_server: Discards each round's change to the server's models, as for a late site.
     """
 
     def __init__(
@@ -105,10 +104,10 @@ class Simulation:
         started = time.perf_counter()
         sites = self._roster(self.participants(self.round + 1), self.round + 1)
         before = self.host.gate.bytes_sent.copy()
-        if self._holds_server:
-            self.method.round(copy.deepcopy(self.state), sites)
-        else:
-            self.state = self.method.round(self.state, sites)
+        held = vars(self.state).items() if self._holds_server else ()
+        models = {name: value.clone() for name, value in held if isinstance(value, Weights)}
+        self.state = self.method.round(self.state, sites)
+        vars(self.state).update(models)
         self.round += 1
         self.bytes_sent += self.host.gate.bytes_sent - before
         self.train_seconds += time.perf_counter() - started

@@ -2,6 +2,7 @@
 
 from fedkin.core import Method
 from fedkin.methods.apfl import APFL
+from fedkin.methods.auto import Auto
 from fedkin.methods.central import Central
 from fedkin.methods.cgpfl import CGPFL
 from fedkin.methods.ditto import Ditto
@@ -24,7 +25,18 @@ PRETRAIN: dict[str, type[Method]] = {
 }
 PERSONALIZE: dict[str, type[Method]] = {
     method.name: method
-    for method in (CGPFL, PFedMe, Ditto, APFL, PerFedAvg, L2SGD, IFCA, FedAvgFinetune, *_BASELINES)
+    for method in (
+        Auto,
+        CGPFL,
+        PFedMe,
+        Ditto,
+        APFL,
+        PerFedAvg,
+        L2SGD,
+        IFCA,
+        FedAvgFinetune,
+        *_BASELINES,
+    )
 }
 
 __all__ = [
@@ -34,6 +46,7 @@ __all__ = [
     "L2SGD",
     "PERSONALIZE",
     "PRETRAIN",
+    "Auto",
     "Central",
     "Ditto",
     "FedAvg",

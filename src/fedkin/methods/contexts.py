@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.cluster.hierarchy import cut_tree, ward
 from scipy.optimize import linear_sum_assignment
 from sklearn.cluster import KMeans
+from sklearn.metrics import silhouette_score
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import normalize, one_hot
 
 from fedkin.core import Key
 
@@ -47,6 +49,20 @@ class Points:
 
     def _means(self, labels: NDArray[np.int64]) -> NDArray[np.float64]:
         return np.stack([self.coordinates[labels == k].mean(0) for k in range(labels.max() + 1)])
+
+
+def clearest_clusters(updates: Tensor, most: int, key: Key) -> Tensor:
+    """Groups the updates by direction: Ward's tree, cut where the silhouette is best.
+
+    Unlike e(K), that does not take the noise of a few labels for structure.
+    """
+    points = Points(normalize(updates), key)
+    counts = range(2, min(most, len(updates) // 2, points.distinct) + 1)
+    if not counts:
+        return updates.new_zeros(len(updates), dtype=torch.long)
+    cuts = cut_tree(ward(points.coordinates), counts).T
+    best = max(cuts, key=lambda cut: silhouette_score(points.coordinates, cut))
+    return _in_order_of_appearance(best).to(updates.device)
 
 
 def recluster(models: Tensor, start: Tensor) -> Tensor:

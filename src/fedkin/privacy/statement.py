@@ -29,6 +29,9 @@ FIELDS = {
     "balanced": "the balanced accuracy on held-out data",
     "disagreements": "how often only one of its two models was right",
     "context": "which model it picked",
+    "errors": "each candidate model's error on held-out training labels",
+    "judged": "the number of those labels",
+    "choice": "which candidate it kept",
     "loss": "the training loss",
 }
 

@@ -31,7 +31,7 @@ def pretrain(
     config = runner.config
     holdings = Holdings.of(federation, labeled=False)
     if config.privacy and config.privacy.unit == "group":
-        holdings = replace(holdings, groups=federation.groups)
+        holdings = replace(holdings, weighs_groups=True)
     simulation = Simulation(
         stage.method,
         network,
