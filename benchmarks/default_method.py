@@ -108,7 +108,7 @@ def trained(method: Method, sites: fedkin.Federation, seed: int) -> dict:
         run.step()
     seconds = time.process_time() - started
     test, validation = (
-        SiteScores(method).tally(run.state, run.all_sites(), part)
+        SiteScores(method).tally(method.handout(run.state), run.all_sites(), part)
         for part in ("test", "validation")
     )
     scores = {"test": test.pooled, "validation": validation.pooled, "sites": test.by_site}

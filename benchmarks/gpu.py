@@ -90,7 +90,7 @@ def speed(device: str, settings: dict, steps: int, batch_size: int) -> None:
     )
     works = UsualPipeline(run, autocast=True).round, bare_round(run, autocast=True), run.step
     usual, bare, own = (times[1:] for times in in_turn(*works, repeats=4))  # the first warms up
-    rate = f"{run.views_trained() / run.round / statistics.median(own):,.0f} views/s"
+    rate = f"{run.host.views_trained() / run.round / statistics.median(own):,.0f} views/s"
     show("ResNet-18 in bfloat16", f"{ratio(usual, own):.1f} times the usual pipeline", rate)
     show("", f"{ratio(bare, own):.0%} of the bare network")
 

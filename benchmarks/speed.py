@@ -77,7 +77,7 @@ def pretraining() -> None:
     small.step()
     gap = require_same("FedAvg", small.state.model.flat()[0] - before, usual.shared - before, 0.05)
     slow, bare, fast = in_turn(usual.round, bare_round(small), small.step, repeats=5)
-    rate = f"{small.views_trained() / small.round / statistics.median(fast):,.0f} views/s"
+    rate = f"{small.host.views_trained() / small.round / statistics.median(fast):,.0f} views/s"
     show(
         "FedAvg, small-conv",
         f"{ratio(slow, fast):.1f} times the usual pipeline",

@@ -13,6 +13,10 @@ class RunError(RuntimeError):
     """A run that started and could not go on. Its last checkpoint stands; exit status 1."""
 
 
+class NotFinite(RunError):
+    """A site's reply held NaN or infinity."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or else lists them all."""
     choices = sorted(known)

@@ -145,7 +145,8 @@ def _settings(method: Method) -> Values:
 
 def _score(simulation: Simulation) -> None:
     if simulation.method.objective.uses_labels:
-        SiteScores(simulation.method).tally(simulation.state, simulation.all_sites(), "test")
+        handout = simulation.method.handout(simulation.state)
+        SiteScores(simulation.method).tally(handout, simulation.all_sites(), "test")
 
 
 def _finish(

@@ -80,7 +80,7 @@ def test_tiny_sites_train_or_are_left_out_by_name_and_all_are_scored(method):
         assert_same(simulation.trained().network(4), without.trained().network(2))
     if method.objective.uses_labels:
         tally = SiteScores(simulation.method).tally(
-            simulation.state, simulation.all_sites(), "test"
+            simulation.method.handout(simulation.state), simulation.all_sites(), "test"
         )
         assert tally.examples == [5] * 5
 

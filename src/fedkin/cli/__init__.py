@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import fedkin
-from fedkin.cli import planning, training, using
+from fedkin.cli import planning, server, site, training, using
 from fedkin.errors import InputError, RunError
 
 app = typer.Typer(
@@ -54,6 +54,8 @@ for command in (
 ):
     app.command()(command)
 app.command("recipes")(training.show_recipes)
+app.add_typer(server.app, name="server")
+app.add_typer(site.app, name="site")
 
 
 class _Notes(logging.Handler):

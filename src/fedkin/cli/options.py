@@ -1,5 +1,6 @@
-"""Arguments that several commands take."""
+"""What several commands share: arguments, and output."""
 
+import os
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +14,10 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in split.sites=20."),
 ]
+Out = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="The run folder. Default: runs/ and the config's name."),
+]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Site = Annotated[str | None, typer.Option(metavar="NAME", help="The site.")]
 Model = Annotated[
@@ -21,6 +26,16 @@ Model = Annotated[
         metavar="MODULE:CALLABLE", help="Your own model, if it trained on another machine."
     ),
 ]
+
+
+def show(result: object, out: Path | None) -> None:
+    if os.environ.get("RANK", "0") != "0":  # under torchrun, the first process speaks for all
+        return
+    print(f"\n{result}")
+    if out is not None:
+        print(f"\nResults: {out / 'results.json'}")
+        if (out / "report.html").exists():
+            print(f"Report: {out / 'report.html'}")
 
 
 def write(path: Path, content: bytes) -> None:

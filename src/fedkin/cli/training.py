@@ -1,6 +1,5 @@
 """The commands that train."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -24,20 +23,17 @@ def demo(
 ) -> None:
     """Run both stages on embedded data, offline."""
     print(DEMO, flush=True)
-    _show(fedkin.run("demo", out), out)
+    options.show(fedkin.run("demo", out), out)
 
 
 def run(
     config: options.Config,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The run folder. Default: runs/ and the config's name."),
-    ] = None,
+    out: options.Out = None,
     settings: options.Settings = None,
 ) -> None:
     """Start a run, or resume the one in DIR."""
     out = out or Path("runs", Path(config).stem)
-    _show(fedkin.run(config, out, overrides=options.overrides(settings)), out)
+    options.show(fedkin.run(config, out, overrides=options.overrides(settings)), out)
 
 
 def compare(
@@ -92,13 +88,3 @@ def show_recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] =
     width = max(map(len, recipes.names()))
     for recipe in recipes.names():
         print(f"{recipe:{width}}  {recipes.summary(recipe)}")
-
-
-def _show(result: "fedkin.Result", out: Path | None) -> None:
-    if os.environ.get("RANK", "0") != "0":  # under torchrun, the first process speaks for all
-        return
-    print(f"\n{result}")
-    if out is not None:
-        print(f"\nResults: {out / 'results.json'}")
-        if (out / "report.html").exists():
-            print(f"Report: {out / 'report.html'}")

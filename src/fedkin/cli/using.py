@@ -104,9 +104,7 @@ def audit(
         print(json.dumps({"format": 1, "sites": list(map(asdict, statements))}, indent=2))
         return
     if not (run / "results.json").exists():
-        print(
-            "This run has not ended. The ledgers may lack the rounds since its last checkpoint.\n"
-        )
+        print("This run has not ended. A simulation's ledgers may lack its last few rounds.\n")
     for each in statements:
         rows = [
             [f"{r['stage']}: {r['what']}", r["times"], text.in_bytes(r["bytes"]), r["protection"]]
@@ -117,10 +115,7 @@ def audit(
         )
         print(f"\n{text.as_plain(['what left', 'times', 'size', 'protection'], rows)}")
         print(f"  Ledger: {ledgers[each.site].path(each.site)}\n")
-    print(
-        "All sites ran in one process. The encoder's probes and the report's map read their data "
-        "together, as only a simulation can, and are not in the ledgers."
-    )
+    print(found[0].scope)
 
 
 def _refuse_to_replace(source: Path, out: Path | None) -> None:

@@ -31,7 +31,7 @@ def read_config(source: str | os.PathLike[str], overrides: Mapping[str, Any]) ->
     """``overrides`` maps dotted names to values. They outrank everything in the file."""
     path = Path(source)
     if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises for an overlong name
-        text, folder = _read_text(path), path.resolve().parent
+        text, folder = read_text(path), path.resolve().parent
     elif str(source) in recipes.names():
         text, folder = recipes.text(str(source)), Path.cwd()
     else:
@@ -52,7 +52,16 @@ def read_config(source: str | os.PathLike[str], overrides: Mapping[str, Any]) ->
     return config
 
 
-def _read_text(path: Path) -> str:
+def read_table(path: Path) -> Table:
+    """Any TOML file of settings, however it was saved."""
+    text = read_text(path)
+    try:
+        return _tidy_keys(_parse(text), "")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(LARGEST_FILE + 1)

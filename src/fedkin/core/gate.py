@@ -13,7 +13,7 @@ from fedkin.core.ledger import Ledger, size_of
 from fedkin.core.releases import Release, SiteFunction, declaration_of
 from fedkin.core.state import Values
 from fedkin.core.weights import Weights
-from fedkin.errors import RunError
+from fedkin.errors import NotFinite, RunError
 
 
 @dataclass
@@ -105,7 +105,7 @@ def _refuse_non_finite(tensors: list[Tensor], name: str, sites: Sequence[str], r
     sums = [tensor.detach().reshape(len(sites), -1).sum(1) for tensor in tensors]
     finite = torch.stack([total.isfinite() for total in sums]).all(0)
     if not finite.all():
-        raise RunError(
+        raise NotFinite(
             f"In round {round}, {sites[int(finite.int().argmin())]} returned NaN or infinity in "
             f"'{name}', so the round was dropped and the run stopped. "
             "A lower lr usually cures this."

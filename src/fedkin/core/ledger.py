@@ -20,6 +20,8 @@ class Ledger:
 
     stage: str
     digests_models: bool = False
+    request: str | None = None
+    """At a real site, the digest of the request being answered. Otherwise they are numbered."""
     _held: list[tuple[Values, Sequence[str], Sequence[str | None]]] = field(default_factory=list)
     _requests: Counter[tuple[int, str]] = field(default_factory=Counter)
 
@@ -43,7 +45,7 @@ class Ledger:
         else:
             raw = json.dumps(value).encode()
             shape, size, digests = None, len(raw), [hashlib.sha256(raw).hexdigest()]
-        request = self._requests[entry["round"], entry["function"]]
+        request = self.request or self._requests[entry["round"], entry["function"]]
         entry = {"stage": self.stage, **entry, "request": request, "shape": shape}
         self._held.append((entry | {"bytes": size // len(sites)}, sites, digests))
 
@@ -60,7 +62,7 @@ class Ledger:
                 yield site, entry | {"digest": own}
 
     def copy(self) -> "Ledger":
-        return Ledger(self.stage, self.digests_models, list(self._held))
+        return Ledger(self.stage, self.digests_models, self.request, list(self._held))
 
     def clear(self) -> None:
         self._held.clear()

@@ -19,6 +19,11 @@ class State(SimpleNamespace):
     """What the server keeps between rounds, as attributes."""
 
 
+def under(prefix: str, values: Mapping[str, Any]) -> Values:
+    """The values whose names start with ``prefix``, without it."""
+    return {name.removeprefix(prefix): v for name, v in values.items() if name.startswith(prefix)}
+
+
 def pack(
     values: Mapping[str, Any], device: torch.device | str = "cpu"
 ) -> tuple[dict[str, Tensor], Values]:

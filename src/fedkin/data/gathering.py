@@ -14,7 +14,7 @@ from fedkin.core.state import Values
 from fedkin.data.dataset import Rows, conform
 from fedkin.data.federation import SiteRows
 from fedkin.data.files import fingerprint
-from fedkin.data.handshake import Handshake
+from fedkin.data.handshake import Asking, Handshake
 from fedkin.data.intake import Intake
 from fedkin.data.reading import Reading
 from fedkin.data.records import Records
@@ -44,25 +44,26 @@ class SiteFiles:
     def name(self) -> str:
         return self.rows.name
 
+    def as_table(self) -> TableSite:
+        assert isinstance(self.records.store, Table)
+        return TableSite(self.name, self.records.store, self.records.rows[self.rows.train])
+
 
 def gather(
     sites: Sequence[SiteFiles], handshake: Handshake, intake: Intake, agreed: Agreed | None
 ) -> tuple[Tensor, list[Rows], Intake]:
     """One store of inputs, and where each site's records are in it."""
-    shape = _agreed_shape(handshake, intake.reading, agreed)
+    shape = agree_on_shape(handshake, intake.reading, agreed)
     stores = [site.records.store for site in sites]
     ends = np.cumsum([len(site.records) for site in sites])
     in_turn = np.split(np.arange(ends[-1]), ends[:-1])
     if shape is None:
-        tables = [
-            TableSite(site.name, site.records.store, site.records.rows[site.rows.train])
-            for site in sites
-            if isinstance(site.records.store, Table)
-        ]
+        tables = [site.as_table() for site in sites if isinstance(site.records.store, Table)]
         if agreed and agreed.columns:
             columns, notes = agreed.columns, [agreed.columns.check(t.table, False) for t in tables]
         else:
-            columns, notes = agree_on_columns(tables, intake.reading.categorical, intake.ledger)
+            asking = Handshake(tables, intake.ledger)
+            columns, notes = agree_on_columns(asking, intake.reading.categorical)
         parts = [
             columns.encode(site.records.store, site.records.rows)
             for site in sites
@@ -87,8 +88,8 @@ def gather(
     return torch.cat([conform(p, shape) if p.ndim == 4 else p for p in parts]), in_turn, intake
 
 
-def _agreed_shape(
-    handshake: Handshake, settings: Reading, agreed: Agreed | None
+def agree_on_shape(
+    handshake: Asking, settings: Reading, agreed: Agreed | None
 ) -> tuple[int, ...] | None:
     """None for tables."""
     forms = {name: r["form"] for name, r in handshake.ask(example_form).items() if r["form"]}

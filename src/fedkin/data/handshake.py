@@ -16,6 +16,11 @@ class Named(Protocol):
     def name(self) -> str: ...
 
 
+class Asking(Protocol):
+    def ask(self, function: SiteFunction, /, **payload: Any) -> dict[str, Values]:
+        """Each site's reply, by the site's name."""
+
+
 @dataclass(frozen=True)
 class Handshake:
     """Site functions here get what a site holds, and answer in JSON."""
@@ -24,7 +29,6 @@ class Handshake:
     ledger: Ledger | None
 
     def ask(self, function: SiteFunction, /, **payload: Any) -> dict[str, Values]:
-        """Each site's reply, by the site's name."""
         gate, replies = Gate(ledger=self.ledger), {}
         gate.open(function, 0)
         for site in self.sites:

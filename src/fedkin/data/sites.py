@@ -82,11 +82,7 @@ def federate(
         copies=copies_among(read),
         notes=[f"{name}: {note}" for name, records in read.items() for note in records.notes],
     )
-    sites = [
-        SiteFiles(own, _divide(name, own, hold_out, Key(seed, "split", name)))
-        for name, own in read.items()
-    ]
-    sites = _without_held_out_copies(sites)
+    sites = divided(read, hold_out, seed)
     for site in sites:
         if unused := len(site.records) - sum(
             map(len, (site.rows.train, site.rows.validation, site.rows.test))
@@ -126,6 +122,15 @@ def federate(
         groups=groups if any(any(own.groups) for own in read.values()) else None,
         intake=intake,
     )
+
+
+def divided(read: Mapping[str, Records], hold_out: HoldOut, seed: int) -> list[SiteFiles]:
+    """With each site's held-out examples set aside."""
+    sites = [
+        SiteFiles(own, _divide(name, own, hold_out, Key(seed, "split", name)))
+        for name, own in read.items()
+    ]
+    return _without_held_out_copies(sites)
 
 
 @on_site(releases={"classes": NAMES})

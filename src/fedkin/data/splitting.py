@@ -12,6 +12,7 @@ from fedkin.core.settings import Count
 from fedkin.data.arrays import from_torch
 from fedkin.data.dataset import UNLABELED, Dataset, Rows
 from fedkin.data.federation import PARTS, Federation, SiteRows
+from fedkin.data.handshake import Handshake
 from fedkin.data.holdout import HoldOut, apart_from, grouped, linked
 from fedkin.data.intake import Intake
 from fedkin.data.names import column_key, in_order, tidy
@@ -203,7 +204,7 @@ def _federation(data: Dataset, sites: list[SiteRows], table: Table | None) -> Fe
         inputs = data.inputs[torch.from_numpy(used)]
     else:
         own = [TableSite(site.name, table, site.train) for site in sites]
-        columns, notes = agree_on_columns(own, intake.reading.categorical, intake.ledger)
+        columns, notes = agree_on_columns(Handshake(own, intake.ledger), intake.reading.categorical)
         inputs = columns.encode(table, used)
         intake = replace(intake, columns=columns, notes=intake.notes + notes)
     return replace(

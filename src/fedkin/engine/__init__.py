@@ -1,7 +1,8 @@
-"""Runs any method on simulated sites. It knows the protocol, and no particular method."""
+"""Runs any method. It knows the protocol, and no particular method."""
 
 from fedkin.engine.holdings import Holdings
+from fedkin.engine.rounds import Rounds, Rules
 from fedkin.engine.runtime import Runtime
-from fedkin.engine.simulation import Rules, Simulation
+from fedkin.engine.simulation import Simulation
 
-__all__ = ["Holdings", "Rules", "Runtime", "Simulation"]
+__all__ = ["Holdings", "Rounds", "Rules", "Runtime", "Simulation"]

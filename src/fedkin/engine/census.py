@@ -17,11 +17,15 @@ def count(site: Site) -> Values:
     return {"size": site.sizes}
 
 
-def least_examples(method: Method, module: nn.Module, sizes: Sequence[int]) -> int:
-    """The examples that a site needs in order to train. Refuses a run in which none can."""
-    uses_labels = method.objective.uses_labels
+def examples_needed(method: Method, module: nn.Module) -> int:
+    """At one site, in order to train."""
     normalises = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in module.modules())
-    least = 1 if uses_labels and not normalises else 2
+    return 1 if method.objective.uses_labels and not normalises else 2
+
+
+def least_examples(method: Method, module: nn.Module, sizes: Sequence[int]) -> int:
+    """`examples_needed`. Refuses a run in which no site has them."""
+    uses_labels, least = method.objective.uses_labels, examples_needed(method, module)
     if method.batch_size < least:
         reason = "BatchNorm" if uses_labels else "Learning without labels"
         raise InputError(f"{reason} compares examples, so batch_size must be at least 2.")

@@ -1,4 +1,4 @@
-"""The sites' side of a simulation: their data, their private state, and running their work."""
+"""The sites' side of a stage: their data, their private state, and running their work."""
 
 import itertools
 from collections import defaultdict
@@ -8,41 +8,53 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fedkin.core import Key, Method, PerSite, Weights
+from fedkin.core import Method, PerSite, Weights
 from fedkin.core.gate import Gate
 from fedkin.core.releases import SiteFunction, declaration_of
-from fedkin.core.state import Values, digest, from_bytes, pack, to_bytes, unpack
+from fedkin.core.state import Values, digest, from_bytes, pack, to_bytes, under, unpack
+from fedkin.data import Augment
 from fedkin.engine.batches import Feed
 from fedkin.engine.cohort import Cohort, PrivateState
+from fedkin.engine.dense import network_for
 from fedkin.engine.holdings import Holdings
-from fedkin.engine.network import Network
+from fedkin.engine.participation import progress, stage_key
+from fedkin.engine.runtime import Runtime
 from fedkin.engine.stack import Part, from_everywhere, stacked
 from fedkin.engine.world import World
+from fedkin.models.trained import Standardize, Trained
 from fedkin.privacy.guards import Guard, Request
 
 
 class Host:
+    """It moves ``module`` to the device. A site with under ``least`` examples gets no batches."""
+
     def __init__(
         self,
         method: Method,
-        network: Network,
-        feed: Feed,
-        key: Key,
+        module: nn.Sequential,
+        holdings: Holdings,
         rounds: int,
-        engine: str,
+        runtime: Runtime,
+        augment: Augment | None,
         least: int,
     ) -> None:
-        """A site with fewer than ``least`` examples gets no batches."""
-        self.method, self.network, self.feed, self.key = method, network, feed, key
-        self.rounds, self.names = rounds, feed.holdings.names
-        self.width = network.width if engine == "batched" else 1
-        self.is_wired = engine == "wire"
-        self.device = feed.device
+        self.method, self.rounds, self.names = method, rounds, holdings.names
+        self.key = stage_key(method, runtime.seed)
+        self.device, dtype = runtime.find_device(), runtime.dtype
+        shape, bfloat16 = tuple(holdings.inputs.shape[1:]), runtime.precision == "bfloat16"
+        self.network = network = network_for(
+            module.to(self.device, dtype), shape, self.device, bfloat16
+        )
+        if runtime.compile:
+            network.compile()
+        unscaled = Standardize.nothing().to(self.device, dtype)
+        self.feed = Feed(holdings.to(self.device, dtype), unscaled, augment or Augment())
+        self.width = network.width if runtime.engine == "batched" else 1
+        self.is_wired = runtime.engine == "wire"
         self.workloads = [
-            method.workload(len(rows)) if len(rows) >= least else (0, 0)
-            for rows in feed.holdings.train
+            method.workload(len(rows)) if len(rows) >= least else (0, 0) for rows in holdings.train
         ]
 
         model = Weights.of(network.module)
@@ -60,17 +72,25 @@ class Host:
         }
         """Each entry has one row for each of this process's sites."""
 
-    def willing(
+    def scale_by(self, standardize: Standardize) -> Standardize:
+        self.feed.standardize = standardize.to(self.feed.standardize.mean)
+        if self.width > 1 and self.method.objective.uses_labels:
+            self.feed.keep_standardized()
+        return self.feed.standardize
+
+    def ask(
         self, function: SiteFunction, members: list[int], round: int, payload: Values
-    ) -> list[int]:
-        """The members whose privacy budget allows an answer."""
-        if not self._protected_field(function):
-            return members
-        return [
-            site
-            for site in members
-            if self.guards[self.names[site]].allows(self._request(function, round, payload, site))
-        ]
+    ) -> tuple[list[int], Values]:
+        """Asks the members whose privacy budget allows an answer."""
+        if self._protected_field(function):
+            members = [
+                site
+                for site in members
+                if self.guards[self.names[site]].allows(
+                    self._request(function, round, payload, site)
+                )
+            ]
+        return members, self.answer(function, members, round, payload)
 
     def answer(
         self, function: SiteFunction, members: Sequence[int], round: int, payload: Values
@@ -83,7 +103,7 @@ class Host:
             for positions in self._cohorts(members, width):
                 sites = [members[position] for position in positions]
                 cohort = self._cohort(sites, round, declared.scoring)
-                yield positions, function(cohort, **self._carry(self._deliver(payload, sites)))
+                yield positions, function(cohort, **self._carry(delivered(payload, sites)))
                 if not declared.scoring:
                     cohort.state._commit()
 
@@ -101,21 +121,40 @@ class Host:
         replies = from_everywhere(own_replies(), self.world, self.device)
         return stacked(itertools.starmap(released, replies), len(members))
 
-    def personal_models(self, handout: Weights | PerSite, count: int, round: int) -> Weights:
+    def personal_models(self, handout: Weights | PerSite, count: int, round: int) -> Trained:
         """What the first ``count`` sites would keep on their own disks. It is not a release."""
 
         def personal(site: int) -> Part:
-            model = self._deliver({"model": handout}, [site])["model"]
+            model = delivered({"model": handout}, [site])["model"]
             cohort = self._cohort([site], round, scoring=False)
             return [site], {
                 "model": self.method.personal(cohort, model) if cohort.can_train else model
             }
 
         own = (personal(site) for site in self._slots if site < count)
-        return stacked(from_everywhere(own, self.world, self.device), count)["model"]
+        weights = stacked(from_everywhere(own, self.world, self.device), count)["model"]
+        return Trained(self.network.module, weights, self.feed.standardize)
 
-    def all_private(self) -> Values:
-        """At the first process, every site's private state, for a checkpoint."""
+    def views_trained(self) -> int:
+        counts = self.world.exchange({"views": self.feed.views_trained}, self.device)
+        return sum(each["views"] for each in counts)
+
+    def snapshot(self) -> Values:
+        return {
+            "views_trained": self.views_trained(),
+            "releases": {name: guard.releases for name, guard in self.guards.items()},
+            **{f"sites/{name}": value for name, value in self._all_private().items()},
+        }
+
+    def restore(self, snapshot: Values) -> None:
+        self.feed.views_trained = snapshot["views_trained"] * self.world.is_first
+        for name, guard in self.guards.items():
+            guard.releases = max(guard.releases, snapshot["releases"][name])
+        own = torch.tensor(list(self._slots), dtype=torch.long)
+        self.private = {name: value[own] for name, value in under("sites/", snapshot).items()}
+
+    def _all_private(self) -> Values:
+        """At the first process, every site's private state."""
         if self.world.size == 1:
             return self.private
         sites = [
@@ -123,10 +162,6 @@ class Host:
         ]
         own = unpack(*pack(self.private), "cpu")
         return stacked(zip(sites, self.world.collect(own), strict=False), len(self.names))
-
-    def keep_private(self, everyones: Values) -> None:
-        own = torch.tensor(list(self._slots), dtype=torch.long)
-        self.private = {name: value[own] for name, value in everyones.items()}
 
     def public_site(self, round: int) -> Cohort | None:
         """The public data, as a site that the server runs itself."""
@@ -137,7 +172,7 @@ class Host:
         return Cohort(
             PrivateState({}, torch.tensor([0])),
             round,
-            self.progress(round),
+            progress(round, self.rounds),
             [0],
             [self.key / "public"],
             self.method.workload(len(public)),
@@ -146,9 +181,6 @@ class Host:
             _scoring=False,
         )
 
-    def progress(self, round: int) -> float:
-        return max(0, round - 1) / self.rounds
-
     def _protected_field(self, function: SiteFunction) -> str | None:
         protection = self.method.protection(self.rounds) if self.guards else None
         is_released = protection and protection.field in declaration_of(function).releases
@@ -156,7 +188,7 @@ class Host:
 
     def _request(self, function: SiteFunction, round: int, payload: Values, site: int) -> Request:
         def digest_of_request() -> str:
-            tensors, layout = pack(self._deliver(payload, [site]))
+            tensors, layout = pack(delivered(payload, [site]))
             return digest(tensors, [function.__name__, round, layout])
 
         return digest_of_request
@@ -178,7 +210,7 @@ class Host:
         return Cohort(
             PrivateState(self.private, torch.tensor([self._slots[site] for site in sites])),
             round,
-            self.progress(round),
+            progress(round, self.rounds),
             sites,
             [self.key / "site" / self.names[site] for site in sites],
             self.workloads[sites[0]],
@@ -187,21 +219,22 @@ class Host:
             scoring,
         )
 
-    def _deliver(self, payload: Values, sites: list[int]) -> Values:
-        """These sites' own copies of a payload."""
-        index = torch.tensor(sites)
-
-        def own(value: Any) -> Any:
-            if isinstance(value, PerSite):
-                return value.values[index if value.rows is None else value.rows[index]]
-            if isinstance(value, Weights):
-                if value.width != 1:
-                    raise TypeError("Send several models with per_site(), or one model to all.")
-                return value[torch.zeros_like(index)]
-            return value[None][torch.zeros_like(index)] if isinstance(value, Tensor) else value
-
-        return {name: own(value) for name, value in payload.items()}
-
     def _carry(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
         """In wire mode a message crosses as bytes, as it would between machines."""
         return from_bytes(to_bytes(message), self.device) if self.is_wired else message
+
+
+def delivered(payload: Values, sites: list[int]) -> Values:
+    """These sites' own copies of a payload."""
+    index = torch.tensor(sites)
+
+    def own(value: Any) -> Any:
+        if isinstance(value, PerSite):
+            return value.values[index if value.rows is None else value.rows[index]]
+        if isinstance(value, Weights):
+            if value.width != 1:
+                raise TypeError("Send several models with per_site(), or one model to all.")
+            return value[torch.zeros_like(index)]
+        return value[None][torch.zeros_like(index)] if isinstance(value, Tensor) else value
+
+    return {name: own(value) for name, value in payload.items()}

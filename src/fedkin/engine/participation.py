@@ -1,6 +1,15 @@
 """Who takes part in a round. It depends on the seed alone, so it can be counted in advance."""
 
-from fedkin.core import Key
+from fedkin.core import Key, Method
+
+
+def stage_key(method: Method, seed: int) -> Key:
+    return Key(seed, "personalize" if method.objective.uses_labels else "pretrain")
+
+
+def progress(round: int, rounds: int) -> float:
+    """The share of the rounds that came before this one."""
+    return max(0, round - 1) / rounds
 
 
 def how_many(sites: int, participation: float) -> int:

@@ -1,15 +1,41 @@
-"""The server's side of a simulation: the `Sites` that a method's round is given."""
+"""The `Sites` that a method's round is given."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from fedkin.core import Key, Replies, Site
+from fedkin.core.gate import Gate
 from fedkin.core.releases import SiteFunction, declaration_of
 from fedkin.core.state import Values
-from fedkin.engine.host import Host
+from fedkin.engine.participation import progress
+from fedkin.models.trained import Standardize
+
+
+class Reach(Protocol):
+    """How the server gets at the sites: in this process, or over a network."""
+
+    names: list[str]
+    rounds: int
+    key: Key
+    device: torch.device
+    gate: Gate
+
+    def ask(
+        self, function: SiteFunction, members: list[int], round: int, payload: Values
+    ) -> tuple[list[int], Values]:
+        """The sites that answered, and their replies, stacked."""
+
+    def scale_by(self, standardize: Standardize) -> Standardize:
+        """Tells the sites how to scale their inputs. Returns it in the run's precision."""
+
+    def public_site(self, round: int) -> Site | None: ...
+
+    def snapshot(self) -> Values: ...
+
+    def restore(self, snapshot: Values) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -17,12 +43,12 @@ class Roster:
     sizes: Tensor
     round: int
     _members: list[int]
-    _host: Host
+    _host: Reach
     logged: Values = field(default_factory=dict)
 
     @property
     def progress(self) -> float:
-        return self._host.progress(self.round)
+        return progress(self.round, self.rounds)
 
     @property
     def rounds(self) -> int:
@@ -37,8 +63,7 @@ class Roster:
         return replace(self, _members=self.sizes.nonzero().flatten().tolist())
 
     def ask(self, function: SiteFunction, /, **payload: Any) -> Replies:
-        members = self._host.willing(function, self._members, self.round, payload)
-        fields = self._host.answer(function, members, self.round, payload)
+        members, fields = self._host.ask(function, self._members, self.round, payload)
         positions = torch.tensor(members, dtype=torch.long, device=self.sizes.device)
         replies = Replies(positions, self.sizes[positions], fields)
         for name, release in declaration_of(function).releases.items():

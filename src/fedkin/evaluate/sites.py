@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fedkin.core import Method, Site, Sites, State, Weights, on_site, statistic
+from fedkin.core import Method, PerSite, Site, Sites, Weights, on_site, statistic
 from fedkin.core.state import Values
 
 
@@ -23,24 +23,25 @@ class Tally:
 
     @property
     def pooled(self) -> float | None:
-        return _percent(sum(self.correct), sum(self.examples))
+        return percent(sum(self.correct), sum(self.examples))
 
     @property
     def by_site(self) -> list[float | None]:
-        return list(map(_percent, self.correct, self.examples))
+        return list(map(percent, self.correct, self.examples))
 
 
 @dataclass(frozen=True)
 class SiteScores:
-    method: Method
+    method: Method | None
+    """None scores the handout as it is."""
 
-    def tally(self, state: State, sites: Sites, part: str) -> Tally:
-        replies = sites.ask(self.count, handout=self.method.handout(state), part=part)
+    def tally(self, handout: Weights | PerSite, sites: Sites, part: str) -> Tally:
+        replies = sites.ask(self.count, handout=handout, part=part)
         return Tally(replies.correct.tolist(), replies.examples.tolist(), replies.balanced.tolist())
 
     @on_site(releases=dict.fromkeys(("correct", "examples", "balanced"), statistic()), scoring=True)
     def count(self, site: Site, handout: Weights, part: str) -> Values:
-        model = self.method.personal(site, handout) if site.can_train else handout
+        model = self.method.personal(site, handout) if self.method and site.can_train else handout
         answers, truths = [site.sizes[:0]], [site.sizes[:0]]
         for batch in site.held_out(part):
             answers.append(site.forward(model, batch.inputs, training=False)[0].argmax(1))
@@ -56,5 +57,5 @@ class SiteScores:
         }
 
 
-def _percent(correct: int, examples: int) -> float | None:
+def percent(correct: int, examples: int) -> float | None:
     return 100 * correct / examples if examples else None

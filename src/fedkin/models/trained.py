@@ -62,6 +62,11 @@ class Trained:
         )
         return nn.Sequential(layers).eval()
 
+    def encoders(self) -> "Trained":
+        """Without the objective's heads."""
+        architecture = self.architecture.get_submodule("encoder")
+        return Trained(architecture, self.weights.inside("encoder"), self.standardize)
+
     def first(self) -> "Trained":
         return replace(self, weights=self.weights[torch.tensor([0])])
 

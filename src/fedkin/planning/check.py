@@ -16,7 +16,7 @@ from fedkin.privacy.statement import NOT_COVERED, described
 from fedkin.report.text import as_plain, in_bytes, printable
 from fedkin.stages import inputs, networks
 from fedkin.stages.estimate import in_words, training_seconds
-from fedkin.stages.protection import planned_releases
+from fedkin.stages.policies import planned_releases
 from fedkin.stages.start import Start
 
 MOST_SITES, MOST_COPIES = 100, 20
@@ -140,7 +140,7 @@ def _stage_bytes(
 def _releases(start: Start) -> Iterator[str]:
     yield "\nWhat will leave each site"
     by_stage: dict[str, dict[str, None]] = {}
-    for stage, field, kind in planned_releases(start.config, start.federation):
+    for stage, field, kind in planned_releases(start.config, start.federation.intake.ledger):
         by_stage.setdefault("before training" if stage == "handshake" else stage, {})[
             described(field, kind)
         ] = None

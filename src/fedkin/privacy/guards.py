@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import secrets
 from collections.abc import Callable
 from dataclasses import asdict
@@ -62,7 +61,7 @@ class CommittingGuard(Guard):
                 self.releases = len(self._committed())
                 if not self.releases:
                     files.replace_file(folder / "budget.json", files.json_bytes(plan))
-                    self._write_privately("secret", secrets.token_bytes(32))
+                    files.replace_privately(folder / "secret", secrets.token_bytes(32))
                 stored = files.read_json(folder / "budget.json")
                 self._secret = (folder / "secret").read_bytes()
                 if len(self._secret) != 32:
@@ -86,7 +85,7 @@ class CommittingGuard(Guard):
                     raise RunError(f"Another process has spent the budget in {self.folder}.")
                 noisy = noised(matrix, self.budget.sigma, self._secret, name)
                 content = to_bytes({"format": files.FORMAT, "matrix": noisy})
-                self._write_privately(self._path(name).name, content)
+                files.replace_privately(self._path(name), content)
             self.releases = len(self._committed())
             try:
                 return from_bytes(self._path(name).read_bytes(), "cpu")["matrix"], self.spent()
@@ -101,8 +100,3 @@ class CommittingGuard(Guard):
 
     def _committed(self) -> list[Path]:
         return list(self.folder.glob("release-*.safetensors"))
-
-    def _write_privately(self, name: str, content: bytes) -> None:
-        partial = self.folder / (name + files.PARTIAL)
-        os.close(os.open(partial, os.O_CREAT | os.O_WRONLY, 0o600))
-        files.replace_file(self.folder / name, content)

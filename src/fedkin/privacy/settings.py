@@ -42,3 +42,9 @@ class Policy(Settings):
     @classmethod
     def _one_or_many(cls, given: Any) -> Any:
         return (given,) if isinstance(given, str) else given
+
+    def joined(self, other: "Policy") -> "Policy":
+        """What both allow."""
+        caps = filter(None, (self.max_epsilon, other.max_epsilon))
+        forbid = tuple(dict.fromkeys((*self.forbid, *other.forbid)))
+        return Policy(max_epsilon=min(caps, default=None), forbid=forbid)

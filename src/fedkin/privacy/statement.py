@@ -16,6 +16,8 @@ KINDS = {
 }
 FIELDS = {
     "classes": "class names, and how many labels of each",
+    "counts": "the numbers of examples, labels and skipped files",
+    "scores": "its right answers on held-out data, beside those of training alone",
     "form": "the kind and shape of the examples",
     "columns": "column names and kinds",
     "moments": "each column's count, mean and variance",

@@ -9,8 +9,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from fedkin.config import Config
-from fedkin.config.checking import build, only_for, section
+from fedkin.config.checking import Table, build, only_for, section
 from fedkin.config.stage import Personalize, resolve_stage
+from fedkin.core.state import Values
 from fedkin.data import Augment, Federation
 from fedkin.data.files import as_records, read_paths
 from fedkin.data.gathering import Agreed
@@ -58,31 +59,53 @@ def join(
     config = _settings(folder)
     federation = _read(Path(data).expanduser(), site, about, config)
     inputs.announce(federation)
-    assert config.personalize
-    least_examples(
-        config.personalize.method, shared.architecture, [len(federation.sites[0].labeled)]
-    )
-
-    context, task = _task(federation, result, config)
     out, identity = joined_folder(folder, site), config.identity()
     identity["the run that it joins"] = result.report["weights_digest"][:12]
+    late = LateSite(result, config, federation)
     with claim(out, config.as_table(), identity, federation.digest(), [site]) as own_folder:
-        runner = Runner(config, own_folder, progress)
-        sections = {"data": job.describe_data(runner, federation)}
-        models, served, scores = personalize(runner, config.personalize, task)
-        if "contexts" in scores:
-            scores["contexts"] = result.report["personalize"]["contexts"]
-            scores["sites"][site]["context"] = context
-        report = job.report_of(runner, sections | {"personalize": scores}, encoders, models)
-        own_about = replace(about, sites=[site], classes=list(federation.classes))
-        joined = Result(report, own_about, encoders, models, served)
-        job.finish(runner, joined, federation)
-    own_code.pass_on(result.report["weights_digest"], report["weights_digest"])
+        joined = late.train(Runner(config, own_folder, progress))
+    own_code.pass_on(result.report["weights_digest"], joined.report["weights_digest"])
     if config.report.html:
         from fedkin.report.run import write_report
 
         write_report(folder)
     return joined
+
+
+class LateSite:
+    """One site's data, checked against a finished run, and its nearest context."""
+
+    def __init__(self, run: Result, config: Config, federation: Federation) -> None:
+        assert config.personalize and run._shared
+        self.run, self.stage, self.federation = run, config.personalize, federation
+        labeled = [len(federation.sites[0].labeled)]
+        least_examples(self.stage.method, run._shared.architecture, labeled)
+        self.context, self.task = _task(federation, run, config)
+
+    def train(self, runner: Runner, **more: Values) -> Result:
+        """``more`` goes into results.json."""
+        federation, encoders, [site] = self.federation, self.run._encoders, self.federation.names
+        sections = {"data": job.describe_data(runner, federation)} | more
+        models, served, scores = personalize(runner, self.stage, self.task)
+        if "contexts" in scores:
+            scores["contexts"] = self.run.report["personalize"]["contexts"]
+            # Auto's first model is the shared one, which belongs to no context.
+            offset = self.run._shared.weights.width - scores["contexts"] if self.run._shared else 0
+            context = self.context - offset * ("candidates" in scores)
+            scores["sites"][site]["context"] = context if context >= 0 else None
+        report = job.report_of(runner, sections | {"personalize": scores}, encoders, models)
+        about = replace(self.run._about, sites=[site], classes=list(federation.classes))
+        joined = Result(report, about, encoders, models, served)
+        job.finish(runner, joined, federation)
+        return joined
+
+
+def for_one_site(stage: Table) -> Personalize:
+    """A run's [personalize], as a late site takes it."""
+    one_context = {"contexts": 1} if "contexts" in stage else {}
+    resolved = resolve_stage("personalize", stage, {"participation": 1.0} | one_context)
+    assert isinstance(resolved, Personalize)
+    return resolved
 
 
 def _settings(run: Path) -> Config:
@@ -94,9 +117,6 @@ def _settings(run: Path) -> Config:
     own = section(table, "personalize")
     if ":" in str(own.get("method")):
         raise InputError("A site can join only a run whose personalize.method is built in.")
-    one_context = {"contexts": 1} if "contexts" in own else {}
-    stage = resolve_stage("personalize", own, {"participation": 1.0} | one_context)
-    assert isinstance(stage, Personalize)
     return Config(
         runtime=build(Runtime, only_for(Runtime, table) | {"device": "auto"}, ""),
         data=None,
@@ -104,7 +124,7 @@ def _settings(run: Path) -> Config:
         model=None,
         augment=Augment(),
         pretrain=None,
-        personalize=stage,
+        personalize=for_one_site(own),
         evaluate=build(Evaluate, section(table, "evaluate"), "evaluate"),
         report=build(Report, section(table, "report"), "report"),
     )

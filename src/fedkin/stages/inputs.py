@@ -31,10 +31,16 @@ def federation_for(config: Config, load: Callable[..., Dataset] = load) -> Feder
     else:
         assert isinstance(config.split, Split)
         federation = config.split.apply(load(data.source, **reading.model_dump()), seed)
-    if data.public:
+    return with_public(config, federation)
+
+
+def with_public(config: Config, federation: Federation) -> Federation:
+    assert config.data
+    if public := config.data.public:
+        reading = reading_for(config)
         size = federation.shape[-1] if len(federation.shape) == 3 else None
         unlabeled = reading.model_dump(exclude={"label", "group", "ignore", "categorical"})
-        federation = federation.with_public(load(data.public, **unlabeled | {"size": size}))
+        federation = federation.with_public(load(public, **unlabeled | {"size": size}))
     return federation
 
 

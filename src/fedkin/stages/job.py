@@ -15,7 +15,7 @@ from fedkin.errors import InputError
 from fedkin.evaluate import pictures
 from fedkin.models import Model
 from fedkin.models.trained import Trained
-from fedkin.stages import inputs, networks, own_code
+from fedkin.stages import inputs, own_code
 from fedkin.stages.personalize import Task, embedded, personalize
 from fedkin.stages.pretrain import pretrain
 from fedkin.stages.result import Pretrained, Result
@@ -73,7 +73,7 @@ def _run(start: Start, out: Path | None, show_progress: bool, known: Values) -> 
             spent = {site: guard.budget.spent(guard.releases) for site, guard in guards.items()}
             sections["privacy"] = {"sites": spent}
         if stage := config.personalize:
-            task = _task(runner, start, encoders, bool(stage.train_encoder))
+            task = _task(runner, start, encoders)
             models, shared, sections["personalize"] = personalize(runner, stage, task)
             about = replace(about, on_features=task.on_features, has_head=len(task.network) > 1)
         result = Result(
@@ -105,7 +105,7 @@ def finish(runner: Runner, result: Result, federation: Federation) -> None:
     if folder is None:
         return
     drawn: Values = {"examples": pictures.examples(federation, config.report.examples)}
-    if result._encoders and result._encoders.is_shared:
+    if result._encoders and result._encoders.is_shared and len(federation.inputs):
         key = Key(config.runtime.seed, "map")
         drawn["embedding"] = pictures.embedding(result._encoders, federation, key)
     files.replace_file(folder.path / "pictures.json", files.json_bytes(drawn))
@@ -119,27 +119,23 @@ def finish(runner: Runner, result: Result, federation: Federation) -> None:
         (folder.path / "report.html").unlink(missing_ok=True)
 
 
-def _task(runner: Runner, start: Start, encoders: Trained | None, train_encoder: bool) -> Task:
-    federation, seed = start.federation, runner.config.runtime.seed
-    shape, classes = federation.shape, len(federation.classes)
-    if encoders is None:
-        network = networks.classifier(
-            start.encoder, shape, classes, seed, start.about.is_users_model
-        )
-        return Task(federation, network, start.standardize)
-    if train_encoder and encoders.is_shared:
-        network = networks.classifier(encoders.network(), shape, classes, seed, is_own=False)
-        return Task(federation, network, encoders.standardize)
-    if train_encoder:
+def trains_encoder(runner: Runner, is_shared: bool) -> bool:
+    is_asked = bool(runner.config.personalize and runner.config.personalize.train_encoder)
+    if is_asked and not is_shared:
         runner.warn(
             "train_encoder is set aside: it needs one shared encoder, and each site has its own."
         )
-    name = federation.digest(), _digest(encoders)
+    return is_asked and is_shared
+
+
+def _task(runner: Runner, start: Start, encoders: Trained | None) -> Task:
+    task = start.task(encoders, trains_encoder(runner, encoders is None or encoders.is_shared))
+    if not (encoders and task.on_features):
+        return task
+    name = start.federation.digest(), _digest(encoders)
     if runner.known.get("features", [None])[0] != name:
-        runner.known["features"] = name, embedded(federation, encoders)
-    features: Federation = runner.known["features"][1]
-    head = networks.classifier(nn.Identity(), features.shape, classes, seed, is_own=False)
-    return Task(features, head, on_features=True)
+        runner.known["features"] = name, embedded(start.federation, encoders)
+    return replace(task, federation=runner.known["features"][1])
 
 
 def _folder(out: Path | None, start: Start) -> AbstractContextManager[RunFolder | None]:

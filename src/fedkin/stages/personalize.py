@@ -2,7 +2,6 @@
 
 from collections import ChainMap
 from dataclasses import dataclass
-from statistics import fmean
 
 import numpy as np
 import torch
@@ -10,16 +9,18 @@ from torch import nn
 
 from fedkin.config.stage import Personalize
 from fedkin.core import Method, Weights
+from fedkin.core.ledger import Ledger
 from fedkin.core.state import Values, digest, pack
 from fedkin.data import Federation
 from fedkin.data.federation import Part
 from fedkin.engine import Holdings, Runtime, Simulation
 from fedkin.engine.world import World
-from fedkin.evaluate import intervals
 from fedkin.evaluate.encoders import embed
 from fedkin.evaluate.pairs import disagreements
 from fedkin.evaluate.sites import SiteScores, Tally
+from fedkin.models.catalog import count_features
 from fedkin.models.trained import Standardize, Trained
+from fedkin.stages.outcomes import Outcome, by_name, scores_section
 from fedkin.stages.runner import Runner, section_for
 
 
@@ -59,6 +60,8 @@ def embedded(federation: Federation, encoders: Trained) -> Federation:
             )
     features = dict(ChainMap(*world.exchange(own, torch.device("cpu"))))
     in_order = [features[number] for number in sorted(features, key=int)]
+    if not in_order:  # a real site without labels
+        in_order = [torch.zeros(0, count_features(encoders.network(), federation.shape))]
     return federation.with_features(torch.cat(in_order), np.concatenate(needed))
 
 
@@ -90,20 +93,37 @@ def personalize(runner: Runner, stage: Personalize, task: Task) -> tuple[Trained
     runner.known[name] = alone
 
     ledger = runner.ledger("personalize")
-    only = disagreements(task.federation, own.models, alone.models, ledger)
+    outcomes = outcomes_of(task.federation, own, alone, ledger)
     runner.record(ledger)
-    return (
-        own.models,
-        simulation.handouts(),
-        _section(simulation, task.federation, own, alone, only),
-    )
+    summary = by_name(simulation.method.summary(simulation.state), simulation.names)
+    section = section_for(simulation) | scores_section(outcomes, summary, simulation.left_out)
+    return own.models, simulation.handouts(), section
+
+
+def outcomes_of(
+    federation: Federation, own: Scored, alone: Scored, ledger: Ledger | None
+) -> dict[str, Outcome]:
+    only = disagreements(federation, own.models, alone.models, ledger)
+    return {
+        site.name: Outcome(
+            labeled=len(site.labeled),
+            tested=len(site.test),
+            correct=(own.test.correct[at], alone.test.correct[at]),
+            only=(only[at][0], only[at][1]),
+            balanced=(own.test.balanced[at], alone.test.balanced[at]),
+            validated=len(site.validation),
+            validation_correct=(own.validation.correct[at], alone.validation.correct[at]),
+        )
+        for at, site in enumerate(federation.sites)
+    }
 
 
 def _train(runner: Runner, name: str, simulation: Simulation, federation: Federation) -> Scored:
     def tally(part: Part) -> Tally:
         if not len(federation.rows(part)):
             return Tally.of_nothing(len(federation))
-        return SiteScores(simulation.method).tally(simulation.state, simulation.all_sites(), part)
+        handout = simulation.method.handout(simulation.state)
+        return SiteScores(simulation.method).tally(handout, simulation.all_sites(), part)
 
     def curve_point() -> Values:
         return {"accuracy": tally("test").pooled, "validation_accuracy": tally("validation").pooled}
@@ -112,49 +132,6 @@ def _train(runner: Runner, name: str, simulation: Simulation, federation: Federa
     scored = Scored(simulation.trained(), tally("test"), tally("validation"))
     runner.record(simulation.rules.ledger)
     return scored
-
-
-def _section(
-    simulation: Simulation,
-    federation: Federation,
-    own: Scored,
-    alone: Scored,
-    only: list[list[int]],
-) -> Values:
-    summary = simulation.method.summary(simulation.state)
-    by_site = summary.pop("sites", {})
-    accuracies, alone_accuracies = own.test.by_site, alone.test.by_site
-    sites = {}
-    for number, site in enumerate(federation.sites):
-        tested, has_trained = len(site.test), site.name not in simulation.left_out
-        sites[site.name] = {
-            "accuracy": accuracies[number],
-            "alone": alone_accuracies[number],
-            **{name: values[number] if has_trained else None for name, values in by_site.items()},
-            "train": len(site.labeled),
-            "test": tested,
-            "balanced_accuracy": own.test.balanced[number] if tested else None,
-            "balanced_alone": alone.test.balanced[number] if tested else None,
-            "accuracy_interval": intervals.for_accuracy(own.test.correct[number], tested),
-            "gain_interval": intervals.for_gain(only[number][0], only[number][1], tested),
-        }
-    scored, tested = [each for each in accuracies if each is not None], sum(own.test.examples)
-    only_own, only_alone = map(sum, zip(*only, strict=True))
-    return (
-        section_for(simulation)
-        | summary
-        | {
-            "accuracy": own.test.pooled,
-            "alone": alone.test.pooled,
-            "accuracy_interval": intervals.for_accuracy(sum(own.test.correct), tested),
-            "gain_interval": intervals.for_gain(only_own, only_alone, tested),
-            "validation_accuracy": own.validation.pooled,
-            "validation_alone": alone.validation.pooled,
-            "mean_site_accuracy": fmean(scored) if scored else None,
-            "worst_site_accuracy": min(scored, default=None),
-            "sites": sites,
-        }
-    )
 
 
 def _name_of(simulation: Simulation, task: Task, runtime: Runtime) -> str:

@@ -45,7 +45,7 @@ def pretrain(
     )
     runner.warn_of_left_out("pretraining", simulation)
     scores = EncoderScores(federation, config.evaluate, Key(config.runtime.seed, "evaluate"))
-    untrained = _encoders(simulation).first()
+    untrained = simulation.trained().encoders().first()
     untrained_rank = scores.rank(untrained)
 
     def check_for_collapse(rank: float) -> None:
@@ -57,13 +57,13 @@ def pretrain(
             )
 
     def curve_point() -> Values:
-        point = runner.world.once(partial(scores.curve_point, _encoders(simulation)))
+        point = runner.world.once(partial(scores.curve_point, simulation.trained().encoders()))
         if point["effective_rank"] == 0:  # a low rank can recover, so it is judged at the end
             check_for_collapse(0)
         return point
 
     runner.run_rounds("pretrain", simulation, curve_point)
-    encoders = _encoders(simulation)
+    encoders = simulation.trained().encoders()
     rank = scores.rank(encoders)
     check_for_collapse(rank)
 
@@ -84,18 +84,7 @@ def pretrain(
             "hurt: try more rounds, or augmentation that suits the data."
         )
     return encoders, section_for(simulation) | {
-        "objective": stage.method.objective.name,
-        "views_trained": simulation.views_trained(),
+        "views_trained": simulation.host.views_trained(),
         "effective_rank": rank,
         **measured,
     }
-
-
-def _encoders(simulation: Simulation) -> Trained:
-    """Without the objective's heads."""
-    trained = simulation.trained()
-    return replace(
-        trained,
-        architecture=trained.architecture.get_submodule("encoder"),
-        weights=trained.weights.inside("encoder"),
-    )

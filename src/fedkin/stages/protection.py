@@ -1,9 +1,9 @@
-"""Before a run: what will leave the sites, each site's budget, and whether its policy allows it."""
+"""Before a run: each site's budget, and whether its policy allows it."""
 
-import inspect
 import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -11,40 +11,42 @@ import torch
 from torch import nn
 
 from fedkin.config import Config
-from fedkin.config.schema import EVERY_SITE
-from fedkin.core import Key, Method
+from fedkin.core import Key
+from fedkin.core.releases import Protection
 from fedkin.core.state import digest
 from fedkin.data import Federation
-from fedkin.data.names import file_name, name_key, some
+from fedkin.data.names import file_name, some
 from fedkin.engine.participation import participants
-from fedkin.errors import InputError, suggest
+from fedkin.errors import InputError
 from fedkin.privacy.accountant import Budget
 from fedkin.privacy.guards import CommittingGuard, Guard
-from fedkin.privacy.statement import KINDS
+from fedkin.stages.policies import planned_releases, policies_for, require_allowed
 
-# What every run releases beside its methods' own fields, as (field, kind).
-ALWAYS = (
-    ("classes", "names"),
-    ("size", "statistic"),
-    ("mean", "statistic"),
-    ("variance", "statistic"),
-)
-SCORES = tuple((name, "statistic") for name in ("correct", "examples", "balanced", "disagreements"))
 LEAST_TO_PRETRAIN = 2
 
 
 @dataclass(frozen=True)
 class Protections:
-    budgets: dict[str, Budget]
-    forbidden: dict[str, set[str]]
-    warnings: list[str]
+    budgets: dict[str, Budget] = field(default_factory=dict)
+    forbidden: dict[str, set[str]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
     @classmethod
     def plan(
-        cls, config: Config, federation: Federation, network: nn.Module | None
+        cls,
+        config: Config,
+        federation: Federation,
+        network: nn.Module | None,
+        releases: Sequence[int] | None = None,
     ) -> "Protections":
-        """Refuses a run that [privacy] cannot protect, or that would break a site's policy."""
-        budgets = _budgets(config, federation, network) if config.privacy else {}
+        """Refuses a run that [privacy] cannot protect, or that would break a site's policy.
+
+        A real site is told its ``releases``, which depend on who else takes part.
+        """
+        budgets = {}
+        if config.privacy:
+            releases = releases or release_counts(config, [len(s.train) for s in federation.sites])
+            budgets = _budgets(config, federation, network, releases)
         forbidden = _check_policies(config, federation, budgets)
         return cls(budgets, forbidden, _warnings(config, federation, budgets))
 
@@ -64,34 +66,11 @@ class Protections:
         }
 
 
-def planned_releases(config: Config, federation: Federation) -> list[tuple[str, str, str]]:
-    """Each stage, field and kind, from the declarations of the functions that sites will run."""
-    asked = [(entry["field"], entry["kind"]) for _, entry in federation.intake.ledger.entries()]
-    planned = [("handshake", *each) for each in (*asked, *ALWAYS)]
-    for name, stage in (("pretrain", config.pretrain), ("personalize", config.personalize)):
-        if stage:
-            own = [*_declared(stage.method), *(SCORES if name == "personalize" else ())]
-            planned += [(name, *each) for each in own]
-    return list(dict.fromkeys(planned))
-
-
-def _declared(method: Method) -> list[tuple[str, str]]:
-    if method.pools_data:
-        return [("examples", "data")]
-    functions = inspect.getmembers_static(type(method), lambda each: hasattr(each, "declaration"))
-    return [
-        (field, release.kind)
-        for _, function in functions
-        for field, release in function.declaration.releases.items()
-    ]
-
-
-def _budgets(
-    config: Config, federation: Federation, network: nn.Module | None
-) -> dict[str, Budget]:
-    privacy, stage = config.privacy, config.pretrain
+def protection_for(config: Config) -> Protection:
+    """Refuses a run in which [privacy] has nothing to protect."""
+    stage = config.pretrain
     protection = stage and stage.method.protection(stage.rounds)
-    if not (privacy and stage and protection and network):
+    if not protection:
         running = f"{stage.method.name} sends none" if stage else "this run does not pretrain"
         raise InputError(
             f"[privacy] protects FedSC's correlation matrices, and {running}. "
@@ -99,26 +78,37 @@ def _budgets(
         )
     if not protection.rounds:
         raise InputError("[privacy] has nothing to protect: share_from is after the last round.")
-    if privacy.unit == "group" and federation.groups is None:
+    return protection
+
+
+def release_counts(config: Config, sizes: Sequence[int]) -> list[int]:
+    """How often each site will release its matrix, given its number of training examples."""
+    rounds, key = protection_for(config).rounds, Key(config.runtime.seed, "pretrain")
+    assert config.pretrain
+    able = [site for site, size in enumerate(sizes) if size >= LEAST_TO_PRETRAIN]
+    releases = Counter(able)  # in the first sharing round every site releases
+    for round in rounds[1:]:
+        releases.update(participants(able, config.pretrain.participation, key, round))
+    return [releases[site] for site in range(len(sizes))]
+
+
+def _budgets(
+    config: Config, federation: Federation, network: nn.Module | None, releases: Sequence[int]
+) -> dict[str, Budget]:
+    privacy, protection, groups = config.privacy, protection_for(config), federation.groups
+    assert privacy and network
+    if privacy.unit == "group" and groups is None:
         raise InputError('privacy.unit is "group", but the data has no groups. Set data.group.')
     _refuse_coupled_records(network, federation.shape)
 
-    able = [n for n, site in enumerate(federation.sites) if len(site.train) >= LEAST_TO_PRETRAIN]
-    releases = Counter(able)  # in the first sharing round every site releases
-    for round in protection.rounds[1:]:
-        releases.update(
-            participants(able, stage.participation, Key(config.runtime.seed, "pretrain"), round)
-        )
     budgets = {}
-    for number in able:
-        site, groups = federation.sites[number], federation.groups
-        units = len(site.train)
+    for site, count in zip(federation.sites, releases, strict=True):
+        if (units := len(site.train)) < LEAST_TO_PRETRAIN:
+            continue
         if privacy.unit == "group" and groups is not None:
             units = len(np.unique(groups[site.train]))
         records = min(units, protection.records or units)
-        budgets[site.name] = budget = Budget.plan(
-            privacy, protection.bound, records, releases[number]
-        )
+        budgets[site.name] = budget = Budget.plan(privacy, protection.bound, records, max(1, count))
         if not budget.releases:
             raise InputError(
                 f"At {site.name}, one release with sigma {budget.sigma:g} costs epsilon "
@@ -145,31 +135,14 @@ def _check_policies(
     """The kinds that each site forbids."""
     if not config.policy:
         return {}
-    policies = {name_key(site): policy for site, policy in config.policy.items()}
-    if unknown := policies.keys() - {EVERY_SITE, *map(name_key, federation.names)}:
-        hint = suggest(min(unknown), federation.names[:100])
-        raise InputError(f"[policy.{min(unknown)}] names no site. {hint}")
-    forbidden: dict[str, set[str]] = {}
-    planned = planned_releases(config, federation)
+    policies = policies_for(config, federation.names)
+    planned = planned_releases(config, federation.intake.ledger)
     for site in federation.sites:
-        own = [policies[key] for key in {EVERY_SITE, name_key(site.name)} if key in policies]
-        forbidden[site.name] = kinds = {str(kind) for policy in own for kind in policy.forbid}
-        cap = min((policy.max_epsilon or math.inf for policy in own), default=math.inf)
-        for stage, field, kind in planned:
-            if kind in kinds or (kind == "data" and (kinds or cap < math.inf)):
-                raise InputError(
-                    f"{site.name}'s policy forbids this run: under {stage}, '{field}' sends "
-                    f"{KINDS[kind]}. Choose another method, or change [policy]."
-                )
+        budget, epsilon = budgets.get(site.name), 0.0
         if config.is_protectable and len(site.train) >= LEAST_TO_PRETRAIN:
-            budget = budgets.get(site.name)
-            if (cost := budget.epsilon(budget.releases) if budget else math.inf) > cap:
-                spends = f"spend {cost:.3g}" if budget else "send its matrix without noise"
-                raise InputError(
-                    f"{site.name}'s policy caps epsilon at {cap:g}, and this run would {spends}. "
-                    f"Set privacy.epsilon to at most {cap:g}."
-                )
-    return forbidden
+            epsilon = budget.epsilon(budget.releases) if budget else math.inf
+        require_allowed(site.name, policies[site.name], planned, epsilon)
+    return {site: set(policy.forbid) for site, policy in policies.items()}
 
 
 def _warnings(config: Config, federation: Federation, budgets: dict[str, Budget]) -> list[str]:

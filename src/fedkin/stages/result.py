@@ -126,6 +126,8 @@ class Result:
 
         It takes raw inputs (images as uint8, or as floats from 0 to 1) and returns logits.
         """
+        if self._models is None and self._shared:
+            raise InputError("This is the server's folder. A site's model stays at that site.")
         if self._models is None:
             raise InputError("This run did not personalize, so it has only an encoder().")
         own = self._models.module(self._position(site)).cpu()
@@ -203,11 +205,14 @@ def read_result(folder: Path, model: nn.Module | Model | None) -> Result:
         return networks.classifier(base, shape, len(about.classes), 0, is_own=not about.has_head)
 
     encoders = models = shared = None
-    if "pretrain" in report or (folder / ENCODER).exists():
+    is_server = report.get("deployment", {}).get("role") == "server"
+    if ("pretrain" in report and not is_server) or (folder / ENCODER).exists():
         encoders, stored = read_trained(folder / ENCODER, encoder)
     if "personalize" in report:
-        models, stored = read_trained(folder / MODELS, classifier)
-        shared, _ = read_trained(folder / SHARED, classifier)
+        models = None if is_server else read_trained(folder / MODELS, classifier)[0]
+        shared, stored = read_trained(folder / SHARED, classifier)
+    if not (encoders or shared):
+        raise InputError(f"{folder} is the server's folder, and each site kept its own encoder.")
     result = Result(report, described(stored), encoders, models, shared)
     result._source = source(result._about)
     return result

@@ -10,7 +10,7 @@ from typing import Any
 from fedkin.config import Config
 from fedkin.core.ledger import Ledger
 from fedkin.core.state import Values
-from fedkin.engine import Rules, Simulation
+from fedkin.engine import Rounds, Rules
 from fedkin.engine.world import World
 from fedkin.errors import RunError
 from fedkin.privacy.guards import Guard
@@ -32,64 +32,60 @@ class Runner:
     """Baselines' scores from a comparison's earlier runs, by a digest of what they depend on."""
     forbidden: Mapping[str, set[str]] = field(default_factory=dict)
     """The kinds of release that each site forbids."""
+    keeps_ledgers: bool = True
+    """False at a real site, for the work that it does on its own."""
     resumed: dict[str, int] = field(default_factory=dict)
     """The rounds that each stage took from a checkpoint."""
     warnings: list[str] = field(default_factory=list)
     world: World = field(default_factory=World.current)
     _saved_at: float = 0.0
 
-    def run_rounds(
-        self, stage: str, simulation: Simulation, curve_point: Callable[[], Values]
-    ) -> None:
-        """Brings the simulation to its last round, from the stage's checkpoint if it has one."""
-        folder, rounds = self.folder, simulation.rounds
-        self._resume(stage, simulation)
+    def run_rounds(self, stage: str, run: Rounds, curve_point: Callable[[], Values]) -> None:
+        """Brings the run to its last round, from the stage's checkpoint if it has one."""
+        folder, rounds = self.folder, run.rounds
+        self._resume(stage, run)
         has_folder = self.world.once(lambda: {"any": folder is not None})["any"]
         has_events = folder and self.config.report.tensorboard
         events = folder.path / "tensorboard" / stage if folder and has_events else None
-        title, self._saved_at = f"{stage} {simulation.method.name}", time.monotonic()
+        title, self._saved_at = f"{stage} {run.method.name}", time.monotonic()
         with (
-            reporting(title, simulation.round, rounds, self.show_progress) as report,
-            tensorboard.logging_to(events, simulation.round) as log_event,
-            self._recording(simulation),
+            reporting(title, run.round, rounds, self.show_progress) as report,
+            tensorboard.logging_to(events, run.round) as log_event,
+            self._recording(run),
         ):
-            while simulation.round < rounds:
-                logged = simulation.step()
-                line = {"stage": stage, "round": simulation.round} | logged
-                line["train_seconds"] = simulation.train_seconds
+            while run.round < rounds:
+                logged = run.step()
+                line = {"stage": stage, "round": run.round} | logged
+                line["train_seconds"] = run.train_seconds
                 if has_folder:
-                    if self.config.evaluate.is_due(simulation.round, rounds):
+                    if self.config.evaluate.is_due(run.round, rounds):
                         line |= curve_point()
-                    self._write(stage, simulation, line)
+                    self._write(stage, run, line)
                 report(line)
                 log_event(line)
 
-    def _resume(self, stage: str, simulation: Simulation) -> None:
-        folder, device = self.folder, simulation.host.device
+    def _resume(self, stage: str, run: Rounds) -> None:
+        folder, device = self.folder, run.host.device
         found = folder.checkpoints(stage).latest(device) if folder else None
         if snapshot := self.world.shared_by(0, found or {}, device):
-            simulation.restore(snapshot)
-            self.resumed[stage] = simulation.round
-            log.info(
-                "Resuming %s after round %d of %d.", stage, simulation.round, simulation.rounds
-            )
+            run.restore(snapshot)
+            self.resumed[stage] = run.round
+            log.info("Resuming %s after round %d of %d.", stage, run.round, run.rounds)
         if folder:
-            folder.metrics.rewind(stage, simulation.round)
+            folder.metrics.rewind(stage, run.round)
 
-    def _write(self, stage: str, simulation: Simulation, line: Values) -> None:
+    def _write(self, stage: str, run: Rounds, line: Values) -> None:
         # By elapsed time, since a round can cost less than an fsync.
         is_due = time.monotonic() - self._saved_at >= self.config.runtime.checkpoint_seconds
-        saving = (
-            self.world.once(lambda: {"due": is_due})["due"] or line["round"] == simulation.rounds
-        )
-        snapshot = simulation.snapshot() if saving else None
+        saving = self.world.once(lambda: {"due": is_due})["due"] or line["round"] == run.rounds
+        snapshot = run.snapshot() if saving else None
         if self.folder is None:
             return
         self.folder.metrics.append(line, durably=saving)
-        if saving or simulation.rules.guards:  # a kill must not hide spent privacy
-            self.record(simulation.rules.ledger, durably=saving)
+        if saving or run.rules.guards:  # a kill must not hide spent privacy
+            self.record(run.rules.ledger, durably=saving)
         if snapshot:
-            self.folder.checkpoints(stage).save(simulation.round, snapshot)
+            self.folder.checkpoints(stage).save(run.round, snapshot)
             self._saved_at = time.monotonic()
 
     def rules(self, stage: str, guards: Mapping[str, Guard] | None = None) -> Rules:
@@ -99,19 +95,19 @@ class Runner:
         return Ledger(stage, self.config.runtime.digest_models) if self.folder else None
 
     def record(self, ledger: Ledger | None, durably: bool = True) -> None:
-        if self.folder and ledger:
+        if self.folder and ledger and self.keeps_ledgers:
             self.folder.ledgers.append(ledger, durably)
 
     @contextmanager
-    def _recording(self, simulation: Simulation) -> Iterator[None]:
+    def _recording(self, run: Rounds) -> Iterator[None]:
         """What left before a run failed or was interrupted is recorded too."""
-        if simulation.method.pools_data and (ledger := simulation.rules.ledger):
-            ledger.record_pooling(simulation.names)
+        if run.method.pools_data and (ledger := run.rules.ledger):
+            ledger.record_pooling(run.names)
         try:
             yield
         except BaseException:
             with suppress(RunError):
-                self.record(simulation.rules.ledger)
+                self.record(run.rules.ledger)
             raise
 
     def remember(self, stage: str, compute: Callable[[], Values]) -> Values:
@@ -125,19 +121,21 @@ class Runner:
             log.warning("%s", message)
             self.warnings.append(message)
 
-    def warn_of_left_out(self, stage: str, simulation: Simulation) -> None:
-        named = [f"{name} ({reason})" for name, reason in simulation.left_out.items()]
+    def warn_of_left_out(self, stage: str, run: Rounds) -> None:
+        named = [f"{name} ({reason})" for name, reason in run.left_out.items()]
         if named:
             more = f", and {len(named) - MOST_NAMED} more" if len(named) > MOST_NAMED else ""
             self.warn(f"Left out of {stage}: {', '.join(named[:MOST_NAMED])}{more}.")
 
 
-def section_for(simulation: Simulation) -> Values:
+def section_for(run: Rounds) -> Values:
     """What every stage reports."""
+    objective = run.method.objective
     return {
-        "method": simulation.method.name,
-        "rounds": simulation.rounds,
-        "train_seconds": simulation.train_seconds,
-        "bytes_sent": dict(simulation.bytes_sent),
-        "left_out": simulation.left_out,
+        "method": run.method.name,
+        **({} if objective.uses_labels else {"objective": objective.name}),
+        "rounds": run.rounds,
+        "train_seconds": run.train_seconds,
+        "bytes_sent": dict(run.bytes_sent),
+        "left_out": run.left_out,
     }

@@ -1,6 +1,7 @@
 """What a run starts from, with every check that can be made before training."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
@@ -10,8 +11,10 @@ from fedkin.data import Federation
 from fedkin.engine.census import least_examples
 from fedkin.errors import InputError
 from fedkin.models import Model
+from fedkin.models.catalog import count_features
 from fedkin.models.trained import Standardize, Trained
 from fedkin.stages import networks, tensorboard
+from fedkin.stages.personalize import Task
 from fedkin.stages.protection import Protections
 from fedkin.stages.result import About, Pretrained
 
@@ -29,12 +32,23 @@ class Start:
     """An encoder that this run takes as it is, or fine-tunes with labels."""
     network: nn.Sequential | None
     """What pretraining starts from."""
-    protections: Protections
+    protections: Protections = field(default_factory=Protections)
 
     @classmethod
     def of(
         cls, config: Config, federation: Federation, model: Model | nn.Module | Pretrained
     ) -> "Start":
+        start = cls.unchecked(config, federation, model)
+        sites = start.federation.sites
+        start.check([len(site.train) for site in sites], [len(site.labeled) for site in sites])
+        protections = Protections.plan(start.config, start.federation, start.network)
+        return replace(start, protections=protections)
+
+    @classmethod
+    def unchecked(
+        cls, config: Config, federation: Federation, model: Model | nn.Module | Pretrained
+    ) -> "Start":
+        """It reads no example, so a server can make it too."""
         runtime, stage, encoders = config.runtime, config.personalize, None
         device, standardize = runtime.find_device(), None
         if isinstance(model, Pretrained):
@@ -60,20 +74,39 @@ class Start:
                 config, augment=config.augment.suited_to(federation.shape, federation.augment)
             )
             network = _pretraining_network(config, federation, encoder)
-        if stage:
-            if not federation.classes:
+        return cls(config, federation, about, encoder, standardize, encoders, network)
+
+    def check(self, sizes: Sequence[int], labeled: Sequence[int]) -> None:
+        """Refuses a run that sites with these numbers of training examples cannot make."""
+        config = self.config
+        if config.pretrain and self.network:
+            least_examples(config.pretrain.method, self.network, sizes)
+        if stage := config.personalize:
+            if not self.federation.classes:
                 raise InputError(
                     "No site has a label, so there is nothing to personalize. Labels come from "
                     "sub-folders, from labels.csv, or from the column that data.label names."
                 )
-            is_frozen = bool(config.pretrain or encoders) and not stage.train_encoder
-            labeled = [len(site.labeled) for site in federation.sites]
+            is_frozen = bool(config.pretrain or self.encoders) and not stage.train_encoder
             for method in (stage.method, stage.alone()):
-                least_examples(method, nn.Identity() if is_frozen else encoder, labeled)
+                least_examples(method, nn.Identity() if is_frozen else self.encoder, labeled)
         if config.report.tensorboard:
             tensorboard.writer_class()
-        protections = Protections.plan(config, federation, network)
-        return cls(config, federation, about, encoder, standardize, encoders, network, protections)
+
+    def task(self, encoders: Trained | None, train_encoder: bool) -> Task:
+        """The second stage's. If it is on features, the examples are still to be embedded."""
+        federation, seed = self.federation, self.config.runtime.seed
+        shape, classes = federation.shape, len(federation.classes)
+        if encoders is None:
+            is_own = self.about.is_users_model
+            network = networks.classifier(self.encoder, shape, classes, seed, is_own)
+            return Task(federation, network, self.standardize)
+        if train_encoder:
+            network = networks.classifier(encoders.network(), shape, classes, seed, is_own=False)
+            return Task(federation, network, encoders.standardize)
+        features = (count_features(encoders.network(), shape),)
+        head = networks.classifier(nn.Identity(), features, classes, seed, is_own=False)
+        return Task(federation, head, on_features=True)
 
 
 def in_form_for(model: Model, federation: Federation) -> Federation:
@@ -93,6 +126,4 @@ def _pretraining_network(
             'The model has no weights to pretrain. Try model.name = "small-conv" or "mlp".'
         )
     method, classes = config.pretrain.method, len(federation.classes)
-    network = networks.with_heads(encoder, method, federation.shape, classes, config.runtime.seed)
-    least_examples(method, network, [len(site.train) for site in federation.sites])
-    return network
+    return networks.with_heads(encoder, method, federation.shape, classes, config.runtime.seed)

@@ -29,7 +29,8 @@ def text(report: Values) -> str:
             for r in probe_rows(section)
         ]
         table = as_plain(["test accuracy, %", "trained", "untrained", "gain"], rows)
-        parts.append(f"Shared encoder: {_title(section)}\n{table}")
+        is_probed = section["few_shot"] is not None
+        parts.append(f"Shared encoder: {_title(section)}" + f"\n{table}" * is_probed)
     if section := report.get("personalize"):
         contexts = f", {section['contexts']} contexts" if "contexts" in section else ""
         parts.append(f"A model for each site: {_title(section)}{contexts}\n{_sites_table(section)}")

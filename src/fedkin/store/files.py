@@ -13,6 +13,8 @@ FORMAT = 1
 """The version of everything in a run folder."""
 
 PARTIAL = ".partial"
+AT_A_SITE = {"role": "site"}
+"""What run.json holds as the settings, in a real site's folder."""
 
 
 @contextmanager
@@ -52,6 +54,14 @@ def replace_file(path: Path, content: bytes) -> None:
         finally:
             partial.unlink(missing_ok=True)
         sync_folder(path.parent)
+
+
+def replace_privately(path: Path, content: bytes) -> None:
+    """Only the owner can read it, at any time."""
+    with writing(path):
+        path.with_name(path.name + PARTIAL).unlink(missing_ok=True)
+        path.with_name(path.name + PARTIAL).touch(mode=0o600)
+    replace_file(path, content)
 
 
 def json_bytes(content: dict[str, Any]) -> bytes:

@@ -1,5 +1,6 @@
 """The run folder: whose it is, and who may write to it."""
 
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -63,14 +64,44 @@ def claim(
         # those of a start that failed.
         if any(path.glob("checkpoints/*/round-*")) or (path / "results.json").exists():
             _refuse_another_run(path, identity, data_digest)
-        record = {"settings": identity, "data": data_digest}
         is_new = not (path / "run.json").exists() or _read_record(path) != (identity, data_digest)
-        files.replace_file(path / "run.json", files.json_bytes(record))
-        toml = tomli_w.dumps({"format": files.FORMAT} | config)
-        files.replace_file(path / "config.toml", toml.encode())
+        _describe(path, config, identity, data_digest)
         yield RunFolder(path, identity, data_digest, Ledgers.create(path, sites, is_new))
     finally:
         lock.release()
+
+
+def stored_run(path: Path) -> str | None:
+    """The run that a real site's folder belongs to, if any. Refuses any other kind of folder."""
+    if not path.exists():
+        return None
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder.")
+    _refuse_a_foreign_folder(path)
+    if not (path / "run.json").exists():
+        return None
+    identity, run = _read_record(path)
+    if identity != files.AT_A_SITE:
+        raise InputError(f"{path} holds a run that is not a site's. Choose another folder.")
+    return run
+
+
+def site_folder(path: Path, run: str, site: str, config: Values) -> RunFolder:
+    """A real site's. Its ledger outlasts a run that was given up, whose releases were real."""
+    with files.writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+        if stored_run(path) != run:
+            (path / "metrics.jsonl").unlink(missing_ok=True)
+            shutil.rmtree(path / "checkpoints", ignore_errors=True)
+    _describe(path, config, files.AT_A_SITE, run)
+    return RunFolder(path, files.AT_A_SITE, run, Ledgers.create(path, [site], is_new=False))
+
+
+def _describe(path: Path, config: Values, identity: Values, data_digest: str) -> None:
+    record = {"settings": identity, "data": data_digest}
+    files.replace_file(path / "run.json", files.json_bytes(record))
+    toml = tomli_w.dumps({"format": files.FORMAT} | config)
+    files.replace_file(path / "config.toml", toml.encode())
 
 
 def _refuse_a_foreign_folder(path: Path) -> None:

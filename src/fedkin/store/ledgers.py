@@ -42,6 +42,20 @@ class Ledgers:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{run} is not a run folder with ledgers: {error}.") from error
 
+    @property
+    def scope(self) -> str:
+        """Whose record this is, and what it leaves out."""
+        run = self.folder.parent
+        if (run / "server.json").exists():
+            return "This is what the server used. Each site keeps its own record of what it sent."
+        if files.read_json(run / "run.json")["settings"] == files.AT_A_SITE:
+            return "This is the site's own record, written before each reply left."
+        return (
+            "All sites ran in one process, which recorded what they would have sent. The encoder's "
+            "probes and the report's map read their data together, as only a simulation can, and "
+            "are not in this record."
+        )
+
     def path(self, site: str) -> Path:
         return self.folder / f"{self._numbers[site]:03}-{file_name(site)}.jsonl"
 

@@ -10,10 +10,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fedkin.core import on_site
-from fedkin.core.ledger import Ledger
 from fedkin.core.releases import NAMES, SUMMARY
 from fedkin.core.state import Values
-from fedkin.data.handshake import Handshake
+from fedkin.data.handshake import Asking
 from fedkin.data.names import column_key, in_order, some
 from fedkin.data.tables.columns import Columns
 from fedkin.data.tables.table import Rows, Table
@@ -38,11 +37,9 @@ class TableSite:
     train: Rows
 
 
-def agree_on_columns(
-    sites: Sequence[TableSite], categorical: Collection[str], ledger: Ledger
-) -> tuple[Columns, list[str]]:
+def agree_on_columns(handshake: Asking, categorical: Collection[str]) -> tuple[Columns, list[str]]:
     """The columns, and notes on them."""
-    handshake, notes = Handshake(sites, ledger), []
+    notes = []
     replies = handshake.ask(column_kinds, categorical=list(map(column_key, categorical)))
     found = {site: reply["columns"] for site, reply in replies.items()}
     names = {key: column["name"] for own in reversed(found.values()) for key, column in own.items()}

@@ -1,0 +1,55 @@
+"""A real site's commands."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedkin.cli import options
+
+app = typer.Typer(
+    help="Take part in a run as a real site.", no_args_is_help=True, rich_markup_mode=None
+)
+Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The site's own folder.")]
+HOME = Path("fedkin-site")
+
+
+@app.command()
+def init(
+    server: Annotated[str, typer.Option(metavar="HOST[:PORT]", help="The coordinator's address.")],
+    ca: Annotated[Path, typer.Option(metavar="FILE", help="The coordinator's ca.crt.")],
+    folder: Folder = HOME,
+) -> None:
+    """Make the site's folder, with its settings and a key that never leaves it."""
+    from fedkin.deploy.certificates import fingerprint
+    from fedkin.deploy.homes import SiteHome
+
+    home = SiteHome.create(folder, server, ca.expanduser())
+    authority, key = (home.folder / name for name in ("ca.crt", "site.pub"))
+    print(f"Wrote {home.path}. Read its [policy].")
+    print(f"Check the CA's fingerprint with its owner: {fingerprint(authority.read_bytes())}")
+    print(f"Send the coordinator {key} (fingerprint {fingerprint(key.read_bytes().strip())}).")
+
+
+@app.command()
+def run(
+    data: Annotated[Path, typer.Option(metavar="DIR", help="This site's folder or table.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The run folder. Default: run, in the site's own."),
+    ] = None,
+    folder: Folder = HOME,
+) -> None:
+    """Work on the server's run until it ends. The same command resumes."""
+    from fedkin.deploy.flower.node import serve
+    from fedkin.deploy.homes import SiteHome
+    from fedkin.deploy.worker import Worker
+    from fedkin.store.folder import stored_run
+
+    home = SiteHome(folder)
+    out = (out or home.folder / "run").expanduser()
+    worker = Worker(home.conditions(data), out, home.folder / "state")
+    stored_run(out)  # refuses a folder of another kind
+    with home.locked():
+        serve(home, worker.answer, lambda: worker.is_done)
+    options.show(worker.result or "The run has ended.", out)

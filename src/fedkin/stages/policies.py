@@ -1,0 +1,80 @@
+"""What a run will make the sites release, and whether a site's policy allows it."""
+
+import functools
+import inspect
+import math
+from collections.abc import Sequence
+
+from fedkin.config import Config
+from fedkin.config.schema import EVERY_SITE
+from fedkin.core import Method
+from fedkin.core.ledger import Ledger
+from fedkin.data.names import name_key
+from fedkin.errors import InputError, suggest
+from fedkin.privacy import Policy
+from fedkin.privacy.statement import KINDS
+
+# What every run releases beside its methods' own fields, as (field, kind).
+ALWAYS = (
+    ("classes", "names"),
+    ("size", "statistic"),
+    ("mean", "statistic"),
+    ("variance", "statistic"),
+)
+SCORES = tuple((name, "statistic") for name in ("correct", "examples", "balanced", "disagreements"))
+
+
+def planned_releases(config: Config, handshake: Ledger) -> list[tuple[str, str, str]]:
+    """Each stage, field and kind, from the declarations of the functions that sites will run."""
+    asked = [(entry["field"], entry["kind"]) for _, entry in handshake.entries()]
+    planned = [("handshake", *each) for each in (*asked, *ALWAYS)]
+    for name, stage in (("pretrain", config.pretrain), ("personalize", config.personalize)):
+        if stage:
+            own = [*_declared(stage.method), *(SCORES if name == "personalize" else ())]
+            planned += [(name, *each) for each in own]
+    return list(dict.fromkeys(planned))
+
+
+def _declared(method: Method) -> list[tuple[str, str]]:
+    if method.pools_data:
+        return [("examples", "data")]
+    functions = inspect.getmembers_static(type(method), lambda each: hasattr(each, "declaration"))
+    return [
+        (field, release.kind)
+        for _, function in functions
+        for field, release in function.declaration.releases.items()
+    ]
+
+
+def policies_for(config: Config, sites: Sequence[str]) -> dict[str, Policy]:
+    """Refuses a policy that names no site."""
+    if unknown := set(map(name_key, config.policy)) - {EVERY_SITE, *map(name_key, sites)}:
+        hint = suggest(min(unknown), sites[:100])
+        raise InputError(f"[policy.{min(unknown)}] names no site. {hint}")
+    return {site: policy_for(config, site) for site in sites}
+
+
+def policy_for(config: Config, site: str) -> Policy:
+    """The stricter of the site's own and the one for every site."""
+    binding = (
+        p for name, p in config.policy.items() if name_key(name) in (EVERY_SITE, name_key(site))
+    )
+    return functools.reduce(Policy.joined, binding, Policy())
+
+
+def require_allowed(
+    site: str, policy: Policy, planned: Sequence[tuple[str, str, str]], epsilon: float
+) -> None:
+    """``epsilon`` is what the site's matrices would cost: infinite without noise, 0 for none."""
+    for stage, field, kind in planned:
+        if kind in policy.forbid or (kind == "data" and (policy.forbid or policy.max_epsilon)):
+            raise InputError(
+                f"{site}'s policy forbids this run: under {stage}, '{field}' sends "
+                f"{KINDS[kind]}. Choose another method, or change [policy]."
+            )
+    if (cap := policy.max_epsilon) and epsilon > cap:
+        spends = "send its matrix without noise" if epsilon == math.inf else f"spend {epsilon:.3g}"
+        raise InputError(
+            f"{site}'s policy caps epsilon at {cap:g}, and this run would {spends}. "
+            f"Set privacy.epsilon to at most {cap:g}."
+        )

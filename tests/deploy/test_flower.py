@@ -1,0 +1,263 @@
+"""Real Flower processes and three sites, on loopback."""
+
+import json
+import signal
+import ssl
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+import fedkin
+from files import write_site
+from wired import JOB, assert_same_models, simulated, write_three_sites
+
+httpx = pytest.importorskip("httpx", reason="needs the extra deploy")
+link = pytest.importorskip(
+    "fedkin.deploy.flower.link", reason="needs the extra deploy", exc_type=ImportError
+)
+pytestmark = pytest.mark.deploy
+
+SITES = ("east", "north", "south")
+LONGEST = 300  # seconds; only a fault waits this long
+
+# A site that runs fedkin's transport, and changes its first reply of each kind.
+BAD_SITE = """
+import sys
+from pathlib import Path
+from fedkin.deploy.flower.node import serve
+from fedkin.deploy.homes import SiteHome
+from fedkin.deploy.messages import Reply
+from fedkin.deploy.worker import Worker
+
+home = SiteHome(Path("east"))
+worker = Worker(home.conditions(Path("sites/east")), Path("east/run"), Path("east/state"))
+
+def answer(raw):
+    reply = Reply.from_bytes(worker.answer(raw))
+    if "matrix" in reply.fields:
+        matrix, is_large = reply.fields["matrix"], Path("fault").read_text() == "large"
+        reply.fields["matrix"] = matrix.new_ones(12 << 20).cumsum(0) if is_large else matrix[:, 1:]
+    return reply.to_bytes()
+
+serve(home, answer, lambda: False)
+"""
+
+
+class Federation:
+    """A server's folder, three registered sites, and the processes that a test has started."""
+
+    def __init__(self, folder, command):
+        self.folder, self.command, self.started = folder, command, []
+        self.address = f"127.0.0.1:{link.free_port()}"
+        write_three_sites(folder / "sites")
+        (folder / "job.toml").write_text(JOB)
+        assert command("server", "init", "--address", self.address)[0] == 0
+        for site in SITES:
+            self.add(site)
+
+    def add(self, site, authority="fedkin-server/ca.crt", is_registered=True):
+        assert (
+            self.command(
+                "site", "init", "--dir", site, "--server", self.address, "--ca", authority
+            )[0]
+            == 0
+        )
+        if is_registered:
+            assert self.command("server", "add-site", site, f"{site}/site.pub")[0] == 0
+
+    def start(self, name, *arguments):
+        with (self.folder / f"{name}.log").open("w") as log:
+            process = subprocess.Popen(
+                [sys.executable, *arguments], cwd=self.folder, stdout=log, stderr=log
+            )
+        process.log = self.folder / f"{name}.log"
+        self.started.append(process)
+        return process
+
+    def server(self, *more):
+        return self.start(
+            "server", "-m", "fedkin", "server", "run", "job.toml", "--out", "served", *more
+        )
+
+    def site(self, name):
+        return self.start(
+            name, "-m", "fedkin", "site", "run", "--dir", name, "--data", f"sites/{name}"
+        )
+
+    def site_here(self, name):
+        return self.command("site", "run", "--dir", name, "--data", "sites/north")
+
+    def has_released(self, site, stage, round):
+        paths = list((self.folder / site).glob("run/ledgers/*.jsonl"))
+        return bool(paths) and f'"stage": "{stage}", "round": {round},' in paths[0].read_text()
+
+    def results(self):
+        return json.loads((self.folder / "served/results.json").read_text())
+
+
+@pytest.fixture
+def real(tmp_path, command):
+    federation = Federation(tmp_path, command)
+    yield federation
+    for process in federation.started:
+        process.kill()
+        process.wait()
+
+
+def until(condition):
+    started = time.monotonic()
+    while not condition():
+        assert time.monotonic() < started + LONGEST, "it did not happen"
+        time.sleep(0.02)
+
+
+def ends(process, status=0):
+    assert process.wait(LONGEST) == status, process.log.read_text()
+    return process.log.read_text()
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_three_sites_end_with_the_simulations_weights_and_a_late_one_joins(real, tmp_path):
+    server, sites = real.server(), [real.site(name) for name in SITES]
+    until(lambda: real.has_released("north", "pretrain", 1))
+    sites[1].send_signal(signal.SIGSTOP)  # holds the run still
+
+    family = [psutil.Process(p.pid) for p in (server, *sites)] + psutil.Process(
+        server.pid
+    ).children(True)
+    ports = [c.laddr for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert [port.ip for port in ports] == ["127.0.0.1"] * 2
+    until(lambda: "awaited" in real.command("server", "status")[1])
+    status = real.command("server", "status")[1]
+    assert "round" in status
+    assert "not connected" not in status
+    write_site(tmp_path / "sites/west", {"dark": 0, "light": 200}, 9)
+    real.add("west")
+    sites.append(real.site("west"))
+    sites[1].send_signal(signal.SIGCONT)
+
+    for process in (server, *sites):
+        ends(process)
+    assert all(map(is_gone, family))
+    assert real.results()["deployment"] == {
+        "role": "server",
+        "missed": {},
+        "unfinished": [],
+        "joined": ["west"],
+    }
+    (tmp_path / "sites/west").rename(tmp_path / "west-data")
+    expected = simulated(tmp_path)
+    assert_same_models(expected, {site: tmp_path / site / "run" for site in SITES})
+    late = fedkin.join(tmp_path / "simulated", tmp_path / "west-data", site="west", progress=False)
+    assert_same_models(late, {"west": tmp_path / "west/run"})
+
+    assert real.command("predict", "north/run", "sites/north/dark")[1].count("\n") == 7
+    assert "site's own record" in real.command("audit", "north/run")[1]
+    assert real.command("export", "north/run", "--out", "shipped")[0] == 0
+    assert (tmp_path / "north/run/report.html").exists()
+    assert (
+        "stays at that site"
+        in real.command("predict", "served", "sites/north", "--site", "north")[2]
+    )
+    for key in ("north/site.key", "fedkin-server/server.key", "fedkin-server/ca.key"):
+        assert (tmp_path / key).stat().st_mode & 0o077 == 0
+
+
+def test_a_killed_site_and_then_a_killed_server_change_no_weight(real, tmp_path):
+    server, sites = real.server(), {name: real.site(name) for name in SITES}
+    until(lambda: real.has_released("north", "pretrain", 1))
+    sites["north"].kill()
+    sites["north"].wait()
+    assert not (tmp_path / "served/checkpoints/pretrain/round-000002").exists()
+    sites["north"] = real.site("north")
+
+    until(lambda: real.has_released("south", "personalize", 1))
+    [superlink] = psutil.Process(server.pid).children()
+    server.kill()
+    server.wait()
+    assert not (tmp_path / "served/results.json").exists()
+    until(lambda: is_gone(superlink))
+
+    for process in (real.server(), *sites.values()):
+        ends(process)
+    assert real.results()["deployment"]["missed"] == {}
+    assert_same_models(simulated(tmp_path), {site: tmp_path / site / "run" for site in SITES})
+
+
+def test_a_run_finishes_on_its_quorum_and_names_the_site_that_is_gone(real, tmp_path):
+    sites = {name: real.site(name) for name in SITES}
+    until(lambda: all("Trying again" in site.log.read_text() for site in sites.values()))
+    server = real.server("--quorum", "2", "--deadline", "30")
+    until(lambda: real.has_released("east", "pretrain", 1))
+    sites["east"].kill()
+    assert "The run finished without east" in ends(server)
+    assert real.results()["deployment"]["unfinished"] == ["east"]
+    assert list(real.results()["personalize"]["sites"]) == ["north", "south"]
+    ends(sites["north"])
+    assert fedkin.open_run(tmp_path / "north/run").model("north")
+
+
+def test_strangers_are_refused(real, tmp_path):
+    server = real.server()
+    until(lambda: "Serving" in server.log.read_text())
+
+    real.add("stranger", is_registered=False)
+    status, _, message = real.site_here("stranger")
+    assert (status, "does not know this site" in message) == (2, True)
+
+    assert real.command("server", "init", "--dir", "other")[0] == 0
+    real.add("misled", authority="other/ca.crt", is_registered=False)
+    status, _, message = real.site_here("misled")
+    assert (status, "could not prove who it is" in message) == (2, True)
+
+    trust = ssl.create_default_context(cafile=tmp_path / "fedkin-server/ca.crt")
+    with httpx.Client(base_url=f"https://{real.address}", verify=trust, trust_env=False) as client:
+        for path in (
+            "control/register-node",
+            "control/start-run",
+            "runtime/acquire-task",
+            "fleet/get-fab",
+            "fleet/%2e%2e/control/list-nodes",
+        ):
+            answer = client.post(f"/v1/{path}")
+            assert (answer.status_code, "no admin API" in answer.text) == (404, True)
+
+    north = real.site("north")
+    until(lambda: "Connected" in north.log.read_text())
+    assert real.command("server", "revoke", "north")[0] == 0
+    assert "has revoked it" in ends(north, 2)
+    assert "revoked" in real.command("server", "status")[1]
+
+
+def test_a_site_refuses_code_and_a_broken_policy_and_the_server_refuses_bad_replies(real, tmp_path):
+    (tmp_path / "planted.py").write_text(
+        "import sys, torch\nopen('imported-by-' + sys.argv[1], 'w')\nnet = torch.nn.Flatten\n"
+    )
+    for site in SITES[1:]:
+        assert real.command("server", "revoke", site)[0] == 0
+    real.start("east", "-c", BAD_SITE)
+
+    def refusal(*settings):
+        options = [word for setting in settings for word in ("--set", setting)]
+        status, _, message = real.command("server", "run", "job.toml", "--out", "served", *options)
+        return status, message
+
+    status, message = refusal("model.name=planted:net")
+    assert (status, "names the code 'planted:net'" in message) == (2, True)
+    assert [path.name for path in tmp_path.glob("imported-by-*")] == ["imported-by-server"]
+    status, message = refusal("pretrain.method=fedca")
+    assert (status, "east's policy forbids this run" in message) == (2, True)
+    assert not real.has_released("east", "handshake", 0)
+    for fault, words in (("large", "larger than"), ("shape", "misshapen 'matrix'")):
+        (tmp_path / "fault").write_text(fault)
+        status, message = refusal()
+        assert (status, words in message) == (1, True), message

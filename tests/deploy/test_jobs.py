@@ -1,0 +1,133 @@
+"""Real sites give what the simulation gives."""
+
+import json
+
+import pytest
+import safetensors.torch
+
+import fedkin
+from fedkin.deploy import terms
+from fedkin.methods import PERSONALIZE, PRETRAIN
+from fedkin.store.ledgers import Ledgers
+from files import TABLES_JOB, write_plants, write_site
+from wired import JOB, Wire, assert_same_models, simulated
+
+SECOND_STAGE_ONLY = "\n".join(line for line in JOB.splitlines() if "pretrain" not in line)
+FIRST_STAGE_ONLY = "\n".join(line for line in JOB.splitlines() if "personalize" not in line)
+
+
+def agrees(folder, overrides=None):
+    wire = Wire(folder)
+    served, expected = wire.run(overrides), simulated(folder, overrides)
+    assert_same_models(expected, wire.outs)
+    return served.report, expected.report
+
+
+@pytest.mark.parametrize("method", sorted(PRETRAIN.keys() - {"central"}))
+def test_every_first_stage(sites, method):
+    more = {"pretrain.hidden": 8, "model.norm": "batch", "personalize.rounds": 1}
+    agrees(sites, {"pretrain.method": method} | more)
+
+
+@pytest.mark.parametrize("method", sorted(PERSONALIZE.keys() - {"central"}))
+def test_every_second_stage_with_the_same_scores(sites, method):
+    (sites / "job.toml").write_text(SECOND_STAGE_ONLY)
+    few = {"personalize.fedavg-finetune.finetune_steps": 3, "model.name": "mlp"}
+    served, expected = agrees(sites, {"personalize.method": method} | few)
+    for report in (served, expected):
+        del report["personalize"]["train_seconds"]
+    assert served["personalize"] == expected["personalize"]
+    assert served["data"]["sites"] == expected["data"]["sites"]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {
+            "pretrain.participation": 0.5,
+            "personalize.participation": 0.5,
+            "pretrain.method": "fedema",
+            "pretrain.hidden": 8,
+        },
+        {"personalize.train_encoder": True, "precision": "float64", "split.validation": 0.2},
+        {"personalize.train_encoder": True, "pretrain.method": "local"},
+        {"pretrain.method": "fedca", "pretrain.reference_steps": 2, "data.public": "sites/east"},
+    ],
+    ids=["some sites", "the whole model", "an encoder each", "public data"],
+)
+def test_other_settings(sites, overrides, monkeypatch):
+    monkeypatch.chdir(sites)
+    agrees(sites, overrides)
+
+
+def test_pretraining_alone_and_then_its_encoder_as_published_weights(sites):
+    (sites / "job.toml").write_text(FIRST_STAGE_ONLY)
+    agrees(sites)
+    encoder = fedkin.open_run(sites / "served").encoder().network
+    (again := sites / "again").mkdir()
+    (sites / "sites").rename(again / "sites")
+    safetensors.torch.save_file(encoder.state_dict(), again / "encoder.safetensors")
+    (again / "job.toml").write_text(SECOND_STAGE_ONLY)
+    agrees(again, {"model.weights": str(again / "encoder.safetensors")})
+
+
+def test_tables(tmp_path):
+    write_plants(tmp_path / "sites")
+    (tmp_path / "job.toml").write_text(TABLES_JOB)
+    agrees(tmp_path)
+    assert len(fedkin.predict(tmp_path / "graz/run", tmp_path / "sites/graz.csv")) == 24
+
+
+def test_a_site_without_labels_pretrains_and_gets_the_servers_model(sites):
+    write_site(sites / "sites/west", {"unlabeled": None}, 5)
+    served, _ = agrees(sites)
+    assert list(served["personalize"]["left_out"]) == ["west"]
+
+
+@pytest.mark.parametrize("method", ["cgpfl", "auto"])
+def test_a_late_site_with_a_new_class_joins_and_releases_nothing(sites, method):
+    overrides = {"personalize.method": method}
+    first = Wire(sites).run(overrides).report
+    simulated(sites, overrides)
+    west = write_site(sites / "sites/west", {"dark": 0, "new": 150}, 5)
+    wire = Wire(sites)
+    wire.gone = {"east", "north", "south"}
+    again = wire.run(overrides).report
+    assert (again["deployment"]["joined"], again["weights_digest"]) == (
+        ["west"],
+        first["weights_digest"],
+    )
+    assert_same_models(
+        fedkin.join(sites / "simulated", west, site="west"), {"west": wire.out("west")}
+    )
+    assert Ledgers.open(wire.out("west")).read("west") == []
+
+
+def test_the_server_holds_what_the_ledgers_say_and_no_sites_model(sites, monkeypatch):
+    monkeypatch.setattr(terms, "accept", terms.accept.__wrapped__)
+    wire = Wire(sites)
+    wire.run({"report.html": True, "digest_models": True})
+    assert not (sites / "served/models.safetensors").exists()
+    for site, out in wire.outs.items():
+        sent, used = (
+            [
+                (e["stage"], e["round"], e["field"], e["bytes"], e["digest"])
+                for e in Ledgers.open(folder).read(site)
+            ]
+            for folder in (out, sites / "served")
+        )
+        assert sent == used
+        page = (out / "report.html").read_text("utf-8")
+        assert "own record" in page
+        assert [
+            other
+            for other in wire.paths
+            if other in page.split("<h2>Settings")[0].split("base64")[0]
+        ] == [site]
+        assert list(json.loads((out / "results.json").read_text())["data"]["sites"]) == [site]
+    assert "what the server used" in (sites / "served/report.html").read_text("utf-8")
+
+
+def test_central_is_only_simulated(sites):
+    with pytest.raises(fedkin.InputError, match="only simulated"):
+        Wire(sites).run({"pretrain.method": "central"})

@@ -1,0 +1,115 @@
+"""A server and real sites in one process: every message is bytes, and faults follow a script."""
+
+import torch
+
+import fedkin
+from fedkin.config import read_config
+from fedkin.deploy.coordinator import Coordinator
+from fedkin.deploy.messages import Request
+from fedkin.deploy.terms import Conditions
+from fedkin.deploy.worker import Worker
+from files import write_clinics, write_site
+
+JOB = """\
+data = { sites = "sites", size = 8 }
+model = { name = "small-conv", width = 2, features = 8 }
+pretrain = { rounds = 2, local_steps = 2, embedding = 4, hidden = 0, share_views = 1 }
+personalize = { method = "cgpfl", rounds = 4, local_steps = 3, contexts = 2, lr = 0.03 }
+evaluate = { draws = 1, every = 0 }
+"""
+QUIET = {"report.html": False}
+
+
+class Killed(BaseException):
+    """The server's kill -9."""
+
+
+def write_three_sites(root):
+    write_site(write_clinics(root) / "east", {"dark": 0, "light": 200}, 3)
+    return root
+
+
+def simulated(folder, overrides=None, out="simulated"):
+    settings = QUIET | {"engine": "serial"} | (overrides or {})
+    return fedkin.run(folder / "job.toml", folder / out, overrides=settings, progress=False)
+
+
+def assert_same_models(expected, folders):
+    for site, folder in folders.items():
+        actual = fedkin.open_run(folder)
+        assert (actual.sites, actual.classes) == ([site], expected.classes)
+        pick = "model" if "personalize" in expected.report else "encoder"
+        pair = (getattr(result, pick)(site).state_dict() for result in (actual, expected))
+        torch.testing.assert_close(*pair, rtol=0, atol=0)
+
+
+class Wire:
+    """A `Post` with a clock of its own.
+
+    ``fault(site, header)`` gives None, or what befalls that request:
+        unheard      it never reaches the site
+        lost         the site answers, and the reply never arrives
+        late         the reply arrives with the next one
+        restart      the site is killed after it has answered, and gets the request again
+        kill-before  the server is killed before the site gets it
+        kill-after   the server is killed after the site has answered
+    """
+
+    def __init__(self, folder, fault=lambda site, header: None, **conditions):
+        self.folder, self.fault, self.conditions = folder, fault, conditions
+        self.paths = {path.stem: path for path in sorted((folder / "sites").iterdir())}
+        self.workers = {site: self.worker(site) for site in self.paths}
+        self.clock, self.arriving, self.delayed, self.gone, self.heard = 0, [], {}, set(), []
+        self.change_request = self.change_reply = lambda site, raw: raw
+
+    def worker(self, site):
+        own = Conditions(self.paths[site], self.folder / site, **self.conditions)
+        return Worker(own, self.out(site), self.folder / site / "state")
+
+    def out(self, site):
+        return self.folder / site / "run"
+
+    @property
+    def outs(self):
+        return {site: self.out(site) for site in self.paths}
+
+    def run(self, overrides=None, quorum=None, sites=None):
+        config = read_config(self.folder / "job.toml", QUIET | (overrides or {}))
+        self.arriving, registered = [], sites or list(self.paths)
+        coordinator = Coordinator(
+            config, self.folder / "served", lambda: registered, 10, quorum, False
+        )
+        return coordinator.run(self)
+
+    def send(self, site, request, largest_reply):
+        fault = self.fault(site, Request.from_bytes(request).header)
+        if fault == "kill-before":
+            raise Killed
+        if fault == "unheard" or site in self.gone:
+            return
+        reply = self.workers[site].answer(self.change_request(site, request))
+        if fault == "restart":
+            self.workers[site] = self.worker(site)
+            assert self.workers[site].answer(request) == reply
+        if fault == "kill-after":
+            raise Killed
+        self.heard.append(reply)
+        self.arriving += [(site, self.delayed.pop(site))] if site in self.delayed else []
+        if fault == "late":
+            self.delayed[site] = reply
+        elif fault != "lost":
+            self.arriving.append((site, self.change_reply(site, reply)))
+
+    def receive(self):
+        self.clock += 1
+        arrived, self.arriving = self.arriving[::-1], []  # never in site order
+        return arrived
+
+    def was_idle(self, site, since):
+        return site not in self.gone
+
+    def is_registered(self, site):
+        return True
+
+    def now(self):
+        return self.clock
