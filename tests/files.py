@@ -13,7 +13,7 @@ FOLDERS_JOB = """\
 data = { sites = "sites", size = 8 }
 model = { name = "small-conv", width = 2, features = 8 }
 pretrain = { rounds = 2, local_steps = 1, embedding = 4, hidden = 0, share_views = 1 }
-personalize = { rounds = 8, local_steps = 3, contexts = 2, lr = 0.03 }
+personalize = { method = "cgpfl", rounds = 8, local_steps = 3, contexts = 2, lr = 0.03 }
 evaluate = { draws = 1, every = 0 }
 report.html = false
 """

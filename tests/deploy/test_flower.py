@@ -136,9 +136,9 @@ def test_three_sites_end_with_the_simulations_weights_and_a_late_one_joins(real,
     ).children(True)
     ports = [c.laddr for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
     assert [port.ip for port in ports] == ["127.0.0.1"] * 2
-    until(lambda: "awaited" in real.command("server", "status")[1])
+    until(lambda: "pretrain, round" in real.command("server", "status")[1])
     status = real.command("server", "status")[1]
-    assert "round" in status
+    assert "awaited" in status
     assert "not connected" not in status
     write_site(tmp_path / "sites/west", {"dark": 0, "light": 200}, 9)
     real.add("west")

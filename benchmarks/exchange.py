@@ -1,0 +1,177 @@
+"""Times an exchange with three real sites on loopback: fedkin's, and stock Flower's.
+
+    python benchmarks/exchange.py [MB ...]
+
+fedkin runs rounds of FedAvg with one small step, so its time includes the gates, the sites' commits
+and the server's journal. Stock Flower, which starts a process for each message, only echoes the
+same number of bytes, and imports no torch. Both use TLS. It needs the extra `deploy`.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from common import show
+from fedkin.deploy import certificates
+from fedkin.deploy.flower.link import free_port
+from fedkin.deploy.homes import ServerHome, SiteHome
+from fedkin.store.metrics import Metrics
+
+SITES, FEATURES, EXCHANGES = ("a", "b", "c"), 250, 5
+JOB = """
+model = {{ name = "mlp", width = {width} }}
+personalize = {{ method = "fedavg", rounds = {rounds}, local_steps = 1, batch_size = 2, lr = 1e-5 }}
+"""
+STOCK_PROJECT = """
+[project]
+name = "echo"
+version = "1.0.0"
+[tool.flwr.app]
+publisher = "fedkin"
+[tool.flwr.app.components]
+serverapp = "echo:server"
+clientapp = "echo:client"
+"""
+STOCK_APP = """
+import json, time
+import numpy as np
+from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+
+server = ServerApp()
+client = ClientApp()
+
+@client.query()
+def echo(message, context):
+    [array] = message.content["model"].to_numpy_ndarrays()
+    changed = ArrayRecord([array + np.float32(np.random.random())])
+    return Message(RecordDict({{"model": changed}}), reply_to=message)
+
+@server.main()
+def main(grid, context):
+    while len(nodes := list(grid.get_node_ids())) < 3:
+        time.sleep(0.2)
+    times = []
+    for _ in range({exchanges}):
+        content = RecordDict({{"model": ArrayRecord([np.random.rand({values}).astype("f")])}})
+        started = time.perf_counter()
+        waiting = set(grid.push_messages([Message(content, node, "query") for node in nodes]))
+        while waiting:
+            time.sleep(0.1)
+            for reply in grid.pull_messages(waiting):
+                assert not reply.has_error(), reply.error
+                waiting.remove(reply.metadata.reply_to_message_id)
+        times.append(time.perf_counter() - started)
+    json.dump(times, open({result!r}, "w"))
+"""
+Start = Callable[..., subprocess.Popen]
+
+
+@contextmanager
+def processes(folder: Path) -> Iterator[Start]:
+    """Ends those that it started, and their children."""
+    started = []
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, "FLWR_HOME": str(folder), "OMP_NUM_THREADS": "1"}
+
+    def start(*command: str) -> subprocess.Popen:
+        with (folder / "log").open("a") as log:
+            started.append(
+                subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+            )
+        return started[-1]
+
+    try:
+        yield start
+    finally:
+        for process in (each for each in started if each.poll() is None):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+            process.kill()
+            process.wait()
+
+
+def with_fedkin(folder: Path, values: int) -> list[float]:
+    address, rng = f"127.0.0.1:{free_port()}", np.random.default_rng(0)
+    server = ServerHome.create(folder / "fedkin-server", {"address": address}, None)
+    (folder / "job.toml").write_text(JOB.format(width=values // (FEATURES + 3), rounds=EXCHANGES))
+    with processes(folder) as start:
+        for site in SITES:
+            SiteHome.create(folder / site, address, server.folder / "ca.crt")
+            server.add_site(site, folder / site / "site.pub")
+            inputs = rng.standard_normal((8, FEATURES), np.float32)
+            np.savez(folder / f"{site}.npz", inputs=inputs, labels=np.arange(8) % 2)
+            start("fedkin", "site", "run", "--dir", site, "--data", f"{site}.npz")
+        if start("fedkin", "server", "run", "job.toml", "--out", "run").wait():
+            raise SystemExit((folder / "log").read_text())
+    lines = Metrics(folder / "run/metrics.jsonl").lines("personalize")
+    return np.diff([0, *(line["train_seconds"] for line in lines)]).tolist()
+
+
+def with_stock_flower(folder: Path, values: int) -> list[float]:
+    certificates.issue(folder, "127.0.0.1")
+    port, result, app = str(free_port()), folder / "times.json", folder / "app"
+    app.mkdir()
+    (app / "pyproject.toml").write_text(STOCK_PROJECT)
+    (app / "echo.py").write_text(
+        STOCK_APP.format(exchanges=EXCHANGES, values=values, result=str(result))
+    )
+    authority, address, here = str(folder / "ca.crt"), f"127.0.0.1:{port}", ("--host", "127.0.0.1")
+    (folder / "config.toml").write_text(
+        f"[superlink.own]\naddress = '{address}'\nroot-certificates = '{authority}'\n"
+    )
+    with processes(folder) as start:
+        secure = (
+            "--ssl-ca-certfile",
+            authority,
+            "--ssl-certfile",
+            "server.crt",
+            "--ssl-keyfile",
+            "server.key",
+        )
+        start(
+            "flower-superlink",
+            *here,
+            "--port",
+            port,
+            *secure,
+            "--disable-runtime-dependency-installation",
+        )
+        time.sleep(8)
+        for _ in SITES:
+            own = *here, "--port", str(free_port())
+            start(
+                "flower-supernode", "--superlink", address, "--root-certificates", authority, *own
+            )
+        start("flwr", "run", "app", "own", "--stream").wait()
+    if not result.exists():
+        raise SystemExit((folder / "log").read_text())
+    return json.loads(result.read_text())
+
+
+if __name__ == "__main__":
+    for megabytes in map(float, sys.argv[1:] or (1, 45)):
+        medians = []
+        for measure in (with_fedkin, with_stock_flower):
+            with tempfile.TemporaryDirectory() as folder:
+                # The first exchange has one-off work.
+                medians.append(
+                    statistics.median(measure(Path(folder), int(megabytes * 250_000))[1:])
+                )
+        own, stock = medians
+        show(
+            f"{megabytes:g} MB each way",
+            f"{stock / own:.1f} times stock Flower",
+            f"{own:.2f} s against {stock:.2f}",
+        )
