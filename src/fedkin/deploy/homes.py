@@ -97,8 +97,10 @@ class Home:
                 f"There is no {self.path}. Run `fedkin {role} init`, or name its folder with --dir."
             )
         self.table = read_table(self.path)
-        if self.table.pop("format", files.FORMAT) != files.FORMAT:
-            raise InputError(f"{self.path} has another format than {files.FORMAT}. Upgrade fedkin.")
+        if (found := self.table.pop("format", files.FORMAT)) != files.FORMAT:
+            raise InputError(
+                f"{self.path} has format = {found!r}, and this fedkin reads {files.FORMAT}."
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:

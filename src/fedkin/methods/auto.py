@@ -68,7 +68,7 @@ class Auto(Method):
     10 over the number of features for a linear model, but at most 0.2; and 0.01 for any other."""
     schedule: Schedule = "cosine"
     """How the learning rate changes within each part of a pass: constant or cosine."""
-    local_steps: Count = 20
+    local_steps: Count = 25
     """Batches that a site trains on in an exchange."""
     max_contexts: Count = 16
     """The most contexts that it tries. It never tries more than half the sites."""

@@ -24,7 +24,7 @@ MODELS = {
 SMOOTHINGS = {
     0.001: "limited to the site's classes",
     0.1: "weighted by the site's label counts",
-    1.0: "lightly weighted by the site's label counts",
+    0.35: "lightly weighted by the site's label counts",
     100.0: "with little weight on the site's label counts",
 }
 TRAINING_SMOOTHING = 0.01
