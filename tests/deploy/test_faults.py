@@ -11,7 +11,7 @@ import fedkin
 from fedkin.deploy import messages
 from fedkin.deploy.messages import Reply, Request
 from fedkin.store.ledgers import Ledgers
-from files import picture, save
+from files import TABLES_JOB, picture, save, write_plants
 from wired import JOB, Killed, Wire, assert_same_models, simulated
 
 # Cheap, with private state in both stages.
@@ -331,3 +331,24 @@ def test_a_site_whose_data_changed_refuses_to_go_on(sites):
     save(sites / "sites/north/dark/more.png", picture(1, 0))
     with pytest.raises(fedkin.InputError, match="north: it refused, because its data has changed"):
         Wire(sites).run()
+
+
+def test_a_site_can_correct_its_table_after_a_failed_handshake(tmp_path):
+    graz = write_plants(tmp_path / "sites") / "graz.csv"
+    (tmp_path / "job.toml").write_text(TABLES_JOB)
+    clean = graz.read_text("utf-8")
+    graz.write_text(clean.replace("heat,load kg,machine", "machine,load kg,heat"), "utf-8")
+    wire = Wire(tmp_path)
+    with pytest.raises(fedkin.InputError, match="holds numbers at"):
+        wire.run()
+    graz.write_text(clean, "utf-8")
+    wire.run()
+    assert_same_models(simulated(tmp_path), wire.outs)
+
+
+def test_a_column_that_a_site_ignores_never_leaves_it(tmp_path):
+    write_plants(tmp_path / "sites")
+    (tmp_path / "job.toml").write_text(TABLES_JOB)
+    wire = Wire(tmp_path, reading={"ignore": ["machine"]})
+    wire.run({"data.categorical": ["machine"]})
+    assert not any(b"lathe" in reply for reply in wire.heard)

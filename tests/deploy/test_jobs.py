@@ -9,7 +9,7 @@ import fedkin
 from fedkin.deploy import terms
 from fedkin.methods import PERSONALIZE, PRETRAIN
 from fedkin.store.ledgers import Ledgers
-from files import TABLES_JOB, write_plants, write_site
+from files import TABLES_JOB, as_text, plant_rows, write_plants, write_site
 from wired import JOB, Wire, assert_same_models, simulated
 
 SECOND_STAGE_ONLY = "\n".join(line for line in JOB.splitlines() if "pretrain" not in line)
@@ -71,8 +71,9 @@ def test_pretraining_alone_and_then_its_encoder_as_published_weights(sites):
     agrees(again, {"model.weights": str(again / "encoder.safetensors")})
 
 
-def test_tables(tmp_path):
-    write_plants(tmp_path / "sites")
+def test_tables_of_which_one_has_no_label_column(tmp_path):
+    unlabeled = as_text([row[:-1] for row in plant_rows(2)])
+    (write_plants(tmp_path / "sites") / "oslo.csv").write_text(unlabeled)
     (tmp_path / "job.toml").write_text(TABLES_JOB)
     agrees(tmp_path)
     assert len(fedkin.predict(tmp_path / "graz/run", tmp_path / "sites/graz.csv")) == 24

@@ -64,6 +64,8 @@ class Exchanges:
         """By stage and site: the last request whose reply was used."""
         self.missed: Counter[str] = Counter()
         self.position: Values = {}
+        self.has_begun = False
+        """Whether a round has been asked for."""
         self._briefed: dict[str, set[str]] = defaultdict(set)
         self._away: dict[str, float] = {}
         """Since when. No exchange waits for such a site, unless the quorum needs it."""
@@ -73,6 +75,7 @@ class Exchanges:
         """The replies of those sites that gave one in time."""
         place = question.stage, question.round, question.function
         self._numbers[place] += 1
+        self.has_begun |= question.round > 0
         number = self._numbers[place]
         path = self.journal / "{}-{:06}-{}-{}.safetensors".format(*place, number)
         entry = read_values(path) if path.exists() else None

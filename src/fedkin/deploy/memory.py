@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from fedkin.config.schema import STAGES
 from fedkin.core.state import Values, under
 from fedkin.deploy.messages import Refusal, as_bytes, as_tensor
 from fedkin.store import files
@@ -29,8 +30,12 @@ class Memory:
         return read_values(self._briefing(name))
 
     def has_same_data(self, digest: str) -> bool:
-        """As when this was first asked."""
-        if not (path := self.folder / "data.json").exists():
+        """As when a stage first began here."""
+        path, has_begun = (
+            self.folder / "data.json",
+            any(any(self.folder.glob(f"step-{stage}-*")) for stage in STAGES),
+        )
+        if not (has_begun and path.exists()):
             files.replace_file(path, files.json_bytes({"digest": digest}))
         return files.read_json(path)["digest"] == digest
 

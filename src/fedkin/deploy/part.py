@@ -1,5 +1,6 @@
 """A site's part in one run. All of it follows from the site's data and the server's briefings."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,6 +15,7 @@ from fedkin.core.state import Values, pack, unpack
 from fedkin.data import Federation
 from fedkin.data.files import as_records, read_paths
 from fedkin.data.gathering import Agreed, SiteFiles
+from fedkin.data.reading import Reading
 from fedkin.data.records import Records
 from fedkin.data.sites import divided, federate
 from fedkin.data.tables.columns import Columns
@@ -32,6 +34,8 @@ from fedkin.stages.personalize import Task, embedded
 from fedkin.stages.policies import planned_releases, require_allowed
 from fedkin.stages.protection import Protections
 from fedkin.stages.start import Start
+
+log = logging.getLogger("fedkin")
 
 
 class Part:
@@ -58,7 +62,11 @@ class Part:
     def records(self) -> dict[str, Records]:
         path, reading = self.own.data, inputs.reading_for(self.config)
         [read] = map(as_records, read_paths([path], path, reading))
-        refuse_unknown_columns([read], reading)
+        refuse_unknown_columns([read], Reading(**self.own.reading))
+        try:
+            refuse_unknown_columns([read], reading)
+        except InputError as error:  # the coordinator's columns may be at other sites only
+            log.warning("%s", error)
         return {self.name: read}
 
     @cached_property

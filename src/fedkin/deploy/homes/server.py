@@ -1,70 +1,23 @@
-"""The folders of `fedkin server init` and `fedkin site init`: settings, keys and the register."""
+"""The folder of `fedkin server init`: settings, certificates, and the register of sites."""
 
 import ipaddress
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
-from urllib.parse import urlsplit
 
 import filelock
 import tomli_w
-from pydantic import AfterValidator
 
-from fedkin.config.checking import build, section
-from fedkin.config.reading import read_table, read_text
-from fedkin.core.settings import Count, Settings
+from fedkin.config.checking import build
+from fedkin.config.reading import read_text
+from fedkin.core.settings import Settings
 from fedkin.core.state import Values
 from fedkin.data.names import name_key, tidy
-from fedkin.data.reading import Reading
 from fedkin.deploy import certificates
-from fedkin.deploy.terms import Conditions
-from fedkin.engine import Runtime
+from fedkin.deploy.homes.common import PORT, Address, Home, host_and_port, make_private_folder
 from fedkin.errors import InputError, suggest
-from fedkin.privacy import Policy
 from fedkin.store import files
-
-PORT = 9470
-SITE_TOML = """\
-format = {format}
-{server}
-# The only code, beside fedkin's own, that a run may use here: installed, or in this folder.
-# code = ["my_models:encoder"]
-
-# A run that would break this is refused before anything leaves.
-[policy]
-forbid = ["features"]
-# max_epsilon = 3.0
-
-# These outrank the coordinator's [data]. Ignored columns are never read as features.
-[data]
-# label = "diagnosis"
-# ignore = ["name"]
-"""
-Stored = TypeVar("Stored", bound=Settings)
-
-
-def host_and_port(address: str) -> tuple[str, int]:
-    """Raises ValueError."""
-    parts = urlsplit("//" + address.strip().removeprefix("https://").rstrip("/"))
-    if (
-        not parts.hostname
-        or parts.path
-        or parts.username
-        or " " in parts.hostname
-        or parts.port == 0
-    ):
-        raise ValueError("it must be HOST or HOST:PORT, with an IPv6 address in [brackets]")
-    return parts.hostname, parts.port or PORT
-
-
-def _normalised(address: str) -> str:
-    host, port = host_and_port(address)
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-Address = Annotated[str, AfterValidator(_normalised)]
 
 
 class ServerSettings(Settings):
@@ -74,47 +27,6 @@ class ServerSettings(Settings):
     """Where the sites reach the server."""
     listen: Address | None = None
     """The interface and port to open. Default: loopback for a loopback address, and else all."""
-
-
-class SiteSettings(Settings):
-    """site.toml, without its [policy] and [data]."""
-
-    server: Address
-    """The coordinator's address."""
-    code: tuple[str, ...] = ()
-    """The module:name of each model, method or objective of your own that a run may use."""
-    device: str = "auto"
-    """As at the top level of a config. The server has no say in it."""
-    largest_request: Count = 2048
-    """In MB."""
-
-
-class Home:
-    def __init__(self, folder: Path, role: str) -> None:
-        self.folder, self.path = folder.expanduser(), folder.expanduser() / f"{role}.toml"
-        if not self.path.exists():
-            raise InputError(
-                f"There is no {self.path}. Run `fedkin {role} init`, or name its folder with --dir."
-            )
-        self.table = read_table(self.path)
-        if (found := self.table.pop("format", files.FORMAT)) != files.FORMAT:
-            raise InputError(
-                f"{self.path} has format = {found!r}, and this fedkin reads {files.FORMAT}."
-            )
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        try:
-            with filelock.FileLock(self.folder / ".lock", timeout=1):
-                yield
-        except filelock.Timeout:
-            raise InputError(f"Another process is already running from {self.folder}.") from None
-
-    def _built(self, kind: type[Stored], table: Values, where: str = "") -> Stored:
-        try:
-            return build(kind, table, where)
-        except InputError as error:
-            raise InputError(f"{self.path}: {error}") from error
 
 
 class ServerHome(Home):
@@ -141,7 +53,7 @@ class ServerHome(Home):
                 raise InputError(
                     f"{own[2]} is not the unencrypted key of {own[1]}: {error}."
                 ) from error
-        _make_private_folder(folder)
+        make_private_folder(folder)
         if own:
             (folder / "ca.key").unlink(missing_ok=True)
             files.replace_file(folder / "ca.crt", authority)
@@ -228,59 +140,3 @@ class ServerHome(Home):
         with filelock.FileLock(self.folder / ".sites.lock"):
             yield (sites := self.register())
             files.replace_file(self.folder / "sites.json", files.json_bytes({"sites": sites}))
-
-
-class SiteHome(Home):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder, "site")
-        self.policy = self._built(Policy, section(self.table, "policy"), "policy")
-        self.reading = self._built(Reading, section(self.table, "data"), "data")
-        own = {key: value for key, value in self.table.items() if key not in ("policy", "data")}
-        self.settings = self._built(SiteSettings, own)
-        self._built(Runtime, {"device": self.settings.device}).find_device()
-
-    @classmethod
-    def create(cls, folder: Path, server: str, authority: Path) -> "SiteHome":
-        folder, settings = folder.expanduser(), build(SiteSettings, {"server": server}, "")
-        trusted = certificates.certificates_in(read_text(authority), authority)
-        if (folder / "site.toml").exists():
-            raise InputError(
-                f"{folder} is a site's folder already. "
-                "For another server, edit its site.toml and replace its ca.crt."
-            )
-        _make_private_folder(folder)
-        key = certificates.new_key(folder / "site.key").public_key()
-        files.replace_file(folder / "site.pub", f"{certificates.as_text(key)}\n".encode())
-        files.replace_file(folder / "ca.crt", trusted)
-        text = SITE_TOML.format(
-            format=files.FORMAT, server=tomli_w.dumps({"server": settings.server})
-        )
-        files.replace_file(folder / "site.toml", text.encode())
-        return cls(folder)
-
-    def conditions(self, data: Path) -> Conditions:
-        if not (data := data.expanduser()).exists():
-            raise InputError(f"There is no data at {data}.")
-        reading, own = self.reading.model_dump(exclude_unset=True), self.settings
-        return Conditions(
-            data.resolve(), self.folder.resolve(), self.policy, own.code, reading, own.device
-        )
-
-    def private_key(self) -> Any:
-        return certificates.read_private_key(self.folder / "site.key")
-
-    def last_node(self) -> int | None:
-        """The number that the server last gave this site."""
-        with suppress(OSError, ValueError, KeyError):
-            return int(files.read_json(self.folder / "node.json")["node"])
-        return None
-
-    def remember_node(self, node: int) -> None:
-        files.replace_file(self.folder / "node.json", files.json_bytes({"node": node}))
-
-
-def _make_private_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {folder}: {error.strerror}.") from error
