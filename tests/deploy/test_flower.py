@@ -172,13 +172,17 @@ def test_three_sites_end_with_the_simulations_weights_and_a_late_one_joins(real,
         assert (tmp_path / key).stat().st_mode & 0o077 == 0
 
 
-def test_a_killed_site_and_then_a_killed_server_change_no_weight(real, tmp_path):
+def test_killing_a_site_the_superlink_and_the_server_changes_no_weight(real, tmp_path):
     server, sites = real.server(), {name: real.site(name) for name in SITES}
     until(lambda: real.has_released("north", "pretrain", 1))
     sites["north"].kill()
     sites["north"].wait()
     assert not (tmp_path / "served/checkpoints/pretrain/round-000002").exists()
     sites["north"] = real.site("north")
+
+    until(lambda: real.has_released("south", "pretrain", 2))
+    psutil.Process(server.pid).children()[0].kill()
+    until(lambda: "Starting it again" in server.log.read_text())
 
     until(lambda: real.has_released("south", "personalize", 1))
     [superlink] = psutil.Process(server.pid).children()

@@ -87,7 +87,7 @@ def run(
     """Start a run with the registered sites, or resume the one in --out."""
     from fedkin.config import read_config
     from fedkin.deploy.coordinator import Coordinator
-    from fedkin.deploy.flower.post import serving
+    from fedkin.deploy.flower.serving import supervise
     from fedkin.deploy.homes import ServerHome
 
     home, out = ServerHome(folder), (out or Path("runs", Path(config).stem)).expanduser()
@@ -103,9 +103,7 @@ def run(
 
     with home.locked():
         home.write_status(position())
-        with serving(home, position) as post:
-            typer.echo(f"Serving at {home.settings.address}.", err=True)
-            result = coordinator.run(post)
+        result = supervise(home, coordinator.run, position)
     options.show(result, out)
 
 

@@ -47,10 +47,7 @@ def join(part: Part, folder: RunFolder, served: Values) -> Result:
     config = part.config
     if not config.personalize:
         return finish(part, folder, {})[0]
-    network = part.start.task(
-        part.encoders, part.memory.briefing("personalize")["train_encoder"]
-    ).network
-    weights = served["weights"]
+    network, weights = part.unembedded_task.network, served["weights"]
     if not isinstance(weights, Weights):
         raise Refusal("the request holds no model")
     fitting(weights[torch.tensor([0])], network.to(config.runtime.dtype))
@@ -76,7 +73,7 @@ def _runner(part: Part, folder: RunFolder) -> Runner:
 def _about(part: Part) -> About:
     if not part.config.personalize:
         return part.start.about
-    task = part.start.task(part.encoders, part.memory.briefing("personalize")["train_encoder"])
+    task = part.unembedded_task
     return replace(part.start.about, on_features=task.on_features, has_head=len(task.network) > 1)
 
 

@@ -7,12 +7,12 @@ the replies of an unfinished round from the journal, and sends again only the re
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from fedkin.core.state import Values
-from fedkin.deploy.messages import Header, Reply, Request, StageName, as_bytes, as_tensor
+from fedkin.deploy.messages import Header, Reply, Request, as_bytes, as_tensor
+from fedkin.deploy.question import OpenQuestion, Question
 from fedkin.errors import InputError, RunError
 from fedkin.report.text import printable
 from fedkin.store import files
@@ -37,18 +37,6 @@ class Post(Protocol):
     def is_registered(self, site: str) -> bool: ...
 
     def now(self) -> float: ...
-
-
-@dataclass(frozen=True)
-class Question:
-    stage: StageName
-    round: int
-    function: str
-    payload: Callable[[str], Values]
-    """For each site."""
-    check: Callable[[str, Reply], None]
-    """Raises RunError or ValueError for a reply that must not be used."""
-    largest_reply: int
 
 
 class Exchanges:
@@ -110,91 +98,75 @@ class Exchanges:
     def _collect(
         self, question: Question, number: int, sites: list[str], quorum: int
     ) -> dict[str, Reply]:
-        post, started = self.post, self.post.now()
-        waiting, sent, has_noted = set(sites), dict[str, str](), False
-        replies: dict[str, Reply] = {}
-        faults: dict[str, Exception] = {}
-        while waiting:
-            self._away = {
-                s: since for s, since in self._away.items() if not post.was_idle(s, since)
-            }
-            self.position = {
-                "stage": question.stage,
-                "round": question.round,
-                "waiting": sorted(waiting),
-            }
-            for site in [site for site in waiting if not post.is_registered(site)]:
-                waiting.remove(site)
-                self._away.setdefault(site, started)
-            for site in sorted(waiting - sent.keys() - self._away.keys()):
-                sent[site] = self._send(question, number, site)
-            is_enough = waiting <= self._away.keys() and self._in_reach(waiting, faults) >= quorum
-            is_hopeless = len({*self.members} - faults.keys()) < quorum
-            if is_enough or is_hopeless or post.now() > started + self.deadline:
+        post, started, has_noted = self.post, self.post.now(), False
+        exchange = OpenQuestion(question, waiting=set(sites))
+        while waiting := exchange.waiting:
+            self._take_attendance(exchange)
+            for site in sorted(waiting - exchange.sent.keys() - self._away.keys()):
+                exchange.sent[site] = self._send(question, number, site)
+            is_enough = waiting <= self._away.keys() and self._in_reach(exchange) >= quorum
+            is_late = post.now() > started + self.deadline
+            if is_enough or is_late or self._is_hopeless(exchange, quorum):
                 break
             for site, raw in post.receive():
-                try:
-                    if site not in waiting or not (
-                        reply := _read(question, site, raw, sent.get(site))
-                    ):
-                        continue
-                    replies[site] = reply
-                    self._briefed[site] = set(self.briefings)
-                except (RunError, ValueError) as error:
-                    faults[site] = error
-                waiting.remove(site)
+                exchange.take(site, raw)
             if waiting and not has_noted and post.now() > started + PATIENCE_BEFORE_A_NOTE:
                 log.info("Waiting for %s.", ", ".join(sorted(waiting)))
                 has_noted = True
-        self._settle(question, waiting, faults, quorum)
-        return replies
+        for site in exchange.replies:
+            self._briefed[site] = set(self.briefings)
+        self._settle(exchange, quorum)
+        return exchange.replies
+
+    def _take_attendance(self, exchange: OpenQuestion) -> None:
+        post, question = self.post, exchange.question
+        self._away = {s: since for s, since in self._away.items() if not post.was_idle(s, since)}
+        for site in [site for site in exchange.waiting if not post.is_registered(site)]:
+            exchange.waiting.remove(site)
+            self._away.setdefault(site, post.now())
+        waiting = sorted(exchange.waiting)
+        self.position = {"stage": question.stage, "round": question.round, "waiting": waiting}
 
     def _send(self, question: Question, number: int, site: str) -> str:
+        accepted = {} if question.stage == "ending" else self.accepted[question.stage]
         header = Header(
             run=self.run,
             stage=question.stage,
             round=question.round,
             function=question.function,
             number=number,
-            accepted=None
-            if question.stage == "ending"
-            else self.accepted[question.stage].get(site),
+            accepted=accepted.get(site),
         )
         news = {n: own(site) for n, own in self.briefings.items() if n not in self._briefed[site]}
         request = Request(header, question.payload(site), news)
         self.post.send(site, request.to_bytes(), question.largest_reply)
         return request.digest()
 
-    def _in_reach(self, waiting: set[str], faults: dict[str, Exception]) -> int:
-        return len({*self.members} - waiting - faults.keys() - self._away.keys())
+    def _in_reach(self, exchange: OpenQuestion) -> int:
+        return len({*self.members} - exchange.waiting - exchange.faults.keys() - self._away.keys())
 
-    def _settle(
-        self, question: Question, silent: set[str], faults: dict[str, Exception], quorum: int
-    ) -> None:
+    def _is_hopeless(self, exchange: OpenQuestion, quorum: int) -> bool:
+        return len({*self.members} - exchange.faults.keys()) < quorum
+
+    def _settle(self, exchange: OpenQuestion, quorum: int) -> None:
         """Names the sites that an exchange goes on without, or stops the run."""
-        reasons = [
-            printable(f"{site}: {str(error).rstrip('.')}.") for site, error in faults.items()
-        ]
-        is_hopeless = len({*self.members} - faults.keys()) < quorum
-        if not is_hopeless:
-            late = sorted(silent - self._away.keys())
-            reasons += [f"{site}: no reply within {self.deadline:g} seconds." for site in late]
-            self._away |= dict.fromkeys(late, self.post.now())
+        question, faults = exchange.question, exchange.faults
+        reasons = {site: str(error).rstrip(".") for site, error in faults.items()}
+        is_hopeless, earlier = self._is_hopeless(exchange, quorum), set(self._away)
+        for site in () if is_hopeless else sorted(exchange.waiting - earlier):
+            reasons[site] = f"no reply within {self.deadline:g} seconds"
+            self._away[site] = self.post.now()
         where = question.stage + (f", round {question.round}" if question.round else "")
-        if not is_hopeless and self._in_reach(silent, faults) >= quorum:
-            for reason in reasons:
-                log.warning("In %s, going on without %s", where, reason)
+        if self._in_reach(exchange) >= quorum:
+            for site, reason in reasons.items():
+                log.warning("In %s, going on without %s.", where, printable(f"{site}: {reason}"))
             return
-        reasons += [
-            f"{site}: away, or revoked."
-            for site in self._away
-            if not is_hopeless and site not in late
-        ]
+        reasons |= dict.fromkeys(sorted(earlier), "away, or revoked")
         is_refused = any(isinstance(error, InputError) for error in faults.values())
         raise (InputError if is_refused else RunError)(
-            f"In {where}, the quorum of {quorum} sites was not met.\n  "
-            + "\n  ".join(reasons)
-            + "\nThe same command resumes the run, also with a lower --quorum."
+            f"In {where}, the quorum of {quorum} sites was not met.\n"
+            + "".join(f"  {printable(f'{site}: {reason}')}.\n" for site, reason in reasons.items())
+            + "The same command resumes the run, also with a lower --quorum."
         )
 
     def _replayed(self, question: Question, entry: Values) -> dict[str, Reply]:
@@ -214,22 +186,3 @@ class Exchanges:
             write_values(path, {"sites": list(replies)} | self.snapshot() | stored)
             # The older of the two checkpoints needs the round before this one.
             self.forget_rounds(question.stage, before=question.round - 1)
-
-
-def _read(question: Question, site: str, raw: bytes | None, request: str | None) -> Reply | None:
-    """None for a late reply to an earlier request."""
-    too_large = f"its reply is larger than the {question.largest_reply:,} bytes that it may be"
-    if raw is None:
-        raise ValueError(too_large)
-    reply = Reply.from_bytes(raw)
-    if request is None or reply.answer.request not in (request, None):
-        return None
-    if len(raw) > question.largest_reply:
-        raise ValueError(too_large)
-    if reply.answer.outcome == "refused":
-        raise InputError(f"it refused, because {reply.answer.reason}")
-    if reply.answer.outcome == "failed" or reply.answer.request is None:
-        raise RunError(reply.answer.reason)
-    if reply.answer.outcome == "replied":
-        question.check(site, reply)
-    return reply

@@ -110,8 +110,12 @@ class Part:
         return given.to(runtime.find_device(), runtime.dtype)
 
     @cached_property
+    def unembedded_task(self) -> Task:
+        return self.start.task(self.encoders, self.memory.briefing("personalize")["train_encoder"])
+
+    @cached_property
     def task(self) -> Task:
-        task = self.start.task(self.encoders, self.memory.briefing("personalize")["train_encoder"])
+        task = self.unembedded_task
         if self.encoders and task.on_features:
             return replace(task, federation=embedded(task.federation, self.encoders))
         return task

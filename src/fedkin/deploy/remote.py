@@ -17,9 +17,10 @@ from fedkin.core.gate import Gate
 from fedkin.core.ledger import Ledger, size_of
 from fedkin.core.releases import SiteFunction, declaration_of
 from fedkin.core.state import Values, pack, unpack
-from fedkin.deploy.exchanges import Exchanges, Question
+from fedkin.deploy.exchanges import Exchanges
 from fedkin.deploy.forms import FORMS, Spent
 from fedkin.deploy.messages import Reply, StageName, forms
+from fedkin.deploy.question import Question
 from fedkin.engine import Holdings
 from fedkin.engine.host import Host, delivered
 from fedkin.engine.stack import stacked

@@ -39,6 +39,10 @@ clientapp = "nothing:app"
 """
 
 
+class LinkStopped(RunError):
+    """The SuperLink ended on its own."""
+
+
 @dataclass(frozen=True)
 class Link:
     address: str
@@ -66,15 +70,13 @@ class Link:
 
     def require_alive(self) -> None:
         if self.process.poll() is not None:
-            raise RunError(
-                f"Flower's SuperLink has stopped; see {self.log}. The same command resumes the run."
-            )
+            raise LinkStopped(f"Flower's SuperLink has stopped; see {self.log}.")
 
 
 @contextmanager
 def superlink(log: Path) -> Iterator[Link]:
     """Its state is in memory, so no payload reaches its disk, and every start is a clean one."""
-    with tempfile.TemporaryDirectory(prefix="fedkin-") as private, log.open("wb") as output:
+    with tempfile.TemporaryDirectory(prefix="fedkin-") as private, log.open("ab") as output:
         folder, port = Path(private), free_port()
         certificates.issue(folder, "127.0.0.1")
         command = [

@@ -1,10 +1,10 @@
 """The server's end of the transport."""
 
 import secrets
-import threading
+import subprocess
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import httpx
@@ -15,7 +15,6 @@ from flwr.proto.node_pb2 import Node
 from flwr.proto.runtime_pb2 import (
     PullAppMessagesRequest,
     PushAppMessagesRequest,
-    SendTaskHeartbeatRequest,
 )
 from flwr.supercore.inflatable.inflatable_protobuf_utils import (
     make_pull_object_fn_protobuf,
@@ -25,11 +24,11 @@ from flwr.supercore.inflatable.inflatable_utils import ObjectPullError
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedkin.deploy.flower.gateway import Gateway, Visitor
-from fedkin.deploy.flower.link import Link, superlink
+from fedkin.deploy.flower.link import Link
 from fedkin.deploy.flower.pacing import pause
 from fedkin.deploy.flower.parcels import CHUNK, Download, Upload, content_of
 from fedkin.deploy.homes import ServerHome
-from fedkin.errors import InputError, RunError
+from fedkin.errors import RunError
 
 CONNECTED_WITHIN = 30  # seconds; a site's heartbeat comes every 10
 LIFETIME = 30 * 24 * 3600  # of a message, in seconds. The deadline is ours, not Flower's.
@@ -75,6 +74,8 @@ class FlowerPost:
             self._look_for_replies(list(boxes.values()))
             arrived = [each for site, box in boxes.items() for each in self._take(site, box)]
         except httpx.HTTPError as error:
+            with suppress(subprocess.TimeoutExpired):
+                self.link.process.wait(1)
             self.link.require_alive()
             raise RunError(
                 f"Flower's SuperLink failed: {error}. The same command resumes the run."
@@ -166,31 +167,3 @@ class FlowerPost:
         """Flower gave the site up, or its upload broke off. It gets the request again when back."""
         box.message, box.download = None, None
         box.visitor.idle = None
-
-
-@contextmanager
-def serving(home: ServerHome, position: Callable[[], dict[str, object]]) -> Iterator[FlowerPost]:
-    """Starts the gateway and the SuperLink, and keeps the register and the status current."""
-    gateway, (host, port), stop = Gateway(), home.listening(), threading.Event()
-    with (
-        gateway.serving(host, port, home.folder / "server.crt", home.folder / "server.key"),
-        superlink(home.folder / "superlink.log") as link,
-    ):
-        post = FlowerPost(home, link, gateway)
-
-        def tend() -> None:
-            while not stop.wait(1):
-                with suppress(httpx.HTTPError):
-                    post.runtime.SendTaskHeartbeat(SendTaskHeartbeatRequest())
-                with suppress(httpx.HTTPError, InputError, RunError):
-                    post.follow_the_register()
-                    home.write_status({"connected": post.connected(), **position()})
-
-        thread = threading.Thread(target=tend, daemon=True)
-        thread.start()
-        try:
-            yield post
-        finally:
-            stop.set()
-            thread.join()
-            post.runtime.close()
