@@ -29,6 +29,7 @@ lr = 0.3
 local_epochs = 2
 
 [personalize]
+method = "cgpfl"
 contexts = 4
 
 [personalize.local]
@@ -54,6 +55,11 @@ def test_toml_builds_the_same_objects_as_python(read):
         objective=fedkin.BYOL(hidden=9), lr=0.2, local_steps=3
     )
     assert config.personalize.method == fedkin.CGPFL(contexts=4)
+
+
+def test_the_default_methods_are_fedsc_and_auto(read):
+    config = read('data.source = "digits"\n[pretrain]\n[personalize]\n')
+    assert (config.pretrain.method, config.personalize.method) == (fedkin.FedSC(), fedkin.Auto())
 
 
 def test_a_methods_table_outranks_its_objectives_and_set_outranks_both(read):
