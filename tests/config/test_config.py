@@ -145,7 +145,7 @@ def test_a_bad_setting_names_the_file_the_key_and_the_cause(read, overrides, mes
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.replace("0.07", "0,07"), "line 25.*a point in decimals"),
+        (CLEAN.replace("0.07", "0,07"), "line 26.*a point in decimals"),
         (CLEAN.replace('"digits"', "\u201cdigits\u201d"), "line 5.*straight"),
         (CLEAN.replace('"digits"', '"C:\\Users\\me"'), "Windows path"),
         (CLEAN + "LR = 1\n", "set twice"),
