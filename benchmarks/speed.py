@@ -53,9 +53,7 @@ def personalized() -> None:
         )
         simulation.step()  # CGPFL chooses K once, in round 1
         loop, before = Loop(simulation), ending(simulation)
-        slow, fast = in_turn(
-            loop.round, simulation.step, repeats=7 if method in ("cgpfl", "l2sgd") else 4
-        )
+        slow, fast = in_turn(loop.round, simulation.step, repeats=7)
         gap = require_same(method, ending(simulation) - before, loop.weights() - before, 0.02)
         own, other = (1000 * statistics.median(times) for times in (fast, slow))
         detail = f"{own:.0f} ms against {other:.0f}; updates differ by {gap:.0e}"
@@ -76,7 +74,7 @@ def pretraining() -> None:
     usual.round(usual.fedkins_views)
     small.step()
     gap = require_same("FedAvg", small.state.model.flat()[0] - before, usual.shared - before, 0.05)
-    slow, bare, fast = in_turn(usual.round, bare_round(small), small.step, repeats=5)
+    slow, bare, fast = in_turn(usual.round, bare_round(small), small.step, repeats=9)
     rate = f"{small.host.views_trained() / small.round / statistics.median(fast):,.0f} views/s"
     show(
         "FedAvg, small-conv",

@@ -1,5 +1,7 @@
 """The fast path against the plain one."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fedkin.core import Key, Weights
+from fedkin.engine import dense
 from fedkin.engine.dense import DenseNetwork, network_for
 from fedkin.engine.network import WHOLE, Descent, Network
 from helpers import assert_same
@@ -14,6 +17,13 @@ from helpers import assert_same
 CPU = torch.device("cpu")
 
 
+@pytest.fixture(params=[True, False], scope="module")
+def each_layout(request):
+    with mock.patch.object(dense, "IS_INTEL", request.param):
+        yield
+
+
+@pytest.mark.usefixtures("each_layout")
 @given(
     layers=st.lists(st.tuples(st.integers(1, 6), st.booleans(), st.booleans()), max_size=2),
     bias=st.booleans(),

@@ -17,6 +17,8 @@ from fedkin.engine.network import WHOLE, Descent, Network, Seeds, Span
 # CPU's cache. A fixed rule, not a timing, so that a run repeats bit for bit.
 PARAMETERS_AT_ONCE = {"cpu": 1 << 21, "accelerator": 1 << 26}
 MOST_SITES_AT_ONCE = 256
+# MKL has other kernels for Intel's CPUs, and they are up to twice as fast on other layouts.
+IS_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,11 @@ class Layer:
 
     def affine(self, weights: Weights, inputs: Tensor) -> Tensor:
         matrix = weights.params[self.weight]
-        # The product is fastest with the longer of the two free axes last.
         is_tall = matrix.shape[1] > inputs.shape[2] and inputs.stride(1) == 1
-        outputs = (inputs.mT @ matrix.mT).mT.contiguous() if is_tall else matrix @ inputs
+        if is_tall and not IS_INTEL:  # fastest with the longer of the two free axes last
+            outputs = (inputs.mT @ matrix.mT).mT.contiguous()
+        else:
+            outputs = matrix @ inputs
         return outputs if self.bias is None else outputs.add_(weights.params[self.bias][..., None])
 
 
@@ -95,10 +99,11 @@ class DenseNetwork(Network):
                 for name in filter(None, (layer.weight, layer.bias)):
                     weights.params[name].add_(toward.params[name], alpha=drawn)
 
-        z = first.affine(weights, x)
+        columns = x.contiguous() if IS_INTEL and descent.steps > 1 else x
+        z = first.affine(weights, columns)
         if descent.steps > 1:
-            gram = (x.mT @ x).add_(1 if first.bias else 0)  # a bias is an input that is always 1
-            z_toward = None if toward is None else first.affine(toward, x)
+            gram = (x.mT @ columns).add_(1 if first.bias else 0)  # a bias is an input fixed at 1
+            z_toward = None if toward is None else first.affine(toward, columns)
         for step in range(descent.steps):
             *hidden, logits = self._activations(weights, z)
             if step == 0:

@@ -58,9 +58,9 @@ class PerFedAvg(Method):
 
     def hessian_times(self, site: Site, w: Weights, g: Weights, batch: Batch) -> Weights:
         """A central difference around w. Both sides have the same batch and dropout mask."""
-        ahead, behind = (
-            site.gradient(w.clone().add_(g, nudge), batch)[1] for nudge in (self.nudge, -self.nudge)
-        )
+        nudged = w.clone()
+        _, ahead = site.gradient(nudged.add_(g, self.nudge), batch)
+        _, behind = site.gradient(nudged.add_(g, -2 * self.nudge), batch)
         return ahead.add_(behind, -1).map(lambda change: change.div_(2 * self.nudge))
 
     def personal(self, site: Site, model: Weights) -> Weights:
