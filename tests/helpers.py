@@ -35,7 +35,12 @@ EVERY_METHOD = {
     "fedu": fedkin.FedU(objective=SMALL_BYOL, threshold=0.05, **SHORT),
     "fedx": fedkin.FedX(objective=SMALL_SIMCLR, **SHORT),
     "fedca": fedkin.FedCA(
-        objective=SMALL_SIMCLR, dictionary=12, site_entries=9, reference_steps=2, **SHORT
+        objective=SMALL_SIMCLR,
+        dictionary=12,
+        site_entries=9,
+        entry_decay=0.5,
+        reference_steps=2,
+        **SHORT,
     ),
     "fedavg-simclr": fedkin.FedAvg(objective=SMALL_SIMCLR, **SHORT),
     "fedavg-simsiam": fedkin.FedAvg(objective=fedkin.SimSiam(embedding=4, hidden=8), **SHORT),

@@ -229,7 +229,9 @@ def test_fedca(has_public):
     sites = toy_federation(SIZES)
     sites = replace(sites, public=sites.inputs[-5:] * 2) if has_public else sites
     settings = {"dictionary": 10, "site_entries": 9, "alignment": 0.3, "reference_steps": 3}
-    simulation = start(fedkin.FedCA(objective=SMALL_SIMCLR, **settings, **SHORT), sites)
+    simulation = start(
+        fedkin.FedCA(objective=SMALL_SIMCLR, entry_decay=0.5, **settings, **SHORT), sites
+    )
     reference, entries, pools = as_module(simulation), [0, 0], {0: []}
     if has_public:
         optimizer = sgd(reference)

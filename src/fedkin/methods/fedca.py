@@ -39,18 +39,19 @@ class FedCA(SGDMethod):
     Leaves a site: its model, its loss, and **the projections of single examples, unprotected**.
     Stays: those running means.
 
-    Departure: a site tracks a fixed sample of ``site_entries`` examples, and not all of them.
+    Departures: a site tracks a fixed sample of ``site_entries`` examples, and not all of them. The
+    default dictionary is small and fresh: with short rounds, a large, stale one stops learning.
     """
 
     name: ClassVar[str] = "fedca"
 
     objective: SimCLR = SimCLR()
     """SimCLR and its projector."""
-    dictionary: Count = 1024
+    dictionary: Count = 64
     """Entries sent to the sites as negatives (K)."""
     site_entries: Count = 256
     """Examples whose projections a site shares."""
-    entry_decay: BelowOne = 0.5
+    entry_decay: BelowOne = 0.0
     """The share of itself that an entry keeps in each round (alpha)."""
     alignment: NonNegative = 0.01
     """The weight of the alignment loss (beta). It needs `data.public`."""
