@@ -1,8 +1,8 @@
 """What each stage adds when labels are few: python benchmarks/two_stages.py [DATA] [SEEDS]
 
-Twenty sites hold three classes each, and 15 labels. Pretraining is the recipe fedsc-mnist's, with
-half the rounds for twice the sites. Training alone takes whichever of three rates does best on
-validation data.
+Twenty sites hold three classes each, and 15 labels. Pretraining is the recipe fedsc-mnist's, at
+the best of three rates on MNIST's validation data. Training alone takes the best of three in each
+run.
 """
 
 import statistics
@@ -26,15 +26,14 @@ def alone_and_federated(sites: fedkin.Federation, model: object, seed: int) -> l
 
 
 def main(name: str = "mnist", seeds: str = "3") -> None:
-    recipe, rows = read_config("fedsc-mnist", {}), []
+    recipe, rows = read_config("fedsc-mnist", {"pretrain.lr": 0.1}), []
+    method, rounds = recipe.pretrain.method, recipe.pretrain.rounds
     data = fedkin.load(name, size=recipe.data.size)
     for seed in range(int(seeds)):
         sites = fedkin.split(
             data, 20, fedkin.Classes(3), labels_per_site=15, validation=0.1, seed=seed
         )
-        shared = fedkin.train(
-            recipe.pretrain.method, sites, model=recipe.model, rounds=75, seed=seed, **QUICK
-        )
+        shared = fedkin.train(method, sites, model=recipe.model, rounds=rounds, seed=seed, **QUICK)
         rows.append(
             [
                 score

@@ -81,7 +81,8 @@ def pretrain(
     ):
         runner.warn(
             "The encoder's few-shot score is below the untrained one's. Short pretraining can "
-            "hurt: try more rounds, or augmentation that suits the data."
+            "hurt: try more rounds, a lower lr if the loss rose, or augmentation that suits the "
+            "data."
         )
     return encoders, section_for(simulation) | {
         "views_trained": simulation.host.views_trained(),
