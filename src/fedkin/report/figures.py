@@ -66,6 +66,7 @@ def classes(data: Values) -> str | None:
                 size=8,
                 ha="center",
                 va="center",
+                in_layout=False,
             )
 
     width = min(9, 2.5 + 0.55 * len(names))
