@@ -18,7 +18,9 @@ from fedkin.engine.network import WHOLE, Descent, Network, Seeds, Span
 PARAMETERS_AT_ONCE = {"cpu": 1 << 21, "accelerator": 1 << 26}
 MOST_SITES_AT_ONCE = 256
 # MKL has other kernels for Intel's CPUs, and they are up to twice as fast on other layouts.
-IS_INTEL = "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+IS_INTEL = hasattr(torch.cpu, "get_capabilities") and (
+    "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+)
 
 
 @dataclass(frozen=True)
