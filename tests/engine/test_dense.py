@@ -17,13 +17,7 @@ from helpers import assert_same
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(params=[True, False], scope="module")
-def each_layout(request):
-    with mock.patch.object(dense, "IS_INTEL", request.param):
-        yield
-
-
-@pytest.mark.usefixtures("each_layout")
+@pytest.mark.parametrize("is_intel", [True, False])
 @given(
     layers=st.lists(st.tuples(st.integers(1, 6), st.booleans(), st.booleans()), max_size=2),
     bias=st.booleans(),
@@ -33,7 +27,7 @@ def each_layout(request):
     pull=st.sampled_from([0, 3, 10]),
     decay=st.sampled_from([0, 0.1]),
 )
-def test_it_computes_what_autograd_does(layers, bias, sites, batch, steps, pull, decay):
+def test_it_computes_what_autograd_does(is_intel, layers, bias, sites, batch, steps, pull, decay):
     parts, inputs = [nn.Flatten()], 6
     for outputs, has_bias, has_relu in layers:
         parts += [nn.Linear(inputs, outputs, has_bias), nn.ReLU() if has_relu else nn.Identity()]
@@ -57,7 +51,8 @@ def test_it_computes_what_autograd_does(layers, bias, sites, batch, steps, pull,
         first_loss = network.descend(moved, x, y, seeds, Descent(0.1, steps, toward, pull, decay))
         return output, loss, first_loss, gradient.flat(), moved.flat()
 
-    torch.testing.assert_close(results(fast), results(plain), rtol=1e-10, atol=1e-10)
+    with mock.patch.object(dense, "IS_INTEL", is_intel):
+        torch.testing.assert_close(results(fast), results(plain), rtol=1e-10, atol=1e-10)
 
 
 @pytest.mark.parametrize("path", ["fast", "plain"])
