@@ -6,6 +6,7 @@ SHAKE-128 and the images are BMP, so that no random generator or compressor has 
 
 import hashlib
 import io
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -81,8 +82,8 @@ def tables(root):
     return root / "new.csv"
 
 
-def images(root):
-    for site in ("north", "south"):
+def images(root, sites=("north", "south")):
+    for site in sites:
         for label, shade in SHADES.items():
             for number in range(7):
                 name = f"sites/{site}/{label}/{number}.bmp"
@@ -115,4 +116,29 @@ def vectors(root):
     return root / "new.npz"
 
 
-WRITERS = {writer.__name__: writer for writer in (tables, images, parquet, vectors)}
+def three_sites(root):
+    return images(root, ("east", "north", "south"))
+
+
+def with_identities(writer, root):
+    """Also gives each site the key by which its peers know it, so that none has to be stored."""
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    new = writer(root)
+    for site in (root / "sites").iterdir():
+        secret = int.from_bytes(hashlib.shake_128(site.stem.encode()).digest(40))
+        pem = ec.derive_private_key(secret, ec.SECP384R1()).private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.NoEncryption(),
+        )
+        write(root / site.stem / "site.key", pem)
+        (root / site.stem / "site.key").chmod(0o600)
+    return new
+
+
+WRITERS = {each.__name__: each for each in (tables, images, three_sites, parquet, vectors)} | {
+    "keyed_tables": partial(with_identities, tables),
+    "keyed_images": partial(with_identities, three_sites),
+}
