@@ -27,8 +27,7 @@ from common import show
 from fedkin.deploy import certificates
 from fedkin.deploy.directories.server import ServerDirectory
 from fedkin.deploy.directories.site import SiteDirectory
-from fedkin.deploy.flower.link import free_port
-from fedkin.store.metrics import Metrics
+from fedkin.metrics.base import Metrics
 
 SITES, FEATURES, EXCHANGES = ("a", "b", "c"), 250, 5
 JOB = """

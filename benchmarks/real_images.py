@@ -22,7 +22,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Normalizer, StandardScaler
 
 import fedkin
-from fedkin.metrics import ClassMetrics
+from fedkin.metrics.classes import ClassMetrics
 from fedkin.report.text import as_markdown
 from image_sets import ImageSet, mean_balanced
 

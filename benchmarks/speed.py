@@ -22,8 +22,8 @@ import fedkin
 from common import in_turn, ratio, require_same, seconds, show, simulation_of
 from fedkin.config import read_config
 from fedkin.core import Weights
+from fedkin.metrics.base import Metrics
 from fedkin.simulation.loading import federation_for
-from fedkin.store.metrics import Metrics
 from loops import Loop
 from pipelines import UsualPipeline, bare_round, noise_images
 

@@ -24,7 +24,7 @@ SHORT = {"local_steps": 2, "batch_size": 8}
 EVERY_METHOD = {
     "fedsc": fedkin.FedSC(objective=SMALL_SPECTRAL, share_views=2, share_records=9, **SHORT),
     "fedema": fedkin.FedEMA(objective=SMALL_BYOL, **SHORT),
-    "fedema-drift": fedkin.FedEMA(objective=SMALL_BYOL, divergence="drift", **SHORT),
+    "fedema-paper": fedkin.FedEMA(objective=SMALL_BYOL, divergence="distance", **SHORT),
     "fedavg-spectral": fedkin.FedAvg(objective=SMALL_SPECTRAL, local_epochs=1, batch_size=8),
     "fedavg-byol": fedkin.FedAvg(objective=SMALL_BYOL, **SHORT),
     "local-byol": fedkin.Local(objective=SMALL_BYOL, **SHORT),
@@ -50,7 +50,7 @@ EVERY_METHOD = {
     "fedavg-moco-v2": fedkin.FedAvg(
         objective=fedkin.MoCoV2(embedding=4, hidden=8, queue=5), **SHORT
     ),
-    "auto": fedkin.Auto(**SHORT),
+    "search": fedkin.Search(**SHORT),
     "pfedme": fedkin.PFedMe(server_rate=1.5, own_model="restarted", **SHORT),
     "ditto": fedkin.Ditto(pull=1, **SHORT),
     "apfl": fedkin.APFL(lr=0.1, **SHORT),
@@ -71,6 +71,17 @@ EVERY_METHOD = {
     "fedrep": fedkin.FedRep(head_passes=1, **SHORT),
     "local": fedkin.Local(**SHORT),
     "central": fedkin.Central(**SHORT),
+}
+FROM_SUMS = {
+    "fedsc-linear": fedkin.LinearFedSC(),
+    "head-blend": fedkin.HeadBlend(),
+    **{f"head-{rule}": fedkin.Head(rule=rule) for rule in ("ridge", "lda", "means")},
+    "head-logistic": fedkin.Head(own_weight=1),
+    "dp-linear": fedkin.DPLinear(exchanges=3),
+    "glm": fedkin.GLM(),
+    "boosting": fedkin.Boosting(trees=4),
+    "table-blend": fedkin.TableBlend(trees=4),
+    "auto": fedkin.Auto(search=SHORT, exchanges=2, trees=2),
 }
 every_method = pytest.mark.parametrize("method", EVERY_METHOD.values(), ids=EVERY_METHOD)
 

@@ -8,8 +8,7 @@ import torch
 import fedkin
 from fedkin import recipes
 from fedkin.config import read_config
-from fedkin.privacy.accountant import Budget
-from fedkin.simulation.splitting import federation_of
+from fedkin.simulation.sources import federation_of
 from helpers import needs_data, simulate, toy_federation
 
 SHAPES = {"mnist": (1, 28, 28), "fashion-mnist": (1, 28, 28), "digits-shifted": (1, 16, 16)}

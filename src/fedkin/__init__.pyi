@@ -53,6 +53,7 @@ from .methods import (
     PerFedAvg as PerFedAvg,
     PFedMe as PFedMe,
     Scaffold as Scaffold,
+    Search as Search,
     TableBlend as TableBlend,
 )
 from .models import Model as Model
@@ -68,6 +69,5 @@ from .planning.init import init as init
 from .privacy import Policy as Policy, Privacy as Privacy
 from .report.settings import Report as Report
 from .runs.result import Result as Result
-from .simulation.federating import load_sites as load_sites
-from .simulation.joining import join as join
-from .simulation.splitting import split as split
+from .local.joining import join as join
+from .simulation.sources import load_sites as load_sites, split as split

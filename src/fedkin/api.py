@@ -20,11 +20,13 @@ from fedkin.methods import Local
 from fedkin.models import Model
 from fedkin.privacy import Policy, Privacy
 from fedkin.report.settings import Report
+from fedkin.runs.deciding import decided
 from fedkin.runs.parent import Parent
 from fedkin.runs.policies import by_site
 from fedkin.runs.result import Pretrained, Result, read_result
 from fedkin.simulation.job import run_job
 from fedkin.simulation.loading import child_federation, federation_for
+from fedkin.store.folder import plan_to_resume
 
 PathLike = str | os.PathLike[str]
 
@@ -51,11 +53,13 @@ def run(
     >>> fedkin.run("demo", overrides=shorter).sites
     ['site-00', 'site-01', 'site-02', 'site-03']
     """
-    settings = read_config(config, overrides or {}).resuming(_path(out))
-    assert settings.model
+    settings, stored = read_config(config, overrides or {}), plan_to_resume(_path(out))
     if parent is None:
+        settings = decided(settings, stored)
+        assert settings.model
         return run_job(settings, federation_for(settings), settings.model, _path(out), progress)
     earlier = Parent.open(Path(parent).expanduser(), settings, _path(out))
+    settings = earlier.child(settings, stored)
     remaining = earlier.remaining(settings)
     sites = child_federation(settings, earlier)
     return run_job(remaining, sites, earlier.model(settings), _path(out), progress, parent=earlier)
@@ -66,7 +70,7 @@ def train(
     sites: Federation,
     *,
     model: str | Model | nn.Module | Pretrained,
-    rounds: int,
+    rounds: int | None = None,
     out: PathLike | None = None,
     participation: float = 1.0,
     augment: Augment | None = None,
@@ -92,7 +96,7 @@ def train(
         model: A model's name or settings; an earlier result's `with_head`; or your own module,
             which is copied. A module is an encoder, and gets the heads that the method needs,
             unless a supervised method finds that it has one output a class already.
-        rounds: Rounds of training.
+        rounds: Rounds of training. Default: 100, or as many as a method from sums needs.
         out: The run folder. One that holds this run is resumed. Without it nothing is written.
         alone: The optimizer settings for the score ``alone``.
         policy: One for every site, or one for each site that has one, by name.
@@ -116,7 +120,9 @@ def train(
     if not isinstance(model, Model | nn.Module | Pretrained):
         raise InputError("model must be a name, a Model, an nn.Module, or a result's with_head().")
 
-    stage = {"method": method, "rounds": rounds, "participation": participation}
+    stage: dict[str, Any] = {"method": method}
+    stage |= {} if rounds is None else {"rounds": rounds}
+    stage |= {} if participation == 1 else {"participation": participation}
     pretrain = personalize = None
     if method.objective.uses_labels:
         if isinstance(model, Pretrained) and train_encoder is None:
@@ -139,10 +145,11 @@ def train(
         pretrain=pretrain,
         personalize=personalize,
         evaluate=evaluate or Evaluate(),
-        privacy=privacy,
+        privacy=privacy or Privacy(),
         policy=by_site(policy),
         report=report or Report(),
-    ).resuming(_path(out))
+    )
+    config = decided(config, plan_to_resume(_path(out)))
     model = config.model or model
     # A copy has no stored digest, so a change that was made in place is noticed.
     return run_job(config, replace(sites), model, _path(out), progress)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import torch
@@ -11,8 +12,10 @@ from fedkin.config.runtime import Runtime
 from fedkin.core import Key, Method
 from fedkin.core.calls import Call
 from fedkin.core.state import Values, from_bytes, pack, to_bytes
+from fedkin.core.sum_method import SumMethod
 from fedkin.data import Augment, Federation, SiteRows
 from fedkin.errors import RunError
+from fedkin.methods.auto import CHOICES, Auto
 from fedkin.models.trained import Standardize
 from fedkin.runs import networks
 from fedkin.runs.stage_plan import inputs_of
@@ -23,6 +26,7 @@ __all__ = ["check_method"]
 
 SIZES, HELD_OUT, SHAPE, CLASSES = (5, 16, 17, 17, 24, 3), 4, (1, 6, 6), 3
 Tensors = dict[str, Tensor]
+Encoder = Literal["dense", "conv", "frozen"]
 
 
 def check_method(method: Method, *, rounds: int = 3) -> None:
@@ -35,23 +39,29 @@ def check_method(method: Method, *, rounds: int = 3) -> None:
     - Test data cannot change any weight, even when the run is scored after every round.
 
     It trains on small made-up sites of unequal size, in float64: a dense network with every site
-    in every round, and one with BatchNorm and dropout with some sites absent. Give the method few
-    ``local_steps``, so that this takes seconds.
-
+    in every round, and one with BatchNorm and dropout with some sites absent. A `SumMethod` gets
+    frozen features instead. For `Auto`, it checks each method that may be chosen. Give the method
+    few ``local_steps``, so that this takes seconds.
     >>> import fedkin
     >>> fedkin.testing.check_method(fedkin.FedAvg(local_steps=2))
     """
-    for is_dense in (True, False):
-        trial = _Trial(method, rounds, is_dense)
+    if isinstance(method, Auto):
+        for kind in CHOICES:
+            given = method.settings_for(kind)
+            known = {name: value for name, value in given.items() if name in kind.model_fields}
+            check_method(kind(**known), rounds=rounds)
+        return
+    encoders: list[Encoder] = ["frozen"] if isinstance(method, SumMethod) else ["dense", "conv"]
+    for encoder in encoders:
         try:
-            trial.check()
+            _Trial(method, rounds, encoder).check()
         except RunError as error:
             raise AssertionError(f"A reply did not pass the gate. {error}") from error
 
 
 class _Trial:
-    def __init__(self, method: Method, rounds: int, is_dense: bool) -> None:
-        self.method, self.rounds, self.is_dense = method, rounds, is_dense
+    def __init__(self, method: Method, rounds: int, encoder: Encoder) -> None:
+        self.method, self.rounds, self.encoder = method, rounds, encoder
         self.federation = _federation()
 
     def check(self) -> None:
@@ -106,22 +116,34 @@ class _Trial:
         engine: str = "serial",
         method: Method | None = None,
     ) -> Simulation:
-        method = (method or self.method).suited_to(inputs_of(self.federation))
+        federation, method = federation or self.federation, method or self.method
+        more: Values = {
+            "augment": Augment(preset="digits"),
+            "standardize": Standardize(torch.tensor([0.5]), torch.tensor([0.3])),
+        }
+        if self.encoder == "frozen":  # a row of pixels stands for features, and the next for a view
+            rows = federation.inputs[:, 0].double() / 255
+            federation = replace(federation, inputs=rows[:, 0], public=None)
+            more = {
+                "standardize": Standardize(torch.zeros(1), torch.ones(1)),
+                "views": rows[:, 1 : 1 + method.feature_views] if method.feature_views else None,
+                "on_features": True,
+            }
+        method = method.suited_to(inputs_of(federation.spec))
         with Key("check").seeding_torch():
             dense = nn.Flatten(), nn.Linear(36, 5), nn.ReLU()
             conv = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Tanh(), nn.Dropout(0.2), nn.Flatten()
-        encoder = nn.Sequential(*(dense if self.is_dense else conv))
+        encoder = nn.Sequential(*{"dense": dense, "conv": conv, "frozen": ()}[self.encoder])
         return Simulation(
             method,
-            networks.with_heads(encoder, method, SHAPE, CLASSES, seed=0),
-            federation or self.federation,
+            networks.with_heads(encoder, method, federation.shape, CLASSES, seed=0),
+            federation,
             rounds=method.rounds_needed(self.rounds),
-            participation=1.0 if self.is_dense else 0.7,
+            participation=0.7 if self.encoder == "conv" else 1.0,
             runtime=Runtime.model_validate(
                 {"device": "cpu", "precision": "float64", "engine": engine}
             ),
-            augment=Augment(preset="digits"),
-            standardize=Standardize(torch.tensor([0.5]), torch.tensor([0.3])),
+            **more,
         )
 
 

@@ -12,7 +12,7 @@ import fedkin
 from fedkin import methods, objectives, recipes
 from fedkin.cli import options
 from fedkin.config import read_config
-from fedkin.config.schema import flatten
+from fedkin.core.state import flatten
 
 RECIPES = ["demo", "cgpfl-paper", "fedema-cifar10", "fedsc-cifar10-e3-d2"]
 NAMES = sorted({*methods.PRETRAIN, *methods.PERSONALIZE, *objectives.LABEL_FREE})

@@ -8,7 +8,7 @@ import fedkin
 from encoders import FROZEN_JOB, ON_FEATURES, save_encoder
 from fedkin.config import read_config
 from fedkin.deploy import job_config
-from fedkin.deploy.messages import Refusal
+from fedkin.errors import Refusal
 from fedkin.models.published import Published
 from wired import Wire, assert_same_models, simulated
 

@@ -12,11 +12,11 @@ from patients import Sites, patients, with_cell, with_column
 
 import fedkin
 from fedkin.data.readers.options import ReadOptions
+from fedkin.data.readers.sources import read_sites
 from fedkin.data.splits.holdout import HoldOut
 from fedkin.inference import exporting
-from fedkin.inference.examples import read_examples
+from fedkin.local.federating import federate
 from fedkin.runs.metadata import ModelMetadata
-from fedkin.simulation.federating import federate, read_sites
 from files import as_text
 
 pytest.importorskip("onnxruntime", reason="needs onnxruntime")

@@ -15,7 +15,6 @@ import torch
 import fedkin
 from fedkin.config import read_config
 from fedkin.data.readers.paths import read_paths
-from fedkin.inference.examples import read_examples
 from fedkin.runs.plan import in_form_for
 from fedkin.simulation.job import run_job
 from fedkin.simulation.loading import federation_for

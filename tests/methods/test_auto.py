@@ -12,7 +12,7 @@ import fedkin
 from fedkin.core import Key, Weights
 from fedkin.data.splits.holdout import folds_of
 from fedkin.methods import candidates
-from fedkin.methods.auto import exchanges
+from fedkin.methods.search import exchanges
 from helpers import run_tiny, simulate, toy_federation
 
 

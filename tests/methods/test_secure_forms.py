@@ -7,9 +7,7 @@ import torch
 
 import fedkin
 from fedkin.core import Key, on_site, per_site, statistic
-from fedkin.methods.secure import secure_form
-from fedkin.methods.secure.sketches import sketched, without_small_clusters
-from fedkin.privacy.accountant import Budget
+from fedkin.methods.contexts import sketched, without_small_clusters
 from fedkin.privacy.mechanisms import GaussianMechanism
 from helpers import (
     EVERY_METHOD,

@@ -7,7 +7,8 @@ from scipy.optimize import minimize_scalar
 from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
-from fedkin.metrics import ClassMetrics, intervals, temperature
+from fedkin.metrics import intervals, temperature
+from fedkin.metrics.classes import ClassMetrics
 
 
 def drawn(shares, skill, sureness, count=1500, seed=0):

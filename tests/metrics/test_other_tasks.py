@@ -6,8 +6,6 @@ import torch
 from lifelines.utils import concordance_index
 from sklearn.metrics import mean_absolute_error, root_mean_squared_error
 
-from fedkin.metrics import metrics_for
-
 
 def total(metrics, *sites):
     each = [metrics.sums(*map(torch.tensor, site)) for site in sites]

@@ -13,7 +13,6 @@ import torch
 from scipy.stats import binomtest
 
 import fedkin
-from fedkin.privacy.account import Allotment
 
 EPSILON, DELTA, RUNS, FEATURES = 1.0, 1e-5, 100, 4
 

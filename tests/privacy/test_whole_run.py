@@ -15,7 +15,6 @@ from encoders import save_encoder
 from fedkin.core import Key, on_site, statistic
 from fedkin.core.releases import Allowance
 from fedkin.deploy.messages import Reply, Request
-from fedkin.privacy.account import Allotment
 from fedkin.privacy.mechanisms import GaussianMechanism
 from fedkin.store.ledgers import Ledgers
 from files import as_text, picture, save

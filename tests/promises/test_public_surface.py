@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from fedkin.core.settings import Formerly
 from promises import surface
 
 RELEASED = json.loads(Path(__file__).with_name("surface-0.1.0.json").read_text())

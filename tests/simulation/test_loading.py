@@ -8,7 +8,6 @@ import torch
 
 import fedkin
 from fedkin.config import read_config
-from fedkin.simulation.loading import handshake_ledger, suited_to
 from fedkin.store.ledgers import Ledgers
 from files import FOLDERS_JOB, TABLES_JOB, picture, write_clinics, write_plants
 from helpers import SMALL_SPECTRAL, toy_federation

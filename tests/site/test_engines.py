@@ -14,6 +14,7 @@ from fedkin.site.predictions import on_held_out
 from fedkin.testing import check_method
 from helpers import (
     EVERY_METHOD,
+    FROM_SUMS,
     assert_same,
     conv_encoder,
     dense_encoder,
@@ -25,9 +26,6 @@ from helpers import (
 )
 
 RAGGED = [5, 16, 17, 17, 40, 3]
-# These train no encoder. Their own tests check them.
-WITHOUT_GRADIENT_STEPS = {fedkin.LinearFedSC, fedkin.Head, fedkin.HeadBlend, fedkin.GLM}
-WITHOUT_GRADIENT_STEPS |= {fedkin.Boosting, fedkin.TableBlend, fedkin.DPLinear}
 
 
 def ragged_run(method, model, **settings):
@@ -39,15 +37,17 @@ def ragged_run(method, model, **settings):
     return simulate(method, sites, encoder, augment=augment, participation=0.8, **settings)
 
 
-@every_method
-def test_every_method_keeps_the_protocols_promises(method):
-    check_method(method)
+@pytest.mark.parametrize("name", EVERY_METHOD | FROM_SUMS)
+def test_every_method_keeps_the_protocols_promises(name):
+    check_method((EVERY_METHOD | FROM_SUMS)[name])
 
 
 def test_every_built_in_method_and_objective_is_checked():
-    checked = {(type(method), type(method.objective)) for method in EVERY_METHOD.values()}
+    checked = {
+        (type(method), type(method.objective)) for method in (EVERY_METHOD | FROM_SUMS).values()
+    }
     built_in = {*PRETRAIN.values(), *PERSONALIZE.values()}
-    assert {method for method, _ in checked} == built_in - WITHOUT_GRADIENT_STEPS
+    assert {method for method, _ in checked} == built_in
     assert {objective for _, objective in checked} >= set(LABEL_FREE.values())
 
 

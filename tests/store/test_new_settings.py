@@ -6,7 +6,6 @@ from typing import Annotated
 
 import fedkin
 from fedkin.config import read_config
-from fedkin.core.settings import Formerly
 from fedkin.store.folder import claim
 from helpers import TINY_JOB, run_tiny
 

@@ -6,13 +6,13 @@ import io
 import logging
 import re
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 import fedkin
 from fedkin.cli import flare, inference, planning, scoring, server, site, training
+from fedkin.core.version import VERSION
 from fedkin.errors import InputError, RunError
 
 app = typer.Typer(
@@ -26,7 +26,7 @@ app = typer.Typer(
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"fedkin {version('fedkin')}")
+        print(f"fedkin {VERSION}")
         raise typer.Exit
 
 

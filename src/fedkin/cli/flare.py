@@ -1,5 +1,6 @@
 """The commands for NVIDIA FLARE."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -21,13 +22,29 @@ def job(
     settings: options.Settings = None,
     deadline: options.Deadline = 900,
     quorum: options.Quorum = None,
+    run: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The run to start or resume. Default: a new one."),
+    ] = None,
+    parent: Annotated[
+        str | None, typer.Option("--from", metavar="NAME", help="A finished run to build on.")
+    ] = None,
 ) -> None:
     """Write a FLARE job that runs a config."""
     names, overrides = [name.strip() for name in sites.split(",")], options.overrides(settings)
     fedkin.flare_job(
-        config, out, sites=names, overrides=overrides, deadline=deadline, quorum=quorum
+        config,
+        out,
+        sites=names,
+        overrides=overrides,
+        deadline=deadline,
+        quorum=quorum,
+        run=run,
+        parent=parent,
     )
-    print(f"Wrote {out}. Submit it with: nvflare job submit -j {out}")
+    name = json.loads((out.expanduser() / "meta.json").read_bytes())["name"]
+    print(f"Wrote {out}, for the run {name}. To start it, or to resume it:")
+    print(f"  nvflare job submit -j {out}")
 
 
 @app.command()
@@ -40,4 +57,5 @@ def site(
 
     folder = SiteDirectory.create_for_flare(kit, data)
     print(f"Wrote {folder / 'site.toml'}. Read its [policy].")
-    print('Then add "fedkin.deploy.flare." to class_allow_list in local/resources.json.')
+    print('Then, in local/resources.json, add "fedkin.deploy.flare." to class_allow_list,')
+    print("and set allow_log_streaming to false.")

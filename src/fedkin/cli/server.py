@@ -68,7 +68,7 @@ def peers(folder: Folder = HOME) -> None:
     from fedkin.deploy.peers import PINNED, fingerprint, write_roster
 
     home = ServerDirectory(folder)
-    roster = {site: own["key"] for site, own in home.register().items() if not own["revoked"]}
+    roster = home.keys()
     if not roster:
         raise InputError("No site is registered. Add one with `fedkin server add-site`.")
     write_roster(home.folder / PINNED, roster)
@@ -100,7 +100,7 @@ def run(
     from fedkin.config import read_config
     from fedkin.deploy.coordinator import Coordinator
     from fedkin.deploy.directories.server import ServerDirectory
-    from fedkin.deploy.flower.serving import supervise
+    from fedkin.deploy.https.server import HttpsTransport
 
     home, out = ServerDirectory(folder), (out or Path("runs", Path(config).stem)).expanduser()
     # Each site names its own data.
@@ -117,7 +117,9 @@ def run(
 
     with home.locked():
         home.write_status(position())
-        result = supervise(home, coordinator.run, position)
+        transport = HttpsTransport(home)
+        with transport.serving(position):
+            result = coordinator.run(transport)
     options.show(result, out)
 
 

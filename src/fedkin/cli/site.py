@@ -36,9 +36,9 @@ def init(
 
 @app.command()
 def check(folder: Folder = HOME) -> None:
-    """Try the name, port, proxy, certificate, clock and version, and name what is wrong."""
-    from fedkin.deploy.checking import steps
+    """Try the name, port, proxy, certificate, version and key, and name what is wrong."""
     from fedkin.deploy.directories.site import SiteDirectory
+    from fedkin.deploy.https.checking import steps
 
     for line in steps(SiteDirectory(folder)):
         print(line, flush=True)
@@ -50,9 +50,9 @@ def pin(
     folder: Folder = HOME,
 ) -> None:
     """Accept a list of sites. Secure sums then run with exactly those, and no others."""
+    from fedkin.core.text import printable
     from fedkin.deploy.directories.site import SiteDirectory
     from fedkin.deploy.peers import fingerprint
-    from fedkin.report.text import printable
 
     home = SiteDirectory(folder)
     roster = home.pin(peers.expanduser())
@@ -117,7 +117,7 @@ def run(
 ) -> None:
     """Work on the server's run until it ends. The same command resumes."""
     from fedkin.deploy.directories.site import SiteDirectory
-    from fedkin.deploy.flower.node import serve
+    from fedkin.deploy.https.site import serve
     from fedkin.deploy.worker import Worker
     from fedkin.store.folder import stored_run
 

@@ -15,9 +15,9 @@ from fedkin.comparison.running import RunExecutor, RunOutcome, carry_out, pendin
 from fedkin.core import Method
 from fedkin.core.state import Values
 from fedkin.errors import InputError, suggest
-from fedkin.metrics import metrics_for
 from fedkin.runs.processes import is_launched
 from fedkin.simulation.estimate import in_words
+from fedkin.tasks import TASKS
 
 log = logging.getLogger("fedkin")
 
@@ -152,7 +152,7 @@ def _baseline(entries: Sequence[Entry], asked: str | None) -> str:
 
 
 def _score(run: Run, asked: str | None) -> str:
-    metrics = metrics_for(run.config.data.task if run.config.data else "classes", ())
+    metrics = TASKS[run.config.data.task if run.config.data else "classes"].metrics(())
     known = [figure.name for figure in (metrics.main, *metrics.others)]
     if run.stage == "pretrain":
         shares = run.config.evaluate.semi_supervised

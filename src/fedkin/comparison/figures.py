@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from fedkin.comparison.table import FRACTIONS
 from fedkin.core.state import Values
 from fedkin.report.drawing import COLORS, Curve, plot_curves, svg
-from fedkin.store.metrics import Metrics
+from fedkin.store.metrics import MetricsLog
 
 CURVES = {"pretrain": ("knn", "kNN accuracy, %"), "personalize": ("accuracy", "test accuracy, %")}
 MOST_CURVES = 27
@@ -21,7 +21,7 @@ def mean_curve(folders: Sequence[Path], stage: str) -> Curve:
     points = defaultdict(list)
     name = CURVES[stage][0]
     for folder in folders:
-        for line in Metrics(folder / "metrics.jsonl").lines(stage):
+        for line in MetricsLog(folder / "metrics.jsonl").lines(stage):
             if line.get(name) is not None:
                 points[line["round"]].append(line[name])
     return list(points), [fmean(values) for values in points.values()]

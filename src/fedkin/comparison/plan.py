@@ -17,9 +17,10 @@ from fedkin.config.stage import StageName
 from fedkin.core.state import Values, digest
 from fedkin.errors import InputError
 from fedkin.runs.code_digest import code_digest
-from fedkin.runs.inputs import split_for
-from fedkin.store.files import FORMAT
-from fedkin.store.folder import began_in
+from fedkin.runs.deciding import decided
+from fedkin.store.folder import plan_to_resume
+from fedkin.store.plans import StoredPlan
+from fedkin.store.reading import earlier_runs, read_plan
 
 MOST_RUNS = 100_000
 
@@ -42,24 +43,46 @@ class Run:
     def config(self) -> Config:
         with quietly():
             config = read_config(self.source, {"report.html": False} | self.overrides, self.rivals)
-        config = config.as_of(_began_in(self.root))
+        for first in list(_named_otherwise(self.root).values())[:1]:
+            # Added rows get the defaults of the earlier ones, so that the table stays fair.
+            config = config.following(first, ("data", "split", "model", "privacy", "policy"))
+        config = decided(config)
         if not config.is_protectable:  # its row says "unprotected", and has the others' split
-            config = replace(config, split=split_for(config)).without_noise()
+            config = config.without_noise()
         return replace(config, personalize=None) if self.stage == "pretrain" else config
 
     @cached_property
     def folder(self) -> Path:
         """The folder is named after the settings and code, so that only equal runs share it."""
-        table = self.config.as_stable_table()
+        table, code = self.config.as_table(), code_digest(self.config)
+        seed = f"seed-{table['seed']}"
         settings = {
             k: v for k, v in table.items() if k not in ("seed", "checkpoint_seconds", "report")
         }
         name = re.sub(r"[^a-z0-9-]+", "-", str(table[self.stage]["method"]).lower())[-40:]
-        folder = self.root / "runs" / f"{name}-{digest({}, settings)[:10]}"
-        code = code_digest(self.config)
-        if code and not folder.exists():  # a comparison of format 1 has no code in its names
-            folder = folder.with_name(f"{folder.name}-{code[:8]}")
-        return folder / f"seed-{table['seed']}"
+        folder = self.root / "runs" / f"{name}-{digest({}, [settings, code])[:10]}" / seed
+        for other, stored in () if folder.exists() else _named_otherwise(self.root).items():
+            if other.name == seed and not stored.differences(self._as_plan(stored, code)):
+                return other
+        return folder
+
+    @cached_property
+    def resumed(self) -> Config:
+        """The settings of its own stage, as its folder may have decided them."""
+        return self._own_stage(plan_to_resume(self.folder))
+
+    def _own_stage(self, stored: StoredPlan | None) -> Config:
+        config = self.config
+        with quietly():
+            own = replace(config, pretrain=None).without_noise() if self.pretraining else config
+            return decided(own, stored)
+
+    def _as_plan(self, like: StoredPlan, code: str | None) -> StoredPlan:
+        """This run's plan, if it had the data and the first weights of another."""
+        config = self._own_stage(like)
+        assert config.model
+        origin = {name: value for name, value in like.settings.items() if name.startswith("the ")}
+        return replace(config, model=config.model.completed()).plan(like.data, origin, code=code)
 
     @property
     def pretraining(self) -> "Run | None":
@@ -141,10 +164,9 @@ def quietly() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _began_in(root: Path) -> int:
-    """Returns the format in which a comparison began, whose defaults added runs keep."""
-    first = min(root.glob("runs/*/*/checkpoints"), default=None)
-    return FORMAT if first is None else began_in(first.parent)
+def _named_otherwise(root: Path) -> dict[Path, StoredPlan]:
+    """The plans of runs that an earlier release began, whose folders have other names."""
+    return {folder: plan for folder in earlier_runs(root) if (plan := read_plan(folder))}
 
 
 def _for_method(overrides: Mapping[str, Any], stage: StageName, name: str) -> Values:

@@ -13,18 +13,18 @@ from pathlib import Path
 import torch
 
 from fedkin.comparison.plan import Run, quietly
-from fedkin.config import Config
 from fedkin.core.state import Values
 from fedkin.data import Federation
 from fedkin.data.readers.sources import read_source
 from fedkin.errors import InputError, RunError
-from fedkin.runs.inputs import announce, split_for
+from fedkin.runs.inputs import announce
 from fedkin.runs.plan import RunPlan, in_form_for
 from fedkin.runs.result import read_result
 from fedkin.simulation.estimate import training_seconds
 from fedkin.simulation.job import run_job
 from fedkin.simulation.loading import federation_for
 from fedkin.store import files
+from fedkin.store.folder import finished_folder
 
 log = logging.getLogger("fedkin")
 
@@ -51,7 +51,7 @@ class RunExecutor:
         name = _data_name(run)
         if name not in self._federations:
             assert run.config.model
-            federation = federation_for(run.config, self._load)
+            federation = federation_for(run.resumed, self._load)
             if not self._digests:
                 announce(federation)
             self._federations = {name: in_form_for(run.config.model.completed(), federation)}
@@ -62,7 +62,7 @@ class RunExecutor:
         """Returns the stored outcome, if the run ended and the data is still the same."""
         try:
             report = files.read_json(run.folder / "results.json")
-            data = files.read_json(run.folder / "run.json")["data"]
+            data = finished_folder(run.folder).plan.data
         except (OSError, ValueError, KeyError):
             return None
         if _data_name(run) not in self._digests:
@@ -72,14 +72,12 @@ class RunExecutor:
         return RunOutcome(report)
 
     def estimate(self, run: Run) -> float:
-        config = run.config
+        config = run.resumed
         federation = self.federation(run)
         assert config.model
         if run.pretraining and config.personalize:
             frozen = {"train_encoder": bool(config.personalize.train_encoder)}
-            config = replace(
-                _second_stage(config), personalize=config.personalize.model_copy(update=frozen)
-            )
+            config = replace(config, personalize=config.personalize.model_copy(update=frozen))
         with suppress(Exception):  # the run itself will fail, and say why
             assert config.model
             return sum(training_seconds(RunPlan.of(config, federation, config.model)).values())
@@ -95,7 +93,7 @@ class RunExecutor:
             return RunOutcome(error=f"{type(error).__name__}: {error}")
 
     def _run(self, run: Run) -> Values:
-        config = run.config
+        config = run.resumed
         federation = self.federation(run)
         assert config.model
         start = None
@@ -103,8 +101,7 @@ class RunExecutor:
             assert config.personalize
             shared = read_result(first.folder, config.model.model_copy(update={"weights": None}))
             start = shared.with_head(train_encoder=bool(config.personalize.train_encoder))
-            config = _second_stage(config)
-        model = start or run.config.model
+        model = start or config.model
         assert model
         return run_job(
             config, federation, model, run.folder, self.show_progress, self._known
@@ -168,10 +165,7 @@ def _in_child(run: Run) -> RunOutcome:
     return _child_worker()(run)
 
 
-def _second_stage(config: Config) -> Config:
-    return replace(config, pretrain=None).without_noise()
-
-
 def _data_name(run: Run) -> str:
-    config = run.config
-    return repr((config.data, split_for(config), config.model, config.runtime.seed, config.policy))
+    config = run.resumed
+    settings = config.data, config.split, config.model, config.runtime.seed, config.policy
+    return repr((*settings, config.decoder.name))

@@ -9,7 +9,7 @@ from fedkin.comparison.plan import Entry, Run
 from fedkin.comparison.running import RunOutcome
 from fedkin.core.state import Values
 from fedkin.errors import InputError
-from fedkin.metrics import LOWER_IS_BETTER
+from fedkin.metrics.base import LOWER_IS_BETTER
 
 VALIDATION_SHARE = 0.1
 REACH = 30  # a trial's setting is within this factor of the configured one

@@ -36,7 +36,8 @@ WANTED = {
 
 def build(kind: type[Built], table: Mapping[str, Any], where: str) -> Built:
     """Makes settings from a table, whose dotted name is ``where``, or "" at the top."""
-    refuse_unknown(table, [kind], where)
+    if kind.model_config.get("extra") != "allow":
+        refuse_unknown(table, [kind], where)
     for name, field in kind.model_fields.items():
         if field.is_required() and name not in table:
             raise InputError(f"{dotted(where, name)} must be set.")
@@ -105,3 +106,10 @@ def _explain(error: ValidationError, table: Mapping[str, Any], where: str) -> st
         return f"[{where}]: {reason}."
     key = str(place[0])
     return f"{dotted(where, key)} = {table[key]!r}: {reason}."
+
+
+def dumped(settings: Settings, stated_only: bool = False, *without: str) -> Table:
+    """Returns the table that `build` would make these settings from."""
+    return settings.model_dump(
+        mode="json", exclude=set(without), exclude_none=True, exclude_unset=stated_only
+    )

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from fedkin.config.checking import Table, build, choose, only_for, refuse_unknown
+from fedkin.config.checking import Table, build, choose, dumped, only_for, refuse_unknown
 from fedkin.core.settings import Settings
 from fedkin.data import IID, Classes, Column, Dirichlet
 from fedkin.data.readers.options import ReadOptions
@@ -62,9 +62,8 @@ def resolve_split(table: Table, data: Data) -> HoldOut:
     return build(Split, only_for(Split, table) | {"by": partition}, "split")
 
 
-def split_table(split: HoldOut) -> Table:
+def split_table(split: HoldOut, stated_only: bool = False) -> Table:
     if not isinstance(split, Split):
-        return split.model_dump(mode="json", exclude_none=True)
+        return dumped(split, stated_only)
     by = {kind: name for name, kind in PARTITIONS.items()}[type(split.by)]
-    own = split.model_dump(mode="json", exclude_none=True, exclude={"by"})
-    return own | {"by": by} | split.by.model_dump(mode="json", exclude_none=True)
+    return dumped(split, stated_only, "by") | {"by": by} | dumped(split.by, stated_only)

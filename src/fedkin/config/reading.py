@@ -16,6 +16,7 @@ from fedkin.core.imports import import_named, importing_from
 from fedkin.data.readers.sources import BUILT_IN
 from fedkin.errors import InputError, suggest
 from fedkin.models.published import is_hub_name
+from fedkin.store.reading import current_table
 
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 ALTERNATIVES = ({"local_steps", "local_epochs"}, {"source", "sites"})
@@ -49,7 +50,7 @@ def read_config(
             f"'{source}' is neither a file nor a recipe. {suggest(str(source), recipes.names())}"
         )
     try:
-        table = _with_base(tidy_keys(parse(text), ""))
+        table = _with_base(current_table(tidy_keys(parse(text), "")))
         _require_plain_text([table, dict(overrides)], "")
         _anchor_paths(table, folder)
         stage_overrides = _override(table, overrides)

@@ -1,25 +1,26 @@
 """A whole run's settings."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
-from fedkin.config.checking import Table, build, only_for, refuse_unknown, section
+from fedkin.config.checking import Table, build, dumped, only_for, refuse_unknown, section
 from fedkin.config.data import Data, resolve_split, split_table
 from fedkin.config.evaluate import Evaluate
 from fedkin.config.runtime import Runtime
 from fedkin.config.stage import Personalize, Stage, StageName, resolve_stage
-from fedkin.core.settings import Settings
+from fedkin.core.imports import register
+from fedkin.core.state import Values, digest, flatten, under, with_dotted
 from fedkin.data import Augment
+from fedkin.data.readers.decoder import DEFAULT_DECODER, Decoder
 from fedkin.data.splits.holdout import HoldOut
-from fedkin.data.splits.splitting import Split
 from fedkin.errors import InputError
+from fedkin.methods.auto import CHOICES, Auto
 from fedkin.models import Model
 from fedkin.privacy import Policy, Privacy
 from fedkin.report.settings import Report
-from fedkin.store.files import FORMAT, is_known_format
-from fedkin.store.folder import began_in
+from fedkin.store.plans import FREE, StoredPlan
 
 STAGES: tuple[StageName, ...] = ("pretrain", "personalize")
 SECTIONS = (
@@ -35,21 +36,6 @@ SECTIONS = (
     "report",
 )
 EVERY_SITE = ""
-# What a resumed run may change. Data and weights are known by their digests, not their paths.
-FREE = (
-    "device",
-    "engine",
-    "compile",
-    "checkpoint_seconds",
-    "digest_models",
-    "evaluate.",
-    "report.",
-    "policy.",
-    "data.source",
-    "data.sites",
-    "data.public",
-    "model.weights",
-)
 
 
 @dataclass(frozen=True)
@@ -67,30 +53,30 @@ class Config:
     pretrain: Stage | None
     personalize: Personalize | None
     evaluate: Evaluate
-    privacy: Privacy | None = None
+    privacy: Privacy = field(default_factory=Privacy)
     policy: dict[str, Policy] = field(default_factory=dict)
     """By site. The one under `EVERY_SITE` binds them all."""
     report: Report = field(default_factory=Report)
     folder: Path | None = None
     """Where the file was, and so any code that it names."""
-    began: int = FORMAT
-    """The format in which the run began. It goes on by the rules of that format."""
+
+    stated: Values = field(default_factory=dict)
+    """What the user gave, by dotted name, before anything was decided."""
+    stored: StoredPlan | None = None
+    """The plan of the run that these settings resume."""
+    decoder: Decoder = DEFAULT_DECODER
+
+    def __post_init__(self) -> None:
+        if not self.stated:
+            object.__setattr__(self, "stated", flatten(self.as_table(stated_only=True)))
 
     @classmethod
     def from_table(cls, table: Table, stage_overrides: dict[str, Table], folder: Path) -> "Config":
-        refuse_unknown(table, [Runtime], "", also=(*SECTIONS, "format", "extends"))
-        if not is_known_format(table.get("format", FORMAT)):
-            raise InputError(
-                f"format is {table['format']!r}, and this fedkin reads up to {FORMAT}. Upgrade it."
-            )
-        privacy = (
-            build(Privacy, section(table, "privacy"), "privacy") if "privacy" in table else None
-        )
-        has_noise = bool(privacy and privacy.adds_noise)
+        refuse_unknown(table, [Runtime], "", also=(*SECTIONS, "extends"))
+        privacy = build(Privacy, section(table, "privacy"), "privacy")
+        facts = privacy.adds_noise, "weights" in section(table, "model")
         stages = {
-            name: resolve_stage(
-                name, section(table, name), stage_overrides.get(name, {}), has_noise
-            )
+            name: resolve_stage(name, section(table, name), stage_overrides.get(name, {}), *facts)
             for name in STAGES
             if name in table or name in stage_overrides
         }
@@ -100,7 +86,7 @@ class Config:
         model = section(table, "model")
         if not model and "pretrain" in stages.keys() - table.keys():
             model = {"name": "mlp"}  # `--set` has added pretraining, which needs weights to train
-        return cls(
+        config = cls(
             runtime=build(Runtime, only_for(Runtime, table), ""),
             data=data,
             split=resolve_split(section(table, "split"), data),
@@ -114,41 +100,28 @@ class Config:
             report=build(Report, section(table, "report"), "report"),
             folder=folder,
         )
-
-    def as_of(self, format: int) -> "Config":
-        """Returns a copy for a run that began in that format, with the defaults it had then."""
-        if format == self.began:
-            return self
-        earlier: Table = {
-            name: value.as_of(format)
-            for name, value in vars(self).items()
-            if isinstance(value, Settings)
-        }
-        policy = {site: own.as_of(format) for site, own in self.policy.items()}
-        return replace(self, began=format, policy=policy, **earlier)
-
-    def resuming(self, out: Path | None) -> "Config":
-        """Returns a copy with the defaults that the run in ``out`` began with, if any."""
-        return self if out is None else self.as_of(began_in(out))
+        if "method" not in section(table, "pretrain") | stage_overrides.get("pretrain", {}):
+            config.stated.pop("pretrain.method", None)
+        return config
 
     @property
     def noise(self) -> Privacy | None:
         """The section [privacy] if it asks for noise, and not only for secure sums."""
-        return self.privacy if self.privacy and self.privacy.adds_noise else None
+        return self.privacy if self.privacy.adds_noise else None
 
     @property
     def covers_all(self) -> bool:
         """Whether one epsilon covers everything that leaves a site."""
-        return bool(self.privacy and self.privacy.scope == "all")
+        return self.privacy.scope == "all"
 
     @property
     def secure(self) -> bool | Literal["auto"]:
         """Whether the settings ask for secure sums."""
-        return self.privacy.secure if self.privacy else False
+        return self.privacy.secure
 
     def without_noise(self) -> "Config":
         """Returns a copy that keeps only the secure sums of [privacy]."""
-        return replace(self, privacy=Privacy(secure=self.secure) if self.secure else None)
+        return replace(self, privacy=Privacy(secure=self.secure))
 
     @property
     def is_protectable(self) -> bool:
@@ -156,67 +129,85 @@ class Config:
         stage = self.pretrain
         return self.covers_all or bool(stage and stage.method.protection(stage.rounds))
 
-    def as_table(self) -> Table:
+    def as_table(self, stated_only: bool = False) -> Table:
         """Returns every setting, defaults included. Reading it back gives the same run."""
-        table = self.runtime.model_dump()
+        table = dumped(self.runtime, stated_only)
         for name in SECTIONS:
             value = getattr(self, name)
             if not value or (name == "augment" and self.pretrain is None):
                 continue
             if isinstance(value, Stage):
-                table[name] = value.as_table()
+                table[name] = value.as_table(stated_only)
             elif isinstance(value, HoldOut):
-                table[name] = split_table(value)
-            elif name == "policy":
-                own = {
-                    site: p.model_dump(mode="json", exclude_none=True) for site, p in value.items()
-                }
+                table[name] = split_table(value, stated_only)
+            elif name == "policy":  # what one leaves unsaid, another may say
+                own = {site: dumped(policy, True) for site, policy in value.items()}
                 table[name] = own.pop(EVERY_SITE, {}) | own
             else:
-                table[name] = value.model_dump(mode="json", exclude_none=True)
+                table[name] = dumped(value, stated_only)
         return table
 
-    def identity(self) -> Table:
-        """Returns the settings that a resumed run must keep, by dotted name."""
-        settings = flatten(self.as_stable_table())
-        return {name: value for name, value in settings.items() if not name.startswith(FREE)}
+    def plan(self, data: str, origin: Values | None = None, **more: Any) -> StoredPlan:
+        """Returns what a run folder stores of these settings.
 
-    def as_stable_table(self) -> Table:
-        """Returns `as_table` without what older runs implied, so new settings change no digest."""
-        table = self.as_table()
-        for path, settings in self._objects():
-            inner = table
-            for step in path:
-                inner = inner.get(step, {})
-            for name in settings.implied():
-                inner.pop(name, None)
-        return table
+        Args:
+            origin: The digests of any model or run that they start from, under a few words.
+            more: Other fields of the plan.
+        """
+        settings, origin = flatten(self.as_table()), origin or {}
+        fixed = {name: value for name, value in settings.items() if not name.startswith(FREE)}
+        policy = {name: value for name, value in settings.items() if name.startswith("policy.")}
+        stated = {
+            name: value
+            for name, value in self.stated.items()
+            if name.startswith("policy.") or not name.startswith(FREE)
+        }
+        noise = self.stored.noise if self.stored else digest({}, [fixed, data])
+        more = {"id": digest({}, fixed | origin), "noise": noise} | more
+        return StoredPlan(fixed | policy | origin, stated | origin, data=data, **more)
 
-    def _objects(self) -> Iterator[tuple[tuple[str, ...], Settings]]:
-        """Lists each settings object, with the path of the table that holds its values."""
-        yield (), self.runtime
-        for name in SECTIONS:
-            value = getattr(self, name)
-            if isinstance(value, Settings):
-                yield (name,), value
-            if isinstance(value, Split):
-                yield (name,), value.by
-            if isinstance(value, Stage):
-                yield (name,), value.method
-                yield (name,), value.method.objective
-            if isinstance(value, Personalize):
-                yield (name, "local"), value.local
-        for site, policy in self.policy.items():
-            yield ("policy",) if site == EVERY_SITE else ("policy", site), policy
+    def following(self, plan: StoredPlan, sections: Sequence[str] = SECTIONS) -> "Config":
+        """Returns a copy with the plan's value for each setting that was never stated."""
+        now, own, changed = self.as_table(), self.as_table(stated_only=True), {}
+        stated = self.stated.keys() | plan.stated.keys()
+        for name in sections:
+            if name != "policy" and name not in now:
+                continue
+            # A run folder may come from anyone, so it never gets to name code or a file.
+            decided = {
+                key: value
+                for key, value in under(f"{name}.", plan.settings).items()
+                if f"{name}.{key}" not in stated and not _names_code_or_file(key, value)
+            }
+            if name in STAGES:
+                decided = self._decided_for(name, decided, plan, now[name])
+            current = flatten(now.get(name, {}))
+            if any(current.get(key) != value for key, value in decided.items()):
+                changed[name] = self._section(name, with_dotted(own.get(name, {}), decided))
+        return replace(self, **changed)
 
+    def _decided_for(self, stage: str, decided: Values, plan: StoredPlan, now: Table) -> Values:
+        """Returns those of a stage's settings that are for the method which will run."""
+        method = plan.settings.get(f"{stage}.method")
+        if now["method"] == Auto.name:
+            is_chosen = method in [kind.name for kind in CHOICES]
+            return decided | {"method": method} if is_chosen else {}
+        if "local_epochs" in now:
+            decided.pop("local_steps", None)
+        return decided if method in (now["method"], decided.get("method")) else {}
 
-def flatten(table: Table, prefix: str = "") -> Table:
-    flat: Table = {}
-    for key, value in table.items():
-        flat |= (
-            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
-    return flat
+    def _section(self, name: str, table: Table) -> Any:
+        if name == "policy":
+            return _policies(table)
+        if name == "split":
+            assert self.data
+            return resolve_split(table, self.data)
+        if name == "pretrain" or name == "personalize":
+            method = getattr(self, name).method
+            register(type(method))
+            register(type(method.objective))
+            return resolve_stage(cast(StageName, name), table, {})
+        return build(type(getattr(self, name)), table, name)
 
 
 def _policies(table: Table) -> dict[str, Policy]:
@@ -225,3 +216,8 @@ def _policies(table: Table) -> dict[str, Policy]:
     common = {key: value for key, value in table.items() if key not in own}
     policies = {site: build(Policy, value, f"policy.{site}") for site, value in own.items()}
     return policies | ({EVERY_SITE: build(Policy, common, "policy")} if common else {})
+
+
+def _names_code_or_file(key: str, value: Any) -> bool:
+    is_code = key in ("method", "objective", "name") and ":" in str(value)
+    return is_code or key in ("source", "sites", "public", "weights", "secrets")

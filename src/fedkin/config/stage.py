@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from fedkin import methods, objectives
-from fedkin.config.checking import Table, build, choose, only_for, refuse_unknown, section
+from fedkin.config.checking import Table, build, choose, dumped, only_for, refuse_unknown, section
 from fedkin.core import Method, Objective
 from fedkin.core.imports import import_named
 from fedkin.core.settings import Count, Settings
 from fedkin.errors import InputError
+from fedkin.methods.auto import CHOICES, Auto
 
 StageName = Literal["pretrain", "personalize"]
 METHODS = {"pretrain": methods.PRETRAIN, "personalize": methods.PERSONALIZE}
@@ -30,19 +31,19 @@ class Stage(Settings):
     participation: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of the sites that take part in a round."""
 
-    def as_table(self) -> Table:
-        method = self.method
-        objective = self.method.objective
+    @property
+    def share_of_sites(self) -> float:
+        """The `participation` that is in force. A method from sums asks every site."""
+        return 1.0 if "participation" in self.method.ignores else self.participation
+
+    def as_table(self, stated_only: bool = False) -> Table:
+        method, objective = self.method, self.method.objective
+        stated_only |= isinstance(method, Auto)  # the defaults are those of its choice
         names = {"method": name_of(method)}
-        if not objective.uses_labels:
+        if not objective.uses_labels or ":" in name_of(objective):
             names["objective"] = name_of(objective)
-        own = self.model_dump(exclude={"method", "local"}, exclude_none=True)
-        return (
-            names
-            | own
-            | _method_table(method)
-            | objective.model_dump(mode="json", exclude_none=True)
-        )
+        own = dumped(self, stated_only, "method", "local")
+        return names | own | _method_table(method, stated_only) | dumped(objective, stated_only)
 
 
 class Personalize(Stage):
@@ -68,13 +69,41 @@ class Personalize(Stage):
             settings["objective"] = method.objective
         return methods.Local(**settings, **budget)
 
-    def as_table(self) -> Table:
-        is_alone = isinstance(self.method, methods.Local)
-        return super().as_table() | ({} if is_alone else {"local": _method_table(self.alone())})
+    def as_table(self, stated_only: bool = False) -> Table:
+        table = super().as_table(stated_only)
+        if isinstance(self.method, methods.Local):
+            return table
+        if stated_only or isinstance(self.method, Auto):
+            return table | {"local": dumped(self.local, True, "objective", *BUDGET)}
+        return table | {"local": _method_table(self.alone())}
+
+    def running(self, kind: type[Method], is_strict: bool) -> "Personalize":
+        """Returns the stage with the method that `auto` has chosen, which gets its settings.
+
+        Args:
+            is_strict: Whether a setting that the method has no use for is refused.
+        """
+        assert isinstance(self.method, Auto)
+        given = self.method.settings_for(kind)
+        usable = (kind.model_fields.keys() | {"rounds", "participation"}) - kind.ignores
+        stated = given.keys() | (self.model_fields_set & {"rounds", "participation"})
+        if unused := sorted(stated - usable):
+            cause = f"On this data auto runs {kind.name}, which has no use for {', '.join(unused)}"
+            if is_strict:
+                raise InputError(
+                    f"{cause}. Remove personalize.{unused[0]}, or name another personalize.method."
+                )
+            log.info("%s.", cause)
+        method = build(kind, {name: given[name] for name in given.keys() & usable}, "personalize")
+        return self.model_copy(update={"method": method})
 
 
 def resolve_stage(
-    name: StageName, table: Table, overrides: Table, is_private: bool = False
+    name: StageName,
+    table: Table,
+    overrides: Table,
+    is_private: bool = False,
+    is_published: bool = False,
 ) -> Stage:
     """Builds a stage from its section and the overrides.
 
@@ -83,9 +112,8 @@ def resolve_stage(
     stage_kind = Stage if name == "pretrain" else Personalize
     known_objectives = objectives.LABEL_FREE if name == "pretrain" else {}
     chosen = table | overrides
-    method_kind = _pick(
-        chosen.get("method", next(iter(METHODS[name]))), METHODS[name], Method, f"{name}.method"
-    )
+    usual = "fedsc-linear" if is_published and name == "pretrain" else next(iter(METHODS[name]))
+    method_kind = _pick(chosen.get("method", usual), METHODS[name], Method, f"{name}.method")
     for_method = section(table, method_kind.name.lower(), name)
     objective_kind = _objective_kind(
         name, method_kind, (table | for_method | overrides).get("objective")
@@ -106,6 +134,7 @@ def resolve_stage(
         is_users = other == method_kind.name.lower() and ":" in chosen.get("method", "")
         if other in METHODS[name] and not is_users:  # a user's method may have a built-in name
             owners = [METHODS[name][other], Stage, *known_objectives.values()]
+            owners += CHOICES if other == Auto.name else []
         refuse_unknown(section(table, other, name), [*owners, objective_kind], f"{name}.{other}")
 
     given: Table = {}
@@ -117,13 +146,23 @@ def resolve_stage(
         given |= {k: v for k, v in layer.items() if k not in {*tables, "method", "objective"}}
 
     objective = build(objective_kind, only_for(objective_kind, given), name)
-    method = build(method_kind, only_for(method_kind, given) | {"objective": objective}, name)
+    settings = only_for(method_kind, given)
+    if method_kind is Auto:
+        settings = {key: value for key, value in given.items() if key in Auto.known_settings()}
+        for choice in CHOICES:
+            listed = only_for(choice, section(table, choice.name, name)).items()
+            if kept := {key: value for key, value in listed if key not in overrides}:
+                settings[choice.name] = kept
+    method = build(method_kind, settings | {"objective": objective}, name)
     own = only_for(stage_kind, given) | {"method": method}
     if name == "personalize":
         own["local"] = build(
             methods.Local, only_for(methods.Local, section(table, "local", name)), f"{name}.local"
         )
     unused = given.keys() - {key for kind in kinds[:3] for key in kind.model_fields}
+    unused -= settings.keys()
+    fields = method_kind.model_fields | stage_kind.model_fields
+    unused |= {key for key in method.ignores & given.keys() if given[key] != fields[key].default}
     if unused:
         log.info(
             "[%s] %s: not used by %s, so set aside.", name, ", ".join(sorted(unused)), method.name
@@ -184,6 +223,10 @@ def name_of(settings: Method | Objective) -> str:
     return kind.name if module.startswith("fedkin.") else f"{module}:{kind.__qualname__}"
 
 
-def _method_table(method: Method) -> Table:
-    unused = {"objective"} if method.local_epochs is None else {"objective", "local_steps"}
-    return method.model_dump(mode="json", exclude=unused, exclude_none=True)
+def _method_table(method: Method, stated_only: bool = False) -> Table:
+    table = dumped(method, stated_only, "objective", *["local_steps"] * bool(method.local_epochs))
+    return {
+        n: v
+        for n, v in table.items()
+        if not (isinstance(method, Auto) and (n, v) == ("lr", "auto"))
+    }

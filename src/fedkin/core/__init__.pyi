@@ -15,6 +15,7 @@ from .releases import (
     METRIC as METRIC,
     MODEL as MODEL,
     SITE_METRIC as SITE_METRIC,
+    Allowance as Allowance,
     Inputs as Inputs,
     Protection as Protection,
     features as features,
@@ -29,4 +30,5 @@ from .settings import (
     Positive as Positive,
 )
 from .state import State as State, Values as Values
+from .sum_method import SumMethod as SumMethod
 from .weights import Weights as Weights

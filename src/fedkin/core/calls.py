@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from fedkin.core.protocol import PerSite
 from fedkin.core.releases import Release, SiteFunction, declaration_of
-from fedkin.core.settings import Count, Settings
+from fedkin.core.settings import Settings
 from fedkin.core.state import Values
 from fedkin.core.weights import Weights
 
@@ -20,6 +20,8 @@ HANDSHAKE = "handshake"
 SCORING = "scoring"
 ENDING = "ending"
 LEAST_IN_A_SUM = 3  # of two sites, each could subtract its own values and have the other's
+
+MOST_EXAMPLES = 1 << 31  # so that not even a peer that overstates its size can round noise away
 
 
 class SumTerms(Settings):
@@ -33,10 +35,11 @@ class SumTerms(Settings):
     """The sites of each total."""
     by_size: bool
     """Whether each reply is multiplied by its site's number of training examples."""
-    divisors: list[Count]
-    """What each group's replies are divided by, which is 1 unless the total is a mean."""
-    examples: Count
-    """The training examples of all groups, over which a metric is averaged."""
+    is_mean: bool
+    """Whether each total is divided by the sum of its weights."""
+    sizes: dict[str, Annotated[int, Field(ge=0)]]
+    """Each site's training examples. A site checks its own entry, and its masks cancel only if
+    its peers were told the same. So the server cannot choose a divisor that rounds noise away."""
     payloads: list[str] = Field(default_factory=list)
     """Between real sites, a digest of what each group is sent."""
 
@@ -48,11 +51,30 @@ class SumTerms(Settings):
     def group_of(self, site: str) -> list[str]:
         return self.groups[self.sites[site]]
 
-    def weight(self, site: str, size: int, release: Release) -> float:
-        """Returns what a site with this many examples multiplies one field by."""
+    @cached_property
+    def examples(self) -> int:
+        """Those of all groups, over which a metric is averaged."""
+        return max(1, sum(self.sizes.values()))
+
+    @cached_property
+    def _divisors(self) -> list[int]:
+        wholes = (sum(map(self._share, group)) for group in self.groups)
+        return [max(1, whole) if self.is_mean else 1 for whole in wholes]
+
+    @model_validator(mode="after")
+    def _has_every_size(self) -> Self:
+        if self.sizes.keys() != self.sites.keys() or self.examples > MOST_EXAMPLES:
+            raise ValueError("a sum needs each site's size, and no larger ones than can be true")
+        return self
+
+    def weight(self, site: str, release: Release) -> float:
+        """Returns what a site multiplies one field by."""
         if release.kind == "metric":
-            return size / self.examples
-        return (size if self.by_size else 1) / self.divisors[self.sites[site]]
+            return self.sizes[site] / self.examples
+        return self._share(site) / self._divisors[self.sites[site]]
+
+    def _share(self, site: str) -> int:
+        return self.sizes[site] if self.by_size else 1
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedkin.core.optimizers import SGD, Adam
 from fedkin.core.protocol import PerSite, Site, Sites
 from fedkin.core.releases import Allowance, Inputs, Protection
-from fedkin.core.settings import BelowOne, Count, Formerly, NonNegative, Positive, Settings
+from fedkin.core.settings import BelowOne, Count, NonNegative, Positive, Settings
 from fedkin.core.state import State, Values
 from fedkin.core.weights import Weights
 
@@ -46,6 +46,10 @@ class Method(Settings):
     name: ClassVar[str]
     pools_data: ClassVar[bool] = False
     """True for a baseline that trains on all sites' data in one place."""
+
+    needs_single_replies: ClassVar[bool | None] = None
+    """Whether `round` reads what single sites send, which rules out secure sums. A class that
+    defines `round` and does not say gets them only where they are required."""
     uses_unlabeled: ClassVar[bool] = False
     """True for a supervised method that reads `Site.unlabeled`."""
     tasks: ClassVar[tuple[str, ...]] = ("classes",)
@@ -56,6 +60,11 @@ class Method(Settings):
     """True for a method that calibrates its own probabilities, and so gets no temperature."""
     tunable: ClassVar[tuple[str, ...]] = ("lr",)
     """The positive settings that ``fedkin compare --tune`` searches over."""
+
+    usual_folds: ClassVar[int] = 5
+    """The folds that `split.folds = "auto"` stands for."""
+    ignores: ClassVar[frozenset[str]] = frozenset()
+    """The settings, its own or its stage's, that change nothing."""
 
     objective: Objective
     """What each site minimises."""
@@ -72,6 +81,11 @@ class Method(Settings):
     local_epochs: Count | None = None
     """Passes over a site's data in a round, in place of `local_steps`. Whole batches only."""
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **arguments: Any) -> None:
+        if "round" in vars(cls) and "needs_single_replies" not in vars(cls):
+            cls.needs_single_replies = None  # what its base declared was about another round
+
     @model_validator(mode="after")
     def _steps_or_epochs(self) -> Self:
         if self.local_epochs is not None and "local_steps" in self.model_fields_set:
@@ -79,7 +93,7 @@ class Method(Settings):
         return self
 
     def suited_to(self, inputs: Inputs) -> "Method":
-        """Returns the method that does this one's work on such inputs, under this one's name."""
+        """Returns this method, completed and checked for what its network will read."""
         return self
 
     def rounds_needed(self, rounds: int) -> int:
@@ -102,6 +116,16 @@ class Method(Settings):
     def round(self, state: State, sites: Sites) -> State:
         """Runs one round, as the server sees it."""
 
+    def join(self, state: State, sites: Sites) -> State:
+        """Runs one round of a late site, which starts from the finished run's model.
+
+        The server's models must stay as they are, since they stand for all the other sites.
+        """
+        held = {n: value.clone() for n, value in vars(state).items() if isinstance(value, Weights)}
+        state = self.round(state, sites)
+        vars(state).update(held)
+        return state
+
     def handout(self, state: State) -> Weights | PerSite:
         """Returns the broadcast model: what the server would give the sites if it ended now."""
         return state.model
@@ -119,7 +143,7 @@ class Method(Settings):
         raise NotImplementedError
 
     def out_of_fold(self, site: Site, model: Weights) -> dict[str, Tensor] | None:
-        """Returns the outputs of the method's own cross-validation at one site, given the handout.
+        """Returns one site's outputs on the folds of `Site.folds`, given the handout.
 
         Override it to spare `split.folds` from running the method again for each fold. The entries
         "own" and "alone" are [examples, outputs], in the order of `Site.records`. Each row is from
@@ -190,7 +214,7 @@ class Method(Settings):
 class SGDMethod(Method):
     """This is a method whose sites run SGD or Adam, with defaults that follow its objective."""
 
-    local_optimizer: Annotated[Literal["sgd", "adam"], Formerly("sgd")] = "sgd"
+    local_optimizer: Literal["sgd", "adam"] = "sgd"
     """sgd or adam. Adam starts afresh in each round, ignores `momentum`, and makes the default
     `lr` 0.001."""
     momentum: BelowOne = 0.0

@@ -81,11 +81,18 @@ class Site(Protocol):
     def label_counts(self, classes: int) -> Tensor:
         """Counts the training examples of each class: [sites, classes]."""
 
-    def fold(self, number: int, folds: int) -> tuple["Site", "Site"]:
-        """Returns the site without one fold of its training examples, and that fold.
+    def folds(self) -> Tensor:
+        """Returns the run's fold of each example of one site, in the order of `records`.
 
-        Folds mirror the classes, never split a group, and are the same in every round. They are
-        empty at a site with fewer examples or groups than ``folds``.
+        Every score and every method from sums uses these. There are `Inputs.folds` of them, of
+        which a small site leaves some empty. They mirror the classes, and never split a group.
+        """
+
+    def fold(self, number: int, folds: int | None = None) -> tuple["Site", "Site"]:
+        """Returns the site without one of the run's folds, and that fold.
+
+        With ``folds``, the training examples are dealt into that many instead, for a choice that a
+        method makes within the run's folds. A site with fewer examples or groups has none.
         """
 
     def groups(self) -> Tensor:
@@ -93,6 +100,9 @@ class Site(Protocol):
 
         The examples are in the order of `records`. One without a group is a group of its own.
         """
+
+    def with_state(self, state: Values) -> "Site":
+        """Returns one site with another private state, whose changes are not kept."""
 
     @property
     def cache(self) -> Values:
@@ -195,6 +205,10 @@ class Sites(Protocol):
     @property
     def inputs(self) -> Inputs:
         """The kind and shape of the examples, and the number of classes."""
+
+    @property
+    def is_secure(self) -> bool:
+        """Whether the run has secure sums, under which `ask` takes only fields declared open."""
 
     @property
     def public(self) -> Site | None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from fedkin.core import fixed_point
-from fedkin.core.tasks import TaskName
 
 Kind = Literal["model", "statistic", "features", "metric", "names"]
 Shape = tuple[int, ...]
@@ -41,8 +40,8 @@ class ColumnLayout:
 class Inputs:
     """This is the form of what a stage's network reads, which the server and all sites know."""
 
-    kind: Literal["images", "table", "vectors", "features"]
-    """Features are what a frozen encoder makes of the examples."""
+    kind: str
+    """The name of a modality, or "features" for what a frozen encoder makes of the examples."""
     shape: Shape
     """The shape of one example."""
     classes: int
@@ -52,13 +51,16 @@ class Inputs:
     """The widths of the blocks that features consist of, such as a class token and a mean."""
     class_names: tuple[str, ...] = ()
     """The names of the classes, in order."""
-    task: TaskName = "classes"
+    task: str = "classes"
     columns: tuple[ColumnLayout, ...] = ()
     """Those of a table."""
     trains_encoder: bool = False
     """Whether the stage's network has an encoder with weights of its own to train."""
     learnt_parts: int = 0
     """How many of the first `parts` pretraining made, if the rest are the encoder's as it was."""
+
+    folds: int = 5
+    """How many folds each site's training labels are dealt into."""
 
     @property
     def features(self) -> int:

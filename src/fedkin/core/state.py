@@ -1,5 +1,6 @@
 """State and messages are named values: weights, tensors and JSON. Never a pickle."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Mapping
@@ -87,3 +88,25 @@ def digest(tensors: Mapping[str, Tensor], description: Any = None) -> str:
 
 def _own_copy(tensor: Tensor, device: torch.device | str) -> Tensor:
     return tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+
+
+def flatten(table: Values, prefix: str = "") -> Values:
+    """Returns the values of nested tables by their dotted names."""
+    flat: Values = {}
+    for key, value in table.items():
+        flat |= (
+            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
+
+
+def with_dotted(table: Values, dotted_values: Values) -> Values:
+    """Returns a copy of a table with more values, some of which are for the tables in it."""
+    table = copy.deepcopy(table)
+    for name, value in dotted_values.items():
+        *sections, key = name.split(".")
+        inner = table
+        for step in sections:
+            inner = inner.setdefault(step, {})
+        inner[key] = value
+    return table

@@ -1,4 +1,4 @@
-"""The one place where the bytes of a user's file become text."""
+"""The one place where the bytes of a user's file become text, and where it is made printable."""
 
 import chardet
 
@@ -15,3 +15,8 @@ def encoding_of(raw: bytes) -> str:
 def decode(raw: bytes, encoding: str | None = None) -> str:
     """The text, in the stated encoding or else the likeliest. Raises UnicodeDecodeError."""
     return raw.decode(encoding or encoding_of(raw))
+
+
+def printable(text: str) -> str:
+    """Replaces line breaks and a terminal's control codes by spaces."""
+    return "".join(character if character.isprintable() else " " for character in text)

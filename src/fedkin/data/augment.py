@@ -6,6 +6,7 @@ Every draw has the images on its first axis, so that each can also have its own 
 
 import functools
 import math
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -44,6 +45,9 @@ PRESETS: dict[str, dict[str, float]] = {
     "vectors": {"noise": 0.3},
     "none": {},
 }
+
+FOR_A_PUBLISHED_ENCODER = {"preset": "natural", "crop": 0.4, "hue": 0.0}
+"""Its one view of an image must keep what tells the classes apart."""
 
 KNOTS = 4  # the warp is interpolated between KNOTS x KNOTS random displacements
 BLACK = 0.5 / 255
@@ -100,23 +104,21 @@ class Augment(Settings):
             PRESETS.get(str(given.get("preset")), {}) | given if isinstance(given, dict) else given
         )
 
-    def suited_to(self, shape: tuple[int, ...], preset: str | None) -> "Augment":
-        """With the data's preset, or one for its shape, filled in if none was chosen."""
-        by_shape = "vectors" if len(shape) == 1 else "natural" if shape[0] == 3 else "grey"
+    def completed(self, usual: Mapping[str, Any], applies: Collection[str], kind: str) -> "Augment":
+        """With the ``usual`` settings filled in, unless a preset was chosen.
+
+        Args:
+            applies: The parts that the examples can take.
+            kind: Those examples, in words.
+        """
         given = self.model_dump(exclude_unset=True)
-        suited = Augment.model_validate({"preset": preset or by_shape} | given)
-        image_parts = suited.model_dump(exclude_defaults=True).keys() - {
-            "preset",
-            "noise",
-            "corruption",
-        }
-        if len(shape) == 1 and image_parts:
+        suited = Augment.model_validate(given if "preset" in given else {**usual, **given})
+        if unfit := suited.model_dump(exclude_defaults=True).keys() - {"preset", *applies}:
+            others = "tables" if "corruption" in unfit else "images"
             raise InputError(
-                f"augment.{min(image_parts)} applies to images, and these examples are vectors. "
-                'Use augment.preset = "vectors" or "table".'
+                f"augment.{min(unfit)} applies to {others}, and these examples are {kind}. "
+                f'Remove it, or use augment.preset = "{usual["preset"]}".'
             )
-        if len(shape) > 1 and suited.corruption:
-            raise InputError("augment.corruption applies to tables, and these examples are images.")
         return suited
 
     def distort(self, images: Tensor, rng: Generator) -> Tensor:

@@ -2,26 +2,28 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from fedkin.data.dataset import UNLABELED, Rows, refuse_too_many_classes
-from fedkin.data.names import name_key, some, spellings, value_key
-from fedkin.data.readers.options import NEWEST_FORMAT
+from fedkin.data.names import some, spellings
+from fedkin.data.readers.decoder import DEFAULT_DECODER, Decoder
 from fedkin.errors import InputError
 
 MOST_FRACTIONS = 50
 
 
 def agree_on_classes(
-    counts: Sequence[Mapping[str, int]], known: Sequence[str] = (), format: int = NEWEST_FORMAT
+    counts: Sequence[Mapping[str, int]],
+    known: Sequence[str] = (),
+    decoder: Decoder = DEFAULT_DECODER,
 ) -> tuple[tuple[str, ...], list[str]]:
     """Returns the classes, after any ``known`` ones, and notes, from each site's spellings."""
     total: Counter[str] = Counter()
     for at_site in counts:
         total.update(at_site)
-    found = spellings(total, _key_in(format))
+    found = spellings(total, decoder.label_key)
     refuse_too_many_classes(len(found))
     if len(fractions := [k for k in found if re.fullmatch(r"-?\d*[.,]\d+", k)]) > MOST_FRACTIONS:
         raise InputError(
@@ -37,15 +39,15 @@ def agree_on_classes(
         for own in alike.values()
         if len(own) > 1
     ]
-    taken = set(map(_key_in(format), known))
+    taken = set(map(decoder.label_key, known))
     return (*known, *(own[0] for key, own in found.items() if key not in taken)), notes
 
 
 def class_indices(
-    labels: Sequence[str | None], classes: Sequence[str], format: int = NEWEST_FORMAT
+    labels: Sequence[str | None], classes: Sequence[str], decoder: Decoder = DEFAULT_DECODER
 ) -> Rows:
     """Numbers the labels. One that is not among the classes gets the index after the last."""
-    key = _key_in(format)
+    key = decoder.label_key
     index = {key(name): number for number, name in enumerate(classes)}
     # A data set that numbers its classes may have two whose names differ only in spelling.
     numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
@@ -57,8 +59,3 @@ def class_indices(
 def spelling_counts(labels: Sequence[str | None]) -> dict[str, int]:
     counts = Counter(labels).items()
     return dict(sorted((label, count) for label, count in counts if label is not None))
-
-
-def _key_in(format: int) -> Callable[[str], str]:
-    """In format 1, the labels 01, 1.000 and TRUE were other classes than 1."""
-    return name_key if format == 1 else value_key

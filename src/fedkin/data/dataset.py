@@ -11,14 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedkin.core.tasks import TASKS, TaskName
 from fedkin.data.load_info import LoadInfo, SourceInfo
 from fedkin.data.pixels import interpolated
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.table import Table
-from fedkin.data.readers.tables.targets import strata_of
-from fedkin.errors import InputError, suggest
+from fedkin.errors import InputError
+from fedkin.tasks import task_named
+from fedkin.tasks.base import Task
 
 UNLABELED = -1
 MOST_CLASSES = 25_000
@@ -62,7 +62,7 @@ class Dataset:
         classes: Sequence[str] | None = None,
         groups: Any = None,
         channels_last: bool | None = None,
-        task: TaskName = "classes",
+        task: str = "classes",
     ) -> "Dataset":
         """A data set from NumPy arrays or tensors.
 
@@ -90,14 +90,15 @@ class Dataset:
             for tensor, (_, part) in zip(tensors, parts, strict=True)
             for label in _as_list(part, len(tensor))
         ]
-        targets = None if task == "classes" else _as_targets(given, task)
+        kind = task_named(task)
+        targets = None if kind.has_classes else _as_targets(given, kind)
         if targets is not None:
-            given, classes = strata_of(targets.numpy()), TASKS[task].strata
+            given, classes = kind.labels_of(targets.numpy()), kind.strata
         indices, names = _index_labels(given, classes)
         test_size = len(given) - len(tensors[0])
         data = cls(torch.cat(tensors), indices, names, test_size, targets=targets)
         if targets is not None:
-            reading = ReadOptions(task=task, event="event" if task == "survival" else None)
+            reading = ReadOptions.model_validate({"task": task} | {n: n for n in kind.columns[1:]})
             data = replace(data, origin=SourceInfo(LoadInfo(reading)))
         if groups is None:
             return data
@@ -228,19 +229,14 @@ def _as_list(labels: Any, count: int, what: str = "labels") -> list[Any]:
     return [None if value != value else value for value in values]  # NaN is how tables say "none"
 
 
-def _as_targets(given: list[Any], task: str) -> Tensor:
-    if task not in TASKS:
-        raise InputError(f"There is no task {task!r}. {suggest(str(task), TASKS)}")
-    shape = (2,) if task == "survival" else ()
-    wanted = "a time of at least 0, and a 1 or a 0" if shape else "one finite number"
-    problem = InputError(f'For task = "{task}", each label must be {wanted}.')
+def _as_targets(given: list[Any], task: Task) -> Tensor:
+    shape = (len(task.columns),) if len(task.columns) > 1 else ()
+    problem = InputError(f'For task = "{task.name}", each label must be {task.target}.')
     try:
         targets = np.array([np.full(shape, np.nan) if v is None else v for v in given], dtype=float)
     except (TypeError, ValueError):
         raise problem from None
-    if targets.shape[1:] != shape or np.isinf(targets).any():
-        raise problem
-    if shape and ((targets[:, 0] < 0) | ~np.isin(np.nan_to_num(targets[:, 1]), (0, 1))).any():
+    if np.isinf(targets).any() or not task.are_targets(targets):
         raise problem
     return torch.from_numpy(targets)
 

@@ -1,8 +1,7 @@
 """Simulated sites: one store of examples, and the rows that each site holds."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -14,7 +13,6 @@ from fedkin.data.dataset import Dataset, Rows
 from fedkin.data.inputs import InputSpec
 from fedkin.data.load_info import LoadInfo
 from fedkin.data.pixels import reframed
-from fedkin.data.readers.sources import as_of
 from fedkin.errors import InputError
 
 Part = Literal["train", "labeled", "validation", "test"]
@@ -83,10 +81,6 @@ class Federation:
         """That part of every site, in site order."""
         return np.concatenate([getattr(site, part) for site in self.sites])
 
-    def pooled(self) -> "Federation":
-        """All the data at a single site."""
-        return replace(self, sites=(SiteRows("central", *map(self.rows, PARTS)),))
-
     def with_public(self, data: Dataset) -> "Federation":
         """Adds public data, whose images are brought to the sites' size and channels."""
         spec = self.spec
@@ -100,12 +94,12 @@ class Federation:
                 f"The public data is {len(public)} examples of shape {list(public.shape[1:])}. "
                 f"It needs at least 2, of the sites' shape {list(self.shape)}."
             )
-        remake = self.intake.remake and partial(_remade_with_public, self.intake.remake, data)
-        return replace(self, public=public, intake=replace(self.intake, remake=remake))
+        source = self.intake.source and replace(self.intake.source, public=data)
+        return replace(self, public=public, intake=replace(self.intake, source=source))
 
     def in_colour(self) -> "Federation":
         """Repeats grey images into three equal channels, as a published encoder takes them."""
-        if len(self.shape) != 3 or self.shape[0] != 1:
+        if self.spec.size is None or self.shape[0] != 1:
             return self
         public = None if self.public is None else self.public.expand(-1, 3, -1, -1)
         inputs = self.inputs.expand(-1, 3, -1, -1)
@@ -114,20 +108,6 @@ class Federation:
         intake = replace(self.intake, reading=grey)
         augment = self.augment or "grey"
         return replace(self, inputs=inputs, public=public, augment=augment, intake=intake)
-
-    def with_features(self, features: Tensor, rows: Rows) -> "Federation":
-        """The labeled and held-out examples alone, with ``features`` as their inputs."""
-        moved = np.zeros(len(self.inputs), dtype=np.int64)
-        moved[rows] = np.arange(len(rows))
-        sites = (
-            SiteRows(
-                s.name, *(moved[part] for part in (s.labeled, s.labeled, s.validation, s.test))
-            )
-            for s in self.sites
-        )
-        labels = self.labels[torch.from_numpy(rows)]
-        groups = None if self.groups is None else self.groups[rows]
-        return Federation(features, labels, self.classes, tuple(sites), groups=groups)
 
     def digest(self) -> str:
         return self._digest
@@ -155,9 +135,3 @@ class Federation:
     def __repr__(self) -> str:
         counts = ", ".join(f"{len(self.rows(part))} {part}" for part in PARTS)
         return f"Federation({len(self)} sites; {counts})"
-
-
-def _remade_with_public(
-    remake: Callable[..., Federation], data: Dataset, format: int, *rest: object
-) -> Federation:
-    return remake(format, *rest).with_public(as_of(data, format))

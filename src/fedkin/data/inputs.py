@@ -1,19 +1,22 @@
 """How examples become a model's inputs, in training and ever after."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fedkin.core.state import Values
 from fedkin.data.dataset import Rows
-from fedkin.data.pixels import with_channels
+from fedkin.data.modalities import modality_of
+from fedkin.data.modalities.base import Chunk, Form, Modality
+from fedkin.data.modalities.images import Images
+from fedkin.data.modalities.tables import Tables
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.columns import Columns
 from fedkin.data.readers.tables.table import Table
-from fedkin.data.vectors import in_range
+from fedkin.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,17 @@ class InputSpec:
     """For the features of vectors that hold wild values or large offsets."""
 
     @property
+    def form(self) -> Form:
+        return Tables.name if self.columns else self.shape
+
+    @property
+    def modality(self) -> Modality:
+        return modality_of(self.form)
+
+    @property
     def size(self) -> tuple[int, int] | None:
         """The height and the width of images, or None for other examples."""
-        return (self.shape[1], self.shape[2]) if len(self.shape) == 3 else None
+        return (self.shape[1], self.shape[2]) if isinstance(self.modality, Images) else None
 
     @property
     def is_grey(self) -> bool:
@@ -45,17 +56,13 @@ class InputSpec:
 
     def prepare(self, store: Tensor | Table, rows: Rows | None = None) -> Tensor:
         """Returns the inputs for those rows of what a reader gave. Arrays default to all rows."""
-        if isinstance(store, Table):
-            assert self.columns and rows is not None
-            return self.columns.encode(store, rows)
-        inputs = store if rows is None else store[torch.from_numpy(rows)]
-        if self.ranges and inputs.shape[1:] == self.shape:
-            return in_range(inputs, self.ranges)
-        if self.size is None or inputs.ndim != 4:
-            return inputs
-        if self.is_grey:
-            inputs = with_channels(inputs, 1)
-        return with_channels(inputs, self.shape[0])
+        return self.modality.prepare(self, store, rows)
+
+    def read_new(self, path: Path) -> Iterator[Chunk]:
+        """Yields the names and the inputs of the examples at a path, which need no labels."""
+        if not path.exists():
+            raise InputError(f"There is nothing at {path}.")
+        yield from self.modality.read_new(self, path)
 
     def briefing(self) -> Values:
         """Returns what real sites are told. Their settings already hold the options."""
@@ -64,7 +71,7 @@ class InputSpec:
             "shape": list(self.shape),
             "columns": self.columns.columns if self.columns else None,
         }
-        if self.is_grey and self.shape[0] != 1 and self.options.format > 1:
+        if self.is_grey and self.shape[0] != 1:
             told["channels"] = 1
         if self.ranges:
             told["ranges"] = self.ranges

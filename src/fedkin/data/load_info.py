@@ -1,8 +1,8 @@
 """What reading users' files leaves behind, beside the examples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from fedkin.core.ledger import Ledger
 from fedkin.core.state import Values
@@ -36,12 +36,12 @@ class LoadInfo:
     """For vectors with wild values or large offsets. Their inputs are already in range."""
     by_record: bool = False
     """Whether each record was held out, or not, without regard to the others."""
-    folds: int | None = None
-    """The folds in which the training labels are cross-validated."""
-    rules: Any = None
-    """The `Rules` by which the sites told of their files."""
-    remake: Callable[[int, bool, Any], Any] | None = None
-    """Makes the federation again from its sources, given a format, ``by_record`` and rules."""
+    folds: int | Literal["auto"] = 0
+    """The setting `split.folds`."""
+    agreement: Values | None = None
+    """What the sites agreed on, as a plan stores it."""
+    source: Any = None
+    """For sites from `load_sites` or `split`, the `Source` that a run may divide again."""
     files: Sequence[tuple[Records, Any]] = ()
     """What each site read, with the `SiteRows` that divide it."""
 

@@ -17,8 +17,8 @@ IMAGES_AT_ONCE = 4096
 
 def reframed(images: Tensor, size: tuple[int, ...], options: ReadOptions) -> Tensor:
     """Crops and scales arrays to a height and a width, exactly as image files are."""
-    if options.format == 1:  # it neither cropped arrays nor heeded data.interpolation
-        return interpolated(images, size)
+    if options.decoder.reframed:
+        return options.decoder.reframed(images, size)
     if images.shape[2:] == size and not options.crop:
         return images
     _refuse_too_large(images, size)

@@ -1,1 +1,1 @@
-"""Real sites on separate machines. Only `fedkin.deploy.flower` knows how messages travel."""
+"""Real sites on separate machines. Only `flare` and `https` know how messages travel."""

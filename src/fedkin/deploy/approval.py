@@ -1,7 +1,5 @@
 """An operator's approval of a run's plan, for a site whose policy asks for it."""
 
-import hashlib
-import json
 import os
 import re
 from pathlib import Path
@@ -11,12 +9,6 @@ from fedkin.errors import InputError, Refusal
 from fedkin.store import files
 
 DIGITS = 32
-
-
-def fingerprint_of(offer: Values) -> str:
-    """Names a plan: the settings that a server offers, without the policy that it adds."""
-    settings = {name: value for name, value in offer.items() if name != "policy"}
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:DIGITS]
 
 
 class Approvals:
@@ -29,9 +21,9 @@ class Approvals:
     def __init__(self, private: Path) -> None:
         self._folder = private / "plans"
 
-    def require(self, job: Values) -> None:
+    def require(self, job: Values, offer_digest: str) -> None:
         """Refuses a job whose plan is not approved, and keeps it for the operator to read."""
-        if (fingerprint := fingerprint_of(job["offer"])) not in self:
+        if (fingerprint := offer_digest[:DIGITS]) not in self:
             self._write("waiting.json", {"site": job["site"], "offer": job["offer"]})
             raise Refusal(
                 "its operator has not approved this plan. `fedkin site preview --data DATA` shows "

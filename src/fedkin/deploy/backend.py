@@ -22,7 +22,7 @@ from fedkin.deploy.masked_replies import form_of, unmasked
 from fedkin.deploy.messages import Reply, payload_digest
 from fedkin.deploy.schemas import FORMS, Spent, SpentInAll
 from fedkin.deploy.secure_server import have_groups_signed
-from fedkin.models.trained import Standardize, forms, trainable_weights, without_frozen
+from fedkin.models.trained import Standardize, forms, trainable_weights
 from fedkin.runs.folds import ending_message
 from fedkin.runs.stacking import stacked
 from fedkin.runs.stage_plan import StagePlan
@@ -60,8 +60,14 @@ class RemoteBackend:
             self._dispatcher.forget_rounds(ended, before=self._stages[ended][0].rounds)
         accepted = dict(self._dispatcher.accepted[ended]) if ended else {}
 
+        if ended:
+            message = dict(message)
+            idle = message.pop("idle")
+            if self.is_secure:
+                message["given"] = {"models": self._digests(message["handout"]), "idle": idle}
+
         def for_site(site: str) -> Values:
-            position = self._names.index(site) if site in self._names else 0  # for a late site
+            position = self._names.index(site)
             own = {
                 key: copy_for([position], value)
                 if isinstance(value, PerSite)
@@ -125,6 +131,13 @@ class RemoteBackend:
         self._dispatcher.restore(snapshot)
         self._spent |= snapshot["spent"]
 
+    def _digests(self, handout: Weights | PerSite) -> dict[str, str]:
+        """Returns a digest of each site's model, by which sites check that none is singled out."""
+        if isinstance(handout, Weights):
+            return dict.fromkeys(self._names, payload_digest({"model": handout}))
+        models = (copy_for([at], handout) for at in range(len(self._names)))
+        return {s: payload_digest({"model": m}) for s, m in zip(self._names, models, strict=True)}
+
     def _replies(self, call: Call, members: list[int]) -> dict[str, Reply]:
         stage, shapes = self._stages.get(call.stage, (None, None))
         if self._ledger:
@@ -161,7 +174,6 @@ class RemoteBackend:
         if call.terms:
             fields = form_of(call, reply.fields, shapes, "cpu")
         elif stage and shapes:
-            reply.fields.update(without_frozen(reply.fields, stage.network))
             _require_types(reply.fields, shapes.model, stage.runtime.dtype)
         else:
             for name in reply.fields.keys() & call.releases:
@@ -169,10 +181,7 @@ class RemoteBackend:
                 _require_form(form, reply.fields[name], name)
         mechanisms = reply.answer.mechanisms
         for mechanism in mechanisms.values():
-            # A reply that a site stored in format 1 names neither its draws nor its split.
-            _require_form(
-                Spent | SpentInAll, {"draws": "position", "split": "given"} | mechanism, "mechanism"
-            )
+            _require_form(Spent | SpentInAll, mechanism, "mechanism")
         if call.terms is None:
             check_reply(call, [site], fields, shapes)
         if self._ledger:

@@ -116,11 +116,6 @@ def from_text(text: str, source: Path) -> ec.EllipticCurvePublicKey:
     return key
 
 
-def as_registered(key: ec.EllipticCurvePublicKey) -> bytes:
-    """Writes a key in the form by which Flower knows a node."""
-    return key.public_bytes(PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
-
-
 def certificates_in(text: str, source: Path) -> bytes:
     try:
         return b"".join(

@@ -5,16 +5,18 @@ the replies of an unfinished round from the journal, and sends again only the re
 """
 
 import logging
+import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from fedkin.core.state import Values
+from fedkin.core.text import printable
 from fedkin.deploy.broadcast import Broadcast, PendingBroadcast
 from fedkin.deploy.messages import NOTICE, Header, Reply, Request, as_bytes, as_tensor
 from fedkin.errors import InputError, RunError
-from fedkin.report.text import printable
 from fedkin.store import files
 from fedkin.store.values import read_values, write_values
 
@@ -129,6 +131,11 @@ class Dispatcher:
         for path in self.journal.glob(f"{stage}-*"):
             if 0 < int(path.name.split("-")[1]) < before:
                 path.unlink()
+
+    def forget_all(self) -> None:
+        """Deletes the journal. Records can be read from it, so it must not outlast the run."""
+        with files.writing(self.journal), suppress(FileNotFoundError):
+            shutil.rmtree(self.journal.parent)
 
     def _collect(
         self, question: Broadcast, number: int, sites: list[str], quorum: int

@@ -2,21 +2,24 @@
 
 from dataclasses import replace
 
-import torch
+from torch import Tensor
 
-from fedkin.core import Weights
 from fedkin.core.state import Values
+from fedkin.data.inputs import InputSpec
+from fedkin.deploy.messages import as_bytes
 from fedkin.deploy.site_side import RealSite
 from fedkin.errors import Refusal
-from fedkin.models.trained import Trained, fitting, trainable_weights
-from fedkin.runs import score_warnings, scores_format_1
-from fedkin.runs.finishing import report_of
+from fedkin.local.federating import Terms, federate
+from fedkin.local.joining import LateSite, for_one_site
+from fedkin.runs import score_warnings
+from fedkin.runs.finishing import report_of, write_result
+from fedkin.runs.inputs import announce, reading_for
 from fedkin.runs.recorder import Recorder
-from fedkin.runs.result import Result
+from fedkin.runs.result import Result, result_from
 from fedkin.runs.score_sums import all_sums
 from fedkin.runs.scores import UNPROBED, scores_section, with_summary
 from fedkin.server.agreement import data_section
-from fedkin.simulation.joining import LateSite, for_one_site
+from fedkin.store.models import ENCODER, SHARED, StoredModels
 
 SITE_ROLE = {"deployment": {"role": "site"}}
 OF_A_PARENT = ("parent", "privacy")
@@ -52,8 +55,6 @@ def own_result(site: RealSite) -> Result:
 def _own_scores(site: RealSite) -> Values:
     """The scores of a federation of this site alone, with any warnings about them."""
     run = site.run
-    if site.config.began == 1:
-        return scores_format_1.scores_section({site.name: run.own_scores[0]})
     [own], [rows] = run.predictions, site.federation.sites
     sums = all_sums(own)
     scores = scores_section(own.metrics, sums, {site.name: sums}, {site.name: len(rows.labeled)})
@@ -63,19 +64,26 @@ def _own_scores(site: RealSite) -> Values:
 
 
 def joined_result(site: RealSite, served: Values) -> Result:
-    """What `fedkin join` gives, from the models that the server sent. Nothing leaves."""
-    run, config = site.run, site.config
-    if not config.personalize:
-        return own_result(site)
-    stage = run.stage_plan("personalize")
-    if not isinstance(served.get("weights"), Weights):
+    """What `fedkin join` gives, from the finished run that the server sent. Nothing leaves."""
+    config, folder = site.config, site.folder
+    sent = {name: raw for name in (ENCODER, SHARED) if isinstance(raw := served.get(name), Tensor)}
+    if not sent:
         raise Refusal("the request holds no model")
-    shared = Trained.from_values(stage.network.cpu(), served)
-    fitting(shared.weights[torch.tensor([0])], trainable_weights(stage.network))
-    report = {"personalize": {"contexts": served["contexts"]}}
-    finished = Result(report, run.plan.metadata_for(stage), run.encoders, None, shared)
-    finished._source = config.model
-    own_stage = for_one_site(config.personalize.as_table(), config.began)
-    config = replace(config, pretrain=None, privacy=None, personalize=own_stage)
-    recorder = Recorder(config, site.recorder.folder, show_progress=False, keeps_ledger=False)
-    return LateSite(finished, config, site.federation).train(recorder, **SITE_ROLE)
+    stored = {n: StoredModels.read(folder.path / n, as_bytes(raw)) for n, raw in sent.items()}
+    spec = InputSpec.from_briefing(served["agreement"], reading_for(config))
+    for each in stored.values():  # a site reads by the settings that it has accepted
+        each.about["reading"] = spec.options.stored()
+    run = result_from(served["report"], stored, config.model)
+    assert config.split
+    terms = Terms(config.policy, earlier=spec)
+    federation = federate(site.records, config.split, spec.options, config.runtime.seed, terms)
+    announce(federation)
+    if config.personalize:
+        late = LateSite(run, for_one_site(config), federation)
+        recorder = Recorder(late.plan.config, folder, show_progress=False, keeps_ledger=False)
+        return late.train(recorder, **SITE_ROLE)
+    sections = SITE_ROLE | {"data": data_section(federation), "pretrain": run.report["pretrain"]}
+    report = report_of(site.recorder, sections, run._encoders, None)
+    result = Result(report, replace(run._about, sites=federation.names), run._encoders, None, None)
+    write_result(site.recorder, result, federation)
+    return result

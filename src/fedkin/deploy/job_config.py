@@ -8,11 +8,16 @@ from fedkin.config import Config
 from fedkin.config.checking import Table, build, section
 from fedkin.config.schema import EVERY_SITE
 from fedkin.core.imports import import_named, importing_from
+from fedkin.core.state import Values, digest
 from fedkin.data.names import column_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.errors import InputError, Refusal
 from fedkin.privacy import Policy
+from fedkin.runs.deciding import decided
 from fedkin.runs.inputs import reading_for
+from fedkin.runs.policies import policy_for
+from fedkin.store.plans import StoredPlan
+from fedkin.store.reading import decoder_named
 
 OFFERED = ("seed", "precision", "split", "model", "pretrain", "personalize", "privacy")
 # Settings that name a file. A server has no say in what a site opens.
@@ -41,22 +46,25 @@ def offer(config: Config) -> Table:
     """Published weights are described here, and sent later, so that no site downloads them."""
     assert config.model
     model, published = config.model.completed(), config.model.published()
-    if published and config.began > 1:  # by the digest, a site knows that the weights are published
+    if published:  # by the digest, a site knows that the weights are published
         model = model.model_copy(update={"digest": model.digest or published.digest()})
     table = replace(config, model=model).as_table()
     offered = {name: table[name] for name in OFFERED if name in table}
     for where, key in PATHS:
         offered.get(where, {}).pop(key, None)
     return offered | {
-        "format": config.began,
+        **({"decoder": config.decoder.name} if config.decoder.name else {}),
         "data": reading_for(config).model_dump(mode="json", exclude_none=True),
         "augment": config.augment.model_dump(mode="json", exclude_unset=True),
     }
 
 
-def accept(offered: Table, own: SiteConfig) -> Config:
-    """Imports nothing, and opens nothing, that the site has not itself named."""
-    if unknown := offered.keys() - {*OFFERED, "format", "data", "augment", "policy"}:
+def accept(offered: Table, own: SiteConfig, plan: StoredPlan | None = None) -> Config:
+    """Imports nothing, and opens nothing, that the site has not itself named.
+
+    ``plan`` is the one that the site stored for the run, if it has been asked before.
+    """
+    if unknown := offered.keys() - {*OFFERED, "decoder", "data", "augment", "policy"}:
         raise Refusal(f"a server cannot set '{min(unknown)}' for a site")
     for where, key in PATHS:
         if key in section(offered, where):
@@ -79,15 +87,30 @@ def accept(offered: Table, own: SiteConfig) -> Config:
         data = reading | own.reading | {"ignore": ignored, "sites": str(own.data)}
         local: Table = {"data": data, "policy": {}, "device": own.device, "engine": "serial"}
         local |= {"digest_models": True, "evaluate": {"every": 0}}
+        table = {name: value for name, value in offered.items() if name != "decoder"}
+        if (decoder := decoder_named(offered.get("decoder"))).layout:
+            raise InputError("a server cannot choose how a site finds its rows")
         with importing_from(own.folder):
-            config = Config.from_table(offered | local, {}, own.folder)
+            config = replace(Config.from_table(table | local, {}, own.folder), decoder=decoder)
+            config = decided(config, plan)
             if config.model and not config.model.is_built_in:
                 import_named(config.model.name)  # now, while its folder is on the path
     except InputError as error:
         if isinstance(error.__cause__, ImportError | AttributeError):  # its text may hold a path
             raise
         raise Refusal(f"it cannot use the settings: {error}".rstrip(".")) from error
-    return replace(config.as_of(offered.get("format", 1)), policy={EVERY_SITE: policy})
+    return replace(config, policy={EVERY_SITE: policy})
+
+
+def job_for(config: Config, offered: Table, site: str) -> Values:
+    """Returns the first setup message: the offer, with the policy that the server adds."""
+    policy = policy_for(config, site).model_dump(mode="json", exclude_none=True)
+    return {"site": site, "offer": offered | {"policy": policy}}
+
+
+def digest_of_offer(offered: Table) -> str:
+    """Names a plan: the settings that a server offers, without the policy that it adds."""
+    return digest({}, {name: value for name, value in offered.items() if name != "policy"})
 
 
 def _refuse_unlisted_columns(offered: Table, own: SiteConfig) -> None:

@@ -11,7 +11,7 @@ from fedkin.core import Weights
 from fedkin.core.calls import SumTerms
 from fedkin.core.settings import Settings
 from fedkin.core.state import Values, digest, from_bytes, pack, to_bytes, under
-from fedkin.deploy.routes import VERSION
+from fedkin.core.version import VERSION
 from fedkin.errors import Refusal
 
 NOTICE = "notice"

@@ -4,9 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fedkin.config.schema import flatten
-from fedkin.core.state import Values
-from fedkin.report.text import printable
+from fedkin.core.state import Values, flatten
+from fedkin.core.text import printable
 
 
 def as_text(

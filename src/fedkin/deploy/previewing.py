@@ -1,28 +1,36 @@
 """What a real site would send before round 1, worked out from its files without sending it."""
 
+import functools
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-import torch
+from torch import nn
 
 from fedkin.config import Config, read_config
+from fedkin.config.schema import EVERY_SITE
 from fedkin.core.ledger import Ledger
 from fedkin.core.state import Values
-from fedkin.data.names import column_key, some
+from fedkin.data.names import some
+from fedkin.data.readers.records import Records
 from fedkin.deploy import job_config, site_files
-from fedkin.deploy.approval import Approvals, fingerprint_of
+from fedkin.deploy.approval import DIGITS, Approvals
 from fedkin.deploy.job_config import SiteConfig
 from fedkin.deploy.preview_text import as_text
 from fedkin.errors import InputError, Refusal
+from fedkin.local.federating import Terms, federate
+from fedkin.methods import Local
+from fedkin.models.trained import Standardize
 from fedkin.privacy.statement import described
-from fedkin.runs import inputs
-from fedkin.runs.policies import planned_releases, policy_for
-from fedkin.simulation.backend import handshake_with
-from fedkin.simulation.federating import federate
-from fedkin.simulation.rules import Rules
-from fedkin.site import columns, functions, handshake
+from fedkin.runs.deciding import decided
+from fedkin.runs.inputs import reading_for
+from fedkin.runs.policies import planned_releases
+from fedkin.runs.stage_plan import StagePlan, inputs_of
+from fedkin.site import functions
+from fedkin.site.baselines import private_runtime
 from fedkin.site.handshake import SiteFiles
+from fedkin.site.stage_data import StageData
 
 PathLike = str | os.PathLike[str]
 SERVER = "the server"
@@ -34,7 +42,6 @@ RECIPIENTS = {
     "mean": "the server; every site gets it pooled",
     "variance": "the server; every site gets it pooled",
 }
-EXAMPLES_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -85,12 +92,15 @@ def preview(
         job = Approvals(own.folder / "state").waiting()
     else:
         name = site or (own.data.name if own.data.is_dir() else own.data.stem)
-        job = _job(read_config(config, {}), name)
+        asked = decided(read_config(config, {}))
+        job = job_config.job_for(asked, job_config.offer(asked), name)
     name = job["site"]
     try:
         accepted = job_config.accept(job["offer"], own)
+        read = functools.cache(partial(site_files.read_own, name, accepted, own))
+        accepted = site_files.for_own_files(accepted, read)
         site_files.require_allowed_plan(name, accepted)
-        records = site_files.read_own(name, accepted, own)
+        records = read()
     except Refusal as refusal:
         reason = str(refusal).rstrip(".")
         raise InputError(f"{name} would refuse this run, because {reason}.") from refusal
@@ -102,13 +112,16 @@ def preview(
             "value": value,
             "recipients": RECIPIENTS.get(field, SERVER),
         }
-        for field, value in (_handshake(files, accepted) | _scaling(files, accepted)).items()
+        for field, value in _told(records, name, accepted).items()
     ]
     planned = planned_releases(accepted, Ledger())
     later = [f"{at}: {described(field, kind)}" for at, field, kind in planned if at != "handshake"]
     withheld = _withheld(files, {each["field"]: each["value"] for each in releases})
-    fingerprint = fingerprint_of(job["offer"])
-    return Preview(name, fingerprint, job["offer"], releases, withheld, list(dict.fromkeys(later)))
+    fingerprint = job_config.digest_of_offer(job["offer"])[:DIGITS]
+    settings = dict(job["offer"])
+    if accepted.personalize:  # with the method that `auto` stands for
+        settings["personalize"] = accepted.personalize.as_table()
+    return Preview(name, fingerprint, settings, releases, withheld, list(dict.fromkeys(later)))
 
 
 def _own_settings(data: Path, folder: PathLike | None) -> SiteConfig:
@@ -121,56 +134,21 @@ def _own_settings(data: Path, folder: PathLike | None) -> SiteConfig:
     return SiteConfig(data.resolve(), Path.cwd())
 
 
-def _job(config: Config, site: str) -> Values:
-    policy = policy_for(config, site).model_dump(mode="json", exclude_none=True)
-    return {"site": site, "offer": job_config.offer(config) | {"policy": policy}}
-
-
-def _handshake(files: SiteFiles, config: Config) -> Values:
-    """The site's replies, if the other sites take each column for what this one does."""
-    ledger = Ledger()
-    asking = handshake_with([files], ledger)
-    told: Values = {}
-    for function in (handshake.example_counts, handshake.example_form):
-        told |= asking.ask(function)[files.name]
-    if files.screening.is_declared:
+def _told(records: Records, name: str, config: Config) -> Values:
+    """The site's replies before round 1, in a run of which it is the only site."""
+    assert config.model and config.split
+    reading, seed = reading_for(config), config.runtime.seed
+    federation = federate({name: records}, config.split, reading, seed, Terms.of(config))
+    told = {entry["field"]: entry.get("value") for _, entry in federation.intake.ledger.entries()}
+    # A published encoder brings its own scaling, and its features would take long to compute.
+    is_scaled = federation.spec.modality.is_scaled or config.model.mean or config.model.deviation
+    data = StageData.of(federation, labeled=not config.pretrain)
+    least = 1 if records.are_images else config.policy[EVERY_SITE].least_count
+    if config.covers_all or is_scaled or len(data.train[0]) < least:
         return told
-    told |= asking.ask(handshake.class_names)[files.name]
-    if told["form"] == "table":
-        categorical = list(map(column_key, inputs.reading_for(config).categorical))
-        told |= asking.ask(columns.column_kinds, categorical=categorical)[files.name]
-        kinds = {key: column["kind"] for key, column in told["columns"].items()}
-        numeric = [key for key, kind in kinds.items() if kind in ("number", "codes")]
-        others = [key for key, kind in kinds.items() if kind in ("names", "amounts")]
-        told |= asking.ask(columns.summarize, numeric=numeric, others=others)[files.name]
-    elif wild := told["counts"].get("wild_features"):
-        told |= asking.ask(handshake.feature_moments, features=list(map(str, wild)))[files.name]
-    return told
-
-
-def _scaling(files: SiteFiles, config: Config) -> Values:
-    """The mean and variance of images or vectors, unless the model brings its own."""
-    assert config.model
-    rows = files.rows.train if config.pretrain else files.rows.labeled
-    least = 1 if files.records.are_images else files.screening.min_count
-    if config.covers_all or files.records.headers or len(rows) < least:
-        return {}
-    reading, split = inputs.reading_for(config), inputs.split_for(config)
-    read, rules = {files.name: files.records}, Rules(config.policy)
-    federation = federate(read, split, reading, config.runtime.seed, rules=rules)
-    if config.model.scaling(federation.shape):
-        return {}
-    own = torch.from_numpy(federation.rows("train" if config.pretrain else "labeled"))
-    sizes, means, variances = [], [], []
-    for chunk in own.split(EXAMPLES_AT_ONCE):
-        values = federation.inputs[chunk]
-        values = values / 255 if values.dtype == torch.uint8 else values.float()
-        variance, mean = torch.var_mean(values, [0, *range(2, values.ndim)], correction=0)
-        sizes.append(len(chunk))
-        means.append(mean)
-        variances.append(variance)
-    pooled = functions.pool_moments(torch.tensor(sizes), torch.stack(means), torch.stack(variances))
-    return {"mean": pooled[0].tolist(), "variance": pooled[1].tolist()}
+    stage = StagePlan(Local(), nn.Sequential(), inputs_of(federation.spec), rounds=1)
+    site = private_runtime(stage, data, Standardize.nothing()).batch_of([0], 0)
+    return told | {field: value[0].tolist() for field, value in functions.measure(site).items()}
 
 
 def _withheld(files: SiteFiles, told: Values) -> list[str]:

@@ -6,7 +6,6 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fedkin.core.settings import NonNegative, Settings
 from fedkin.data.readers.tables.kinds import Kind
-from fedkin.runs.scores_format_1 import SiteMetrics
 from fedkin.site.handshake import ExampleCounts
 
 Side = Annotated[int, Field(ge=1, le=1 << 20)]
@@ -18,7 +17,7 @@ class ColumnKind(Settings):
     name: str
     kind: Kind
     filled: NonNegativeInt = 0
-    """The training rows with a value. It is 0 if they are too few to tell, and in format 1."""
+    """The training rows with a value. It is 0 if they are too few to tell."""
     withheld: bool = False
     """Whether the site refuses to use the column, since it identifies records."""
 
@@ -32,20 +31,20 @@ class ColumnMoments(Settings):
     """The columns that have some."""
 
 
-class Noise(Settings):
+class NoiseEntry(Settings):
     """What a site says of any release with noise."""
 
     name: Literal["gaussian"]
     noise: Literal["secret"]
-    draws: Literal["record", "position"]
-    split: Literal["record", "given"]
+    draws: Literal["record", "position"] = "position"
+    split: Literal["record", "given"] = "given"
     unit: Literal["record", "group"]
     epsilon: NonNegative
     delta: NonNegative
     releases: PositiveInt
 
 
-class Spent(Noise):
+class Spent(NoiseEntry):
     """A site's own account of what its correlation matrices have cost."""
 
     paper_epsilon: NonNegative
@@ -54,7 +53,7 @@ class Spent(Noise):
     records: PositiveInt
 
 
-class SpentInAll(Noise):
+class SpentInAll(NoiseEntry):
     """A site's own account of what all its releases have cost."""
 
     scope: Literal["all"]
@@ -68,9 +67,11 @@ class SpentInAll(Noise):
 FORMS: dict[str, object] = {
     "counts": ExampleCounts,
     "classes": dict[str, PositiveInt],
-    "form": Literal["table"] | tuple[Side] | tuple[Side, Side, Side] | None,
+    "form": Annotated[str, Field(max_length=40)]
+    | Annotated[list[Side], Field(max_length=8)]
+    | None,
     "columns": dict[str, ColumnKind],
     "moments": ColumnMoments,
     "categories": dict[str, dict[str, PositiveInt]],
-    "scores": list[float] | SiteMetrics | None,
+    "scores": list[float] | None,
 }

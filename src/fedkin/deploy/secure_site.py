@@ -1,6 +1,7 @@
 """A real site's part in secure sums: its keys, the requests that it refuses, and its masks."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 
@@ -8,7 +9,7 @@ from pydantic import TypeAdapter
 
 from fedkin.config import Config
 from fedkin.config.schema import EVERY_SITE
-from fedkin.core.calls import ENDING, HANDSHAKE, LEAST_IN_A_SUM, Call
+from fedkin.core.calls import ENDING, HANDSHAKE, LEAST_IN_A_SUM, SCORING, Call
 from fedkin.core.state import Values, digest, pack
 from fedkin.data.names import some
 from fedkin.deploy import certificates, masked_replies, masks, peers
@@ -17,6 +18,7 @@ from fedkin.deploy.messages import Reply, Request, payload_digest
 from fedkin.deploy.state_store import SiteStateStore
 from fedkin.errors import Refusal
 from fedkin.privacy.encoding import encode
+from fedkin.runs.folds import ending_message, stage_name
 from fedkin.store import files
 
 OFFER_KEY = "offer_key"
@@ -34,7 +36,7 @@ class SecureSite:
     """This is what one site holds to in one run, whatever the server asks.
 
     Args:
-        settings: The server's offer, which must be the same at all sites.
+        offer: The digest of the server's offer, which must be the same at all sites.
     """
 
     def __init__(
@@ -43,7 +45,7 @@ class SecureSite:
         config: Config,
         own: SiteConfig,
         store: SiteStateStore,
-        settings: Values,
+        offer: str,
         warn: Callable[[str], None],
     ) -> None:
         self._name = name
@@ -51,8 +53,7 @@ class SecureSite:
         self._store = store
         self._warn = warn
         self._is_required = config.secure is True or config.policy[EVERY_SITE].secure
-        shared = {key: value for key, value in settings.items() if key != "policy"}
-        self._run = [store.folder.name, digest({}, shared)]
+        self._run = [store.folder.name, offer]
         self._setup_digests: dict[str, str] = {}
 
     @property
@@ -87,7 +88,7 @@ class SecureSite:
             )
         return {"signature": peers.sign(self._identity, self._about_groups(stage, groups))}
 
-    def admit(self, request: Request, call: Call) -> None:
+    def admit(self, request: Request, call: Call, size: int = 1) -> None:
         """Refuses a new request whose reply could show the server this site's own values."""
         if self.is_on and call.releases and self._name not in self._roster:
             raise Refusal("it is not among the run's sites")
@@ -95,7 +96,7 @@ class SecureSite:
             if call.hidden_fields and (self.is_on or self._is_required):
                 raise Refusal(f"its '{call.hidden_fields[0]}' may leave only in a secure sum")
         else:
-            self._check_terms(request, call)
+            self._check_terms(request, call, size)
         earlier = self._kept.get(_exchange(request)) if call.terms or call.releases else None
         # The same sum, computed again, might differ in a bit, and would have the same masks.
         if earlier and (call.terms or earlier != call.digest):
@@ -106,12 +107,12 @@ class SecureSite:
         if self.is_on and (request.terms or request.header.stage not in (HANDSHAKE, ENDING)):
             self._keeps(_exchange(request), digest)
 
-    def masked(self, call: Call, size: int, reply: Reply) -> Reply:
+    def masked(self, call: Call, reply: Reply) -> Reply:
         """Returns what leaves in place of a reply that has passed the gate."""
         if call.terms is None or reply.answer.outcome != "replied":
             return reply
         stack = {n: [v] if call.releases[n].shape is None else v for n, v in reply.fields.items()}
-        encoded = masked_replies.with_check(encode(call, [self._name], [size], stack))
+        encoded = masked_replies.with_check(encode(call, [self._name], stack))
         types = masked_replies.types_of(reply.fields)
         layout = [[name, list(digits.shape)] for name, digits in encoded.items()]
         # A request's digest covers its place, terms and payloads, and the request before it.
@@ -120,11 +121,13 @@ class SecureSite:
         self._masks.add_to(encoded.values(), call.terms.group_of(self._name), binding)
         return Reply(reply.answer, masked_replies.packed(call, encoded, types))
 
-    def _check_terms(self, request: Request, call: Call) -> None:
+    def _check_terms(self, request: Request, call: Call, size: int) -> None:
         terms = call.terms
         assert terms
         if self._name not in terms.sites or len(terms.payloads) != len(terms.groups):
             raise Refusal("it is no member of this sum")
+        if terms.sizes[self._name] != size:
+            raise Refusal("the sum would weigh it by another size than its own")
         own = terms.groups.index(terms.group_of(self._name))
         if terms.payloads[own] != payload_digest(request.payload):
             raise Refusal("it was sent something other than the other sites of its sum")
@@ -142,18 +145,48 @@ class SecureSite:
 
     def _setup_of(self, stage: str) -> list[str]:
         """Returns digests of the setup messages behind a stage's replies, which all sites share."""
-        parts = {
-            "agreement": None,
-            "encoder": None,
+        parts: dict[str, tuple[str, ...]] = {
+            "agreement": (),
+            "encoder": (),
             "pretrained": ("handout",),
-            stage: ("first", "train_encoder"),
-            f"{stage}_scaling": None,
         }
+        stages = [stage]
+        if stage == SCORING:
+            stages = ["personalize", *map(stage_name, range(self._store[SCORING]["folds"]))]
+            parts |= {SCORING: (), "calibrated": ()} | {
+                ending_message(s): ("given",) for s in stages
+            }
+            for each in stages:
+                self._require_a_common_model(each)
+        for each in stages:
+            parts |= {each: ("first", "train_encoder"), f"{each}_scaling": ()}
         for name, keys in parts.items():
             if name in self._store and name not in self._setup_digests:
                 shared = {k: v for k, v in self._store[name].items() if not keys or k in keys}
                 self._setup_digests[name] = digest(*pack(shared))
-        return [self._setup_digests.get(name, "") for name in parts]
+        return [f"{name} {self._setup_digests.get(name, '')}" for name in parts]
+
+    def _require_a_common_model(self, stage: str) -> None:
+        """Refuses a final model that is not that of the site's whole context.
+
+        Otherwise the scores could be made to differ at this site alone, and so show its own. The
+        message lists each site's model, and masks cancel only if all were sent the same list.
+        """
+        message = self._store[ending_message(stage)]
+        given = message.get("given", {})
+        models, idle = given.get("models", {}), set(given.get("idle", ()))
+        is_listed = models.keys() == self._roster.keys()
+        if not is_listed or models[self._name] != payload_digest({"model": message["handout"]}):
+            raise Refusal("its final model is not the one that its peers were told of")
+        having = defaultdict(list)
+        for site in models.keys() - idle:
+            having[models[site]].append(site)
+        are_contexts = groups_name(stage, list(having.values())) == self._kept.get(
+            f"{stage} contexts"
+        )
+        idle_models = {models.get(site) for site in idle}
+        if len(set(models.values())) > 1 and not (are_contexts and len(idle_models) <= 1):
+            raise Refusal("the sites were sent different final models")
 
     @cached_property
     def _peers(self) -> dict[str, peers.SignedKey]:

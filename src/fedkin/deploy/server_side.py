@@ -1,15 +1,17 @@
 """What real sites add around the server's program: the handshake, absences and late sites."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import replace
+import sys
+from dataclasses import asdict, replace
 
 from fedkin.core.calls import ENDING
 from fedkin.core.state import Values
 from fedkin.deploy import secure_server
 from fedkin.deploy.backend import RemoteBackend
 from fedkin.deploy.dispatcher import Dispatcher
+from fedkin.deploy.messages import as_tensor
 from fedkin.errors import Misfit
+from fedkin.models.users.frozen import frozen_names
 from fedkin.runs import inputs
 from fedkin.runs.finishing import report_of, write_result
 from fedkin.runs.parent import Parent
@@ -21,12 +23,13 @@ from fedkin.server.backend import Asking
 from fedkin.server.program import ServerProgram
 from fedkin.site import functions
 from fedkin.site.handshake import example_counts
+from fedkin.store.models import ENCODER, SHARED, trained_as_bytes
+from fedkin.store.reading import agreement_in
 
 
 def serve(
     recorder: Recorder,
     dispatcher: Dispatcher,
-    registered: Callable[[], list[str]],
     parent: Parent | None,
 ) -> Result:
     """Runs the server's side of a run with real sites, and writes its folder."""
@@ -35,16 +38,15 @@ def serve(
     with recorder.recording():
         server = _program(recorder, dispatcher, parent)
         server.run()
-    names = server.plan.federation.names
     server.sections["deployment"] = _attendance(server, dispatcher)
     if parent:
         server.sections = parent.sections() | server.sections
-    if late := [site for site in registered() if site not in {*names, *dispatcher.dismissed}]:
-        _join_late_sites(server, dispatcher, late)
     encoders = server.encoders if server.shares_encoder else None
     report = report_of(recorder, server.sections, encoders, server.models)
     result = Result(report, server.metadata, encoders, None, server.models)
     write_result(recorder, result, server.plan.federation)
+    # A site that has yet to finish needs only the replies from outside the rounds.
+    dispatcher.forget_rounds("*", before=sys.maxsize)
     return result
 
 
@@ -62,6 +64,10 @@ def _program(recorder: Recorder, dispatcher: Dispatcher, parent: Parent | None) 
         plan = RunPlan.unchecked(config, federation, config.model)
     plan = replace(plan, obstacle=obstacle)
     plan.check(agreement.sizes("train"), agreement.sizes("labeled"))
+    assert recorder.folder
+    origin, code = parent.identity() if parent else {}, recorder.folder.plan.code
+    made = plan.stored(dispatcher.run, origin, code=code)
+    recorder.folder.decide(made, plan.config.as_table(), frozen_names(plan.encoder))
     backend = RemoteBackend(dispatcher, plan.federation.names, recorder.ledger)
     backend.tell(
         "agreement", {"augment": plan.federation.augment} | plan.federation.spec.briefing()
@@ -75,10 +81,15 @@ def _agree(
 ) -> tuple[Agreement, str | None]:
     """Returns the agreement, and any obstacle to secure sums. A quorum goes on without a misfit."""
     config = recorder.config
+    reading, earlier = inputs.reading_for(config), parent.spec if parent else None
+    if stored := agreement_in(config.stored, dispatcher.journal, reading):
+        counts = {site: {"counts": own} for site, own in stored["sites"].items()}
+        obstacle = secure_server.set_up(dispatcher, config, counts) if config.secure else None
+        dispatcher.members = list(counts)
+        return Agreement.from_stored(stored, earlier.options if earlier else reading), obstacle
     handshake = Asking(RemoteBackend(dispatcher, dispatcher.members, recorder.ledger))
     counts = handshake.ask(example_counts)
     obstacle = secure_server.set_up(dispatcher, config, counts) if config.secure else None
-    reading, earlier = inputs.reading_for(config), parent.spec if parent else None
     while True:
         try:
             counted = copy.deepcopy(counts)
@@ -111,19 +122,24 @@ def _attendance(server: ServerProgram, dispatcher: Dispatcher) -> Values:
     return {"role": "server", "missed": dict(dispatcher.missed), "unfinished": absent}
 
 
-def _join_late_sites(server: ServerProgram, dispatcher: Dispatcher, late: list[str]) -> None:
-    """Sends the finished run to the sites that were registered after it began."""
-    if not server.shares_encoder:
-        server.recorder.warn(f"{', '.join(late)} cannot join: each site has its own encoder.")
+def join_late_sites(
+    result: Result, recorder: Recorder, dispatcher: Dispatcher, late: list[str]
+) -> None:
+    """Sends a finished run to sites that took no part in it, and notes that in its results."""
+    report, about = result.report, result._about
+    if result._encoders is None and (about.on_features or result._shared is None):
+        recorder.warn(f"{', '.join(late)} cannot join: each site has its own encoder.")
         return
-    payload: Values = {}
-    if server.models:
-        contexts = server.sections["personalize"].get("contexts")
-        payload = server.models.values() | {"contexts": contexts}
+    told = asdict(replace(about, sites=[]))  # a late site learns not even the others' names
+    models = {ENCODER: result._encoders, SHARED: result._shared}
+    payload: Values = {n: as_tensor(trained_as_bytes(m, told)) for n, m in models.items() if m}
+    payload["agreement"] = about.spec.briefing()
+    payload["report"] = {"personalize": {"contexts": report.get("personalize", {}).get("contexts")}}
+    if "pretrain" in report:
+        payload["report"]["pretrain"] = report["pretrain"] | {"left_out": {}}
+    dispatcher.setup = {"job": dispatcher.setup["job"]}
     joined = Asking(RemoteBackend(dispatcher, late, None), ENDING).ask(functions.join, **payload)
-    server.sections["deployment"]["joined"] = list(joined)
+    report["deployment"]["joined"] = [*report["deployment"].get("joined", ()), *joined]
     for site in late:
         if site not in joined:
-            server.recorder.warn(
-                f"{site} has not joined. Start it, and run the same command again."
-            )
+            recorder.warn(f"{site} has not joined. Start it, and run the same command again.")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from fedkin.config import Config
 from fedkin.config.schema import EVERY_SITE
 from fedkin.core.ledger import Ledger
 from fedkin.data.federation import SiteRows
+from fedkin.data.modalities import modality_in
 from fedkin.data.names import some
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import read_paths
@@ -17,11 +19,12 @@ from fedkin.data.readers.tables.files import refuse_unknown_columns
 from fedkin.data.splits.inherited import StoredSplit
 from fedkin.deploy.job_config import SiteConfig
 from fedkin.errors import InputError, Refusal
+from fedkin.methods.auto import Auto
 from fedkin.runs import coverage, inputs
+from fedkin.runs.deciding import with_chosen_method
 from fedkin.runs.policies import planned_releases, require_allowed
 from fedkin.runs.secure_sums import refuse_if_required
-from fedkin.simulation.federating import divided
-from fedkin.simulation.rules import Rules
+from fedkin.site.files import divided, screened
 from fedkin.site.handshake import SiteFiles
 from fedkin.site.screening import Screening
 
@@ -72,10 +75,26 @@ def read_own(name: str, config: Config, own: SiteConfig) -> Records:
 def screened_files(
     name: str, records: Records, config: Config, earlier: StoredSplit | None = None
 ) -> SiteFiles:
-    """What the site answers the handshake from. Its policy holds whatever the run's format."""
-    reading, split = inputs.reading_for(config), inputs.split_for(config)
-    [files] = divided({name: records}, split, config.runtime.seed, reading.format, earlier)
-    return Rules(config.policy, config.covers_all).screened(files, reading)
+    """What the site answers the handshake from."""
+    assert config.split
+    reading = inputs.reading_for(config)
+    [files] = divided({name: records}, config.split, config.runtime.seed, reading.decoder, earlier)
+    is_screened = config.stored is None or config.stored.screens_files
+    if not is_screened and config.policy[EVERY_SITE].columns is None:
+        return files
+    return screened(files, config.policy[EVERY_SITE], reading, config.covers_all)
+
+
+def for_own_files(config: Config, records: Callable[[], Records]) -> Config:
+    """Returns the settings with the method that `auto` runs on data like this site's."""
+    if not (config.personalize and isinstance(config.personalize.method, Auto)):
+        return config
+    assert config.data
+    modality = modality_in(records()).name
+    try:
+        return with_chosen_method(config, modality, config.data.task, config.model)
+    except InputError as error:
+        raise Refusal(f"it cannot use the settings: {error}".rstrip(".")) from error
 
 
 def _identifiers(name: str, records: Records, config: Config) -> frozenset[str]:

@@ -5,35 +5,38 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from fedkin.config import Config
 from fedkin.config.schema import EVERY_SITE
 from fedkin.core.calls import SCORING
 from fedkin.core.state import Values, pack, unpack
 from fedkin.data import Federation
 from fedkin.data.inputs import InputSpec
+from fedkin.data.modalities import modality_in
 from fedkin.data.readers.records import Records
 from fedkin.data.splits.inherited import UNKNOWN_SPLIT, StoredSplit
 from fedkin.deploy import job_config
 from fedkin.deploy.approval import Approvals
 from fedkin.deploy.secure_site import SecureSite
-from fedkin.deploy.site_files import read_own, require_allowed_plan, screened_files
+from fedkin.deploy.site_files import for_own_files, read_own, require_allowed_plan, screened_files
 from fedkin.deploy.state_store import SiteStateStore
 from fedkin.errors import InputError, Refusal
-from fedkin.models.trained import without_frozen
-from fedkin.privacy.mechanisms import DurableGaussianMechanism, GaussianMechanism, NoisePlan
+from fedkin.models.users.frozen import frozen_names
+from fedkin.privacy.budget import BudgetShare
+from fedkin.privacy.mechanisms import DurableGaussianMechanism, GaussianMechanism
 from fedkin.runs import inputs
 from fedkin.runs.folds import ending_message
 from fedkin.runs.plan import RunPlan
-from fedkin.runs.privacy_plan import Noise, PrivacyPlan
+from fedkin.runs.privacy_plan import Accounts, PrivacyPlan
 from fedkin.runs.recorder import Recorder
 from fedkin.runs.secure_sums import open_warning
-from fedkin.simulation.federating import federate
-from fedkin.simulation.rules import Rules
+from fedkin.site.files import found_in, prepared
 from fedkin.site.gate import Gate
 from fedkin.site.handshake import SiteFiles
 from fedkin.site.run import SiteRun
 from fedkin.site.runtime import JsonRuntime, SiteRuntime
 from fedkin.store.folder import site_folder
 from fedkin.store.ledgers import Ledgers
+from fedkin.store.reading import bring_up_to_date
 from fedkin.store.splits import read_split, write_split
 
 
@@ -41,15 +44,20 @@ class RealSite:
     """One real site in one run.
 
     Args:
-        job: The server's first setup message, with the run's settings.
+        offered: The server's first setup message, with the run's settings. Any that the site has
+            accepted before stands in its place.
         out: The site's run folder.
     """
 
     def __init__(
-        self, job: Values, own: job_config.SiteConfig, store: SiteStateStore, out: Path
+        self, offered: Values | None, own: job_config.SiteConfig, store: SiteStateStore, out: Path
     ) -> None:
+        stored = store.plan() if "job" in store else None
+        job = store["job"] if stored or offered is None else offered
         self.name = str(job["site"])
-        self.config = job_config.accept(job["offer"], own)
+        self.config = job_config.accept(job["offer"], own, stored)
+        offer = job_config.digest_of_offer(job["offer"])
+        self.plan = stored or self.config.plan(store.folder.name, id=offer, is_at_a_site=True)
         self.parent: Values | None = job.get("parent")
         """The id and the results of the run that this one builds on, if any."""
         self._job = job
@@ -57,9 +65,11 @@ class RealSite:
         self.store = store
         if (out / "ledgers").exists() and Ledgers.open(out).sites != [self.name]:
             raise Refusal("its folder has a ledger under another name")
-        self.folder = site_folder(out, store.folder.name, self.name, self.config.as_table())
+        self.folder = site_folder(out, self.plan, self.name, self.config.as_table())
+        if stored is None:
+            store.accept(job, self.plan)
         self.recorder = Recorder(self.config, self.folder, show_progress=False)
-        self.sums = SecureSite(self.name, self.config, own, store, job["offer"], self.recorder.warn)
+        self.sums = SecureSite(self.name, self.config, own, store, self.plan.id, self.recorder.warn)
         self._first_states: dict[str, Values] = {}
         self._has_ended_pretraining = False
         if parent := self._parent_store:
@@ -67,13 +77,13 @@ class RealSite:
 
     def require_consent(self) -> None:
         """Refuses a run that breaks the site's policy or lacks approval, before anything leaves."""
-        require_allowed_plan(self.name, self.config)
+        require_allowed_plan(self.name, self._as_it_would_run)
         earlier = self._parent_store.spending() if self._parent_store else []
         spent = max((entry["mechanism"]["epsilon"] for entry in earlier), default=0)
         if self.config.covers_all and self.config.noise and spent > self.config.noise.spent:
             raise Refusal(f"the parent run cost it epsilon {spent:.3g}, which this one leaves out")
         if self.config.policy[EVERY_SITE].approve:
-            Approvals(self.store.folder.parent).require(self._job)
+            Approvals(self.store.folder.parent).require(self._job, self.plan.id)
 
     @cached_property
     def records(self) -> dict[str, Records]:
@@ -83,11 +93,9 @@ class RealSite:
     def files(self) -> SiteFiles:
         return screened_files(self.name, self.records[self.name], self.config, self._earlier_split)
 
-    @property
-    def _rules(self) -> Rules:
-        """A run that agreed on its columns under fedkin 0.1 goes on with them."""
-        is_as_it_began = self.store.agreed_in_format_1 and self.own.policy.columns is None
-        return Rules(None if is_as_it_began else self.config.policy, self.config.covers_all)
+    @cached_property
+    def _as_it_would_run(self) -> Config:
+        return for_own_files(self.config, lambda: self.records[self.name])
 
     @property
     def _parent_store(self) -> SiteStateStore | None:
@@ -110,18 +118,13 @@ class RealSite:
     @cached_property
     def federation(self) -> Federation:
         """This site alone, in the form that all agreed on."""
-        config, told = self.config, self.store["agreement"]
+        config, told, files = self.config, self.store["agreement"], self.files
+        assert config.split
         agreed = InputSpec.from_briefing(told, inputs.reading_for(config))
-        split = inputs.split_for(config)
-        federation = federate(
-            self.records,
-            split,
-            agreed.options,
-            config.runtime.seed,
-            agreed,
-            self._earlier_split,
-            rules=self._rules,
-        )
+        if (modality := modality_in(files.records)) is not agreed.modality and len(files.records):
+            raise Refusal(f"the run is on {agreed.modality.name}, and it has {modality.name}")
+        intake = found_in([files], config.split, agreed.options)
+        federation = prepared([files], intake, agreed, is_settled=True)
         inputs.announce(federation)
         if not self.store.has_same_data(federation.digest()):
             raise Refusal("its data has changed since the run began")
@@ -130,21 +133,23 @@ class RealSite:
 
     @cached_property
     def run(self) -> SiteRun:
-        """The site's side of the run. It is planned for the run's classes; a late site has more."""
+        """The site's side of the run."""
         assert self.config.model
-        agreed = replace(self.federation, classes=tuple(self.store["agreement"]["classes"]))
-        plan = RunPlan.unchecked(self.config, agreed, self.config.model)
+        plan = RunPlan.unchecked(self.config, self.federation, self.config.model)
+        frozen, made = frozen_names(plan.encoder), plan.config.plan(self.plan.data)
+        self.plan = bring_up_to_date(self.store.folder, self.plan.continued_by(made), frozen)
+        self.folder.decide(made, plan.config.as_table(), frozen)
         if self.config.secure and not self.sums.is_on:
             plan = replace(plan, obstacle="the server found that the run does not allow them")
             self.recorder.warn(open_warning(plan.obstacle or ""))
         return SiteRun(
-            plan, self.federation, self.recorder, self.store, self._noise, shows_embedding=True
+            plan, self.federation, self.recorder, self.store, self._accounts, shows_embedding=True
         )
 
     def describing(self, subject: object) -> JsonRuntime:
         """What answers a call outside training, whose function is given ``subject``."""
         policy = {self.name: self.config.policy[EVERY_SITE]}
-        gate = Gate(policy, self.recorder.ledger, accounts={} if self.config.covers_all else None)
+        gate = Gate(policy, self.recorder.ledger, is_fully_private=self.config.covers_all)
         return JsonRuntime([self.name], [subject], gate)
 
     def training(self, stage: str, accepted: str | None) -> SiteRuntime:
@@ -153,8 +158,8 @@ class RealSite:
             self.end_pretraining()
         runtime = self.run.runtime(stage)
         first = self._first_states.setdefault(stage, runtime.private.table)
-        state = self.store.state(stage, accepted) if accepted else first
-        state = without_frozen(state, runtime.stage.network)
+        stored = self.store.state(stage, accepted) if accepted else {}
+        state = {name: stored.get(name, value) for name, value in first.items()}
         runtime.private.table = unpack(*pack(state), runtime.device)
         if f"{stage}_scaling" in self.store:
             runtime.scale_by(self.run.scaling(stage))
@@ -174,15 +179,15 @@ class RealSite:
             self.training("pretrain", accepted)
         self._has_ended_pretraining = True
 
-    def _noise(self) -> Noise:
+    def _accounts(self) -> Accounts:
         """The site works out its own noise, and checks it against its own policy."""
         folder, federation = self.store.folder / "privacy", self.federation
 
-        def mechanism(site: str, plan: NoisePlan, place: tuple[str, ...]) -> GaussianMechanism:
+        def mechanism(site: str, share: BudgetShare, place: tuple[str, ...]) -> GaussianMechanism:
             about = federation.digest(), federation.intake.by_record
-            return DurableGaussianMechanism(plan, folder.joinpath(*place), *about)
+            return DurableGaussianMechanism(share, folder.joinpath(*place), *about)
 
-        return self._privacy_plan.noise(self.config, federation, mechanism)
+        return self._privacy_plan.accounts(self.config, mechanism)
 
     @cached_property
     def _privacy_plan(self) -> PrivacyPlan:

@@ -8,6 +8,8 @@ from fedkin.core.state import Values, under
 from fedkin.deploy.messages import as_bytes, as_tensor
 from fedkin.errors import Refusal
 from fedkin.store import files
+from fedkin.store.plans import StoredPlan
+from fedkin.store.reading import read_site_plan
 from fedkin.store.values import read_values, write_values
 
 
@@ -36,18 +38,20 @@ class SiteStateStore(Mapping[str, Values]):
 
     def receive(self, setup: Mapping[str, Values]) -> None:
         """Keeps setup messages. The first of each name stands."""
-        with files.writing(self.folder):
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._make_folder()
         for name, values in setup.items():
             if name not in self:
-                if name == "agreement":
-                    files.replace_file(self.folder / "screened.json", files.json_bytes({}))
                 write_values(self._message(name), values)
 
-    @property
-    def agreed_in_format_1(self) -> bool:
-        """Whether fedkin 0.1 stored the agreement. The server's word on that would not do."""
-        return "agreement" in self and not (self.folder / "screened.json").exists()
+    def plan(self) -> StoredPlan | None:
+        """Returns what the site has decided for this run, or None if it has accepted no job."""
+        return read_site_plan(self.folder)
+
+    def accept(self, job: Values, plan: StoredPlan) -> None:
+        """Keeps a job, with the plan that the site has made of it."""
+        self._make_folder()
+        plan.write(self.folder)
+        write_values(self._message("job"), job)
 
     def has_same_data(self, digest: str) -> bool:
         """Whether the site's data is what it was when a stage first began here."""
@@ -80,12 +84,18 @@ class SiteStateStore(Mapping[str, Values]):
 
     def reply(self, stage: str, request: str) -> bytes | None:
         path = self._step(stage, request)
-        return as_bytes(read_values(path)["reply"]) if path.exists() else None
+        stored = read_values(path).get("reply") if path.exists() else None
+        return None if stored is None else as_bytes(stored)
 
     def state(self, stage: str, request: str) -> Values:
         if not (path := self._step(stage, request)).exists():
             raise Refusal("it has lost the state that the run goes on from")
         return under("state/", read_values(path))
+
+    def _make_folder(self) -> None:
+        with files.writing(self.folder):
+            self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(mode=0o700, exist_ok=True)
 
     def _message(self, name: str) -> Path:
         return self.folder / f"briefing-{name}.safetensors"

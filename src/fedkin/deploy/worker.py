@@ -3,6 +3,7 @@
 import inspect
 import logging
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from fedkin.core import Method, Weights
 from fedkin.core.calls import ENDING, SCORING, Call
 from fedkin.core.releases import SiteFunction
 from fedkin.core.state import Values, pack, unpack
+from fedkin.core.text import printable
 from fedkin.deploy import ending
 from fedkin.deploy.job_config import SiteConfig
 from fedkin.deploy.messages import NOTICE, Header, Reply, ReplyStatus, Request
@@ -20,7 +22,6 @@ from fedkin.deploy.site_side import RealSite
 from fedkin.deploy.state_store import SiteStateStore
 from fedkin.errors import InputError, NotFinite, OutOfRange, Refusal, RunError
 from fedkin.models.trained import fitting
-from fedkin.report.text import printable
 from fedkin.runs.finishing import write_result
 from fedkin.runs.folds import fold_of
 from fedkin.runs.result import Result
@@ -43,13 +44,13 @@ class Worker:
     """Answers a server's requests at one real site.
 
     Args:
-        out: The site's run folder.
+        out: The site's run folder, or what gives one for each run's id.
         private: The folder that holds its state and secrets.
     """
 
-    def __init__(self, own: SiteConfig, out: Path, private: Path) -> None:
+    def __init__(self, own: SiteConfig, out: Path | Callable[[str], Path], private: Path) -> None:
         self.own = own
-        self.out = out
+        self._out = out if callable(out) else lambda run: out
         self.private = private
         self.is_done = False
         self.result: Result | None = None
@@ -106,7 +107,7 @@ class Worker:
         if not (is_ending and header.function == functions.join.__name__):
             site.require_consent()
         stored = site.store.reply(header.stage, digest)
-        if stored and (not is_ending or (self.out / "results.json").exists()):
+        if stored and (not is_ending or (site.folder.path / "results.json").exists()):
             site.sums.note_answered(request, digest)
             self.is_done = is_ending
             return stored
@@ -119,20 +120,20 @@ class Worker:
                 raise Refusal(f"it has no function '{header.function}'")
             call = Call(SCORING, 0, IN_SCORING[header.function], {}, digest, request.terms)
             site.sums.admit(request, call)
-            reply, size = _answered(site.scoring(), call), 1
+            reply = _answered(site.scoring(), call)
         elif header.stage in STAGES or fold_of(header.stage) is not None:
             runtime = site.training(header.stage, header.accepted)
             call = _training_call(runtime, request, digest)
-            site.sums.admit(request, call)
-            reply, size = _answered(runtime, call), len(runtime.loader.data.train[0])
+            site.sums.admit(request, call, len(runtime.loader.data.train[0]))
+            reply = _answered(runtime, call)
             state = runtime.private.table
         else:
             function, subject = self._end(site, request) if is_ending else _describe(site, header)
             payload = {} if is_ending else request.payload
             call = Call(header.stage, 0, function, payload, digest, request.terms)
             site.sums.admit(request, call)
-            reply, size = _answered(site.describing(subject), call), 1
-        raw = site.sums.masked(call, size, reply).to_bytes()
+            reply = _answered(site.describing(subject), call)
+        raw = site.sums.masked(call, reply).to_bytes()
         site.recorder.record()
         site.store.commit(header.stage, digest, header.accepted, raw, state)
         site.sums.note_answered(request, digest)
@@ -140,17 +141,18 @@ class Worker:
         if is_ending and self.result:
             site.store.keep_spending(site.folder.ledgers.protected(site.name))
             # After the last release is in the ledger, so that the report has it.
-            write_result(site.recorder, self.result, site.federation)
+            if header.function != functions.join.__name__:  # a late site has written its own
+                write_result(site.recorder, self.result, site.federation)
             self.is_done = True
         return raw
 
     def _end(self, site: RealSite, request: Request) -> tuple[SiteFunction, object]:
         """Makes the site's result, and returns the function that answers with what it is given."""
         name = request.header.function
-        site.end_pretraining()
         if name == functions.join.__name__:
             self.result = ending.joined_result(site, request.payload)
             return functions.join, None
+        site.end_pretraining()
         if name not in AT_THE_END:
             raise Refusal(f"it has no function '{name}'")
         if site.config.personalize:
@@ -163,18 +165,17 @@ class Worker:
         store = SiteStateStore(self.private / request.header.run)
         if self._site is None or self._site.store.folder != store.folder:
             self._refuse_a_second_run(request.header.run)
-            is_known = "job" in store or "job" not in request.setup
-            job = store["job"] if is_known else request.setup["job"]
-            self._site = RealSite(job, self.own, store, self.out)
+            out = self._out(request.header.run)
+            self._site = RealSite(request.setup.get("job"), self.own, store, out)
         store.receive(request.setup)
         return self._site
 
     def _refuse_a_second_run(self, run: str) -> None:
         """Privacy costs add up, so once any is spent, only the operator can begin another run."""
-        if (earlier := stored_run(self.out)) in (None, run):
+        if (earlier := stored_run(self._out(run))) in (None, run):
             return
         has_spent = any((self.private / str(earlier)).glob("privacy/**/release-*"))
-        if has_spent or (self.out / "results.json").exists():
+        if has_spent or (self._out(run) / "results.json").exists():
             raise Refusal(
                 "its folder holds another run. Its operator can allow a new one with another --out"
             )

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedkin.core.text import printable
 from fedkin.data.names import name_key
 from fedkin.errors import InputError, suggest
-from fedkin.report.text import printable
 from fedkin.runs.result import Result
 
 log = logging.getLogger("fedkin")
@@ -29,7 +29,7 @@ class Decisions:
     def for_site(
         cls, result: Result, site: str, recall: Mapping[str, float], error_rate: float
     ) -> "Decisions":
-        """The rule that a site's held-out examples give. A run of format 1 stored none."""
+        """The rule that a site's held-out examples give. A run may have stored none."""
         classes, held = result.classes, result._held_out(site)
         if held is None:
             nothing = torch.zeros(0, len(classes)), torch.zeros(0).long()

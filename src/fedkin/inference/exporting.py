@@ -12,14 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.core.state import Values
-from fedkin.data.names import EMPTY, column_key, value_key
-from fedkin.data.readers.options import ReadOptions
-from fedkin.data.readers.tables.columns import FARTHEST
-from fedkin.data.readers.tables.values import recoding_of
 from fedkin.errors import InputError, RunError, needing_extra
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.opening import OwnModel, PathLike, classifier, open_site
 from fedkin.store import files
+from fedkin.tasks import TASKS
 
 WRITTEN = ("model.onnx", "model.safetensors", "predict.py", "preprocessing.json")
 
@@ -56,15 +53,15 @@ def export(
         )
     tensors = {name: tensor.clone().contiguous() for name, tensor in module.state_dict().items()}
     contents = (
-        _as_onnx(module, tuple(about.shape), about.spec.options.task == "classes"),
+        _as_onnx(module, tuple(about.shape), TASKS[about.spec.options.task].has_classes),
         safetensors.torch.save(tensors, {"fedkin_format": str(files.FORMAT)}),
         (package_files(__package__) / "standalone.py").read_bytes(),
         files.json_bytes(_description(about, site)),
     )
     with files.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     for name, content in zip(WRITTEN, contents, strict=True):
-        files.replace_file(folder / name, content)
+        files.replace_privately(folder / name, content)
 
 
 def _refuse_to_overwrite(folder: Path) -> None:
@@ -107,29 +104,12 @@ def _as_onnx(module: nn.Module, shape: tuple[int, ...], has_classes: bool) -> by
 
 
 def _description(about: ModelMetadata, site: str) -> Values:
-    described: Values = {"site": site, "classes": about.classes, "shape": about.shape}
-    described["task"] = about.spec.options.task
-    if about.columns:
-        return described | {"kind": "table"} | _table_description(about.columns, about.spec.options)
-    if len(about.shape) == 1:
-        return described | {"kind": "vectors", "ranges": about.ranges or []}
-    framing = about.spec.options.model_dump(include={"crop", "interpolation", "bits"})
-    return described | {"kind": "images", "grey": about.spec.is_grey} | framing
-
-
-def _table_description(columns: list[Values], options: ReadOptions) -> Values:
-    """Returns the columns, and the settings by which their cells are read."""
-    dates = set(map(column_key, options.dates or ()))
-    described = []
-    for column in columns:
-        key = column_key(column["name"])
-        kept = ("name", "at_every_site", "mean", "deviation", "categories")
-        own = {name: column[name] for name in kept if name in column}
-        if "categories" not in column:
-            own["marks_empty"] = bool(column["empty"])
-            own["clip"] = column.get("clip", FARTHEST)
-            own["is_date"] = key in dates
-        described.append(own | {"recode": recoding_of(key, options)})
-    settings = options.model_dump(include={"censored", "date_format", "decimal"})
-    empty = sorted({*EMPTY, *map(value_key, options.missing or ())})
-    return {"columns": described, "empty": empty, "format": options.format} | settings
+    spec, task = about.spec, TASKS[about.spec.options.task]
+    return {
+        "site": site,
+        "classes": about.classes,
+        "shape": about.shape,
+        "task": task.name,
+        "answers": dict(task.answer_columns),
+        "kind": spec.modality.name,
+    } | spec.modality.exported(spec)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.config.runtime import Runtime
+from fedkin.data.modalities.base import Chunk, numbered_from_1
+from fedkin.data.modalities.tables import Tables
 from fedkin.data.readers.images.folders import Listing
 from fedkin.data.readers.paths import DATA_FILES
 from fedkin.data.readers.tables.table import Table
-from fedkin.inference.examples import Chunk, read_examples, read_table, table_chunk
 from fedkin.models.embedding import embed
-from fedkin.runs.familiar import coarse
 from fedkin.runs.features import Features
 from fedkin.runs.opening import classifier
 from fedkin.runs.progress import counting
@@ -37,8 +37,10 @@ class Outputs:
     @classmethod
     def of(cls, result: Result, site: str, path: Path, progress: bool) -> "Outputs":
         model, spec = classifier(result, site), result._about.spec
-        table = read_table(path, spec)
-        chunks = read_examples(path, spec) if table is None else [table_chunk(table, spec)]
+        table, chunks = None, spec.read_new(path)
+        if isinstance(spec.modality, Tables):  # its cells also say which rows are unfamiliar
+            table = spec.modality.read_table(spec, path)
+            chunks = iter([numbered_from_1(spec.prepare(table, np.arange(len(table))))])
         on_features = result._about.on_features
         features = features_by(model.get_submodule("encoder") if on_features else model)
         items, outputs, points = [], [], []
@@ -51,7 +53,7 @@ class Outputs:
                     embed(model.get_submodule("head"), features.adapted(points[-1]), rows)
                 )
             else:
-                points.append(coarse(inputs))
+                points.append(spec.modality.points(inputs))
                 outputs.append(features.of(inputs, rows))
         return cls(items, torch.cat(outputs), torch.cat(points), table)
 

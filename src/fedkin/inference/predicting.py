@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from fedkin.core.tasks import TASKS
-from fedkin.errors import InputError
+from fedkin.data.inputs import InputSpec
+from fedkin.data.names import column_key
+from fedkin.errors import InputError, suggest
 from fedkin.inference.decisions import Decisions
-from fedkin.inference.examples import kept_columns, read_examples
 from fedkin.inference.flags import flags_of
 from fedkin.inference.outputs import Outputs, features_by, with_progress
 from fedkin.runs.opening import OwnModel, PathLike, open_folder, open_site
+from fedkin.tasks import TASKS
 
 
 def predict(
@@ -59,7 +60,7 @@ def predict(
     result, site = open_site(run, site, model)
     kept = kept_columns(path, result._about.spec, [keep] if isinstance(keep, str) else keep)
     task, decisions = TASKS[result._about.spec.options.task], None
-    if task.name == "classes":
+    if task.has_classes:
         decisions = Decisions.for_site(result, site, recall or {}, error_rate)
     elif probabilities or recall:
         raise InputError(
@@ -122,7 +123,7 @@ def embed(
             own = result.model(site)
             encoder = nn.Sequential(*map(own.get_submodule, ("standardize", "network.encoder")))
     path, features = Path(source).expanduser(), features_by(encoder)
-    chunks = read_examples(path, result._about.spec)
+    chunks = result._about.spec.read_new(path)
     items, outputs = [], []
     for names, inputs in with_progress(chunks, path, features, progress):
         items += names
@@ -132,3 +133,17 @@ def embed(
 
 def _rounded(values: torch.Tensor) -> list[float]:
     return [round(value, 6) for value in values.tolist()]
+
+
+def kept_columns(path: Path, spec: InputSpec, names: Sequence[str]) -> dict[str, list[str]]:
+    """The cells of those columns as they were written, one for each row of the file."""
+    if not names or not path.exists():
+        return {}
+    if not (spec.columns and path.is_file()):
+        raise InputError("--keep copies a column of a table. An image is known by its item.")
+    sheet = spec.columns.sheet(path, spec.options)
+    for name in names:
+        if column_key(name) not in sheet.names:
+            hint = suggest(name, list(sheet.names.values())[:100])
+            raise InputError(f"{path} has no column '{name}' to keep. {hint}")
+    return {sheet.names[key]: sheet.text(key) for key in map(column_key, names)}

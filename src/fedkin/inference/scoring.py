@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from fedkin.config.runtime import Runtime
+from fedkin.core.text import printable
 from fedkin.data.classes import class_indices
 from fedkin.data.dataset import UNLABELED
 from fedkin.data.inputs import InputSpec
+from fedkin.data.modalities import modality_in
 from fedkin.data.names import some
 from fedkin.data.readers.paths import read_paths
 from fedkin.data.readers.tables.table import Table
 from fedkin.errors import InputError
 from fedkin.models.embedding import embed
 from fedkin.report.scores import metrics_in
-from fedkin.report.text import printable
 from fedkin.runs.opening import OwnModel, PathLike, classifier, open_site
 from fedkin.runs.predictions import Predictions
 from fedkin.store import files
@@ -70,9 +71,8 @@ def read_labeled(path: Path, spec: InputSpec) -> tuple[Tensor, Tensor]:
     [records] = read_paths([path], path, options, spec.size)
     for file, reason in records.skipped.items():
         log.warning("Skipped %s: %s.", printable(file), reason)
-    if isinstance(records.store, Table) != bool(spec.columns):
-        wanted = "a table" if spec.columns else "images or arrays"
-        raise InputError(f"This run's models read {wanted}, which {path} does not hold.")
+    if modality_in(records) is not spec.modality:
+        raise spec.modality.misfit(path)
     if isinstance(records.store, Table):
         assert spec.columns
         if note := spec.columns.check(records.store, needs_all=True):

@@ -125,7 +125,7 @@ def _filled(cell: str, column: dict[str, Any]) -> str:
 def _category(cell: str) -> str:
     """Gives one name to one value, however it is spelt. Floats would round long codes."""
     number = _number(_key(cell))
-    if number is not None and ABOUT["format"] == 1:
+    if number is not None and ABOUT["decoder"]:
         return f"{number:.15g}"
     if number is None or abs(number) >= 1e15:
         return _key(cell)
@@ -133,7 +133,7 @@ def _category(cell: str) -> str:
 
 
 def _number(cell: str) -> float | None:
-    if ABOUT["format"] > 1 and cell in ("false", "true"):
+    if not ABOUT["decoder"] and cell in ("false", "true"):
         return float(cell == "true")
     signs = "".join(sign for sign in cell[:2] + cell[-1:] if unicodedata.category(sign) == "Sc")
     bare = re.sub(rf"^([+-]?)[${signs}] ?| ?[%${signs}]$", r"\1", cell.replace("\u2212", "-"))
@@ -172,11 +172,8 @@ def _as_text(cell: str) -> str:
 
 
 def _answer(outputs: Any) -> dict[str, Any]:
-    if ABOUT["task"] == "number":
-        mean, reach = outputs[0], 1.6448536 * outputs[1]  # of a 90% interval
-        return {"value": mean, "low": mean - reach, "high": mean + reach}
-    if ABOUT["task"] == "survival":
-        return {"risk": outputs[0]}
+    if ABOUT["answers"]:
+        return {name: outputs @ np.float32(weights) for name, weights in ABOUT["answers"].items()}
     return {"label": _as_text(ABOUT["classes"][outputs.argmax()]), "confidence": outputs.max()}
 
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from fedkin.core import Key
-from fedkin.core.tasks import TASKS
 from fedkin.data.inputs import InputSpec
 from fedkin.data.readers.paths import read_paths
 from fedkin.errors import InputError
 from fedkin.inference.outputs import Outputs
 from fedkin.runs.opening import OwnModel, PathLike, open_site
+from fedkin.tasks import TASKS
 
 MOST_CANDIDATES = 4000  # their similarities take 64 MB
 BANDWIDTH = 0.7
@@ -61,7 +61,7 @@ def suggest(
         )
     task = TASKS[result._about.spec.options.task]
     uncertainty = torch.ones(len(found.items))
-    if task.name == "classes":
+    if task.has_classes:
         uncertainty = _uncertainty(found.outputs.softmax(1))
     picked = herd(found.points, uncertainty, is_labeled, count)
     columns = {"item": [found.items[at] for at in picked]}

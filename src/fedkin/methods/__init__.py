@@ -29,6 +29,7 @@ from fedkin.methods.local import Local
 from fedkin.methods.per_fedavg import PerFedAvg
 from fedkin.methods.pfedme import PFedMe
 from fedkin.methods.scaffold import Scaffold
+from fedkin.methods.search import Search
 from fedkin.methods.table_blend import TableBlend
 
 _BASELINES = (FedAvg, FedAdam, FedBN, Local, Central)
@@ -39,6 +40,7 @@ PERSONALIZE: dict[str, type[Method]] = {
     method.name: method
     for method in (
         Auto,
+        Search,
         GLM,
         Boosting,
         TableBlend,
@@ -91,5 +93,6 @@ __all__ = [
     "PFedMe",
     "PerFedAvg",
     "Scaffold",
+    "Search",
     "TableBlend",
 ]

@@ -38,6 +38,7 @@ class APFL(Method):
     """
 
     name: ClassVar[str] = "apfl"
+    needs_single_replies: ClassVar[bool] = False
 
     objective: Supervised = Supervised()
     """Cross-entropy."""

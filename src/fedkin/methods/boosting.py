@@ -10,12 +10,12 @@ from pydantic import Field
 from fedkin.core import Count, NonNegative, Positive, Values
 from fedkin.core.fixed_point import FOR_MODELS, FOR_RAW_UNITS
 from fedkin.core.releases import SiteFunction
-from fedkin.core.tasks import Array
 from fedkin.methods.glm import add_site_effect
 from fedkin.methods.tables import bins, importance, trees
 from fedkin.methods.tables.base import Fitting, Model, TableMethod
 from fedkin.methods.tables.examples import Examples, summed
-from fedkin.models.tabular import VERSIONS, Binning, SharedTrees, TableHead
+from fedkin.models.tabular import Binning, SharedTrees, TableHead
+from fedkin.tasks.base import Array
 
 RESOLUTION = 2.0**-16
 """Gradients are rounded to multiples of this, so that their sums are exact in any order."""
@@ -61,7 +61,7 @@ def histograms(method: Any, own: Examples, step: int, tried: Array, **model: Arr
     nodes = trees.growing_nodes(own_bins, model, step)[versions, :, rows].T
     places = booster.bins * (nodes + versions * booster.nodes)
     weights = np.tile(values.T, booster.depth)
-    sums = np.empty((len(weights), len(tried), VERSIONS * booster.nodes * booster.bins))
+    sums = np.empty((len(weights), len(tried), booster.versions * booster.nodes * booster.bins))
     for at, column in enumerate(tried):
         cells = (places + own_bins[rows, column]).ravel()
         for kind, weight in enumerate(weights):
@@ -100,6 +100,8 @@ class Boosting(TableMethod):
     name: ClassVar[str] = "boosting"
     tunable: ClassVar[tuple[str, ...]] = ("lr", "penalty")
 
+    ignores: ClassVar[frozenset[str]] = TableMethod.ignores - {"lr"}
+
     lr: Positive = 0.1
     """The share of each tree's Newton step that is taken."""
     trees: Annotated[int, Field(ge=1, le=5000)] = 100
@@ -131,18 +133,20 @@ class Boosting(TableMethod):
     @property
     def shape(self) -> tuple[int, ...]:
         """That of the histograms: [2, scores, tried columns, versions, nodes, bins]."""
-        each = 2 * self.width * VERSIONS * self.nodes * self.bins
+        each = 2 * self.width * self.versions * self.nodes * self.bins
         tried = min(len(self.columns), max(3, MOST_SUMS // each))
-        return 2, self.width, tried, VERSIONS, self.nodes, self.bins
+        return 2, self.width, tried, self.versions, self.nodes, self.bins
 
     def rounds_needed(self, rounds: int) -> int:
         return self.trees + self.depth
 
     def head(self) -> TableHead:
-        return TableHead(self.form, {"trees": self.module()}, {"shrinkage": torch.zeros(())})
+        return TableHead(self.inputs, {"trees": self.module()}, {"shrinkage": torch.zeros(())})
 
     def module(self) -> SharedTrees:
-        return SharedTrees(Binning(self.columns, self.bins), self.trees, self.depth, self.width)
+        return SharedTrees(
+            Binning(self.columns, self.bins), self.versions, self.trees, self.depth, self.width
+        )
 
     def advance(self, fitting: Fitting, round: int) -> None:
         if round == 1:
@@ -177,12 +181,12 @@ class Boosting(TableMethod):
         ):
             places = versions * count + reached[versions, rows]
             gradient, curvature = (
-                np.stack([np.bincount(places, each, VERSIONS * count) for each in values.T], 1)
+                np.stack([np.bincount(places, each, self.versions * count) for each in values.T], 1)
                 for values in own.derivatives(scores + change)
             )
             step = -self.lr * gradient / (curvature + OWN_PENALTY)
-            corrections[:, tree] = step.reshape(VERSIONS, count, -1)
-            change += corrections[np.arange(VERSIONS)[:, None], tree, reached]
+            corrections[:, tree] = step.reshape(self.versions, count, -1)
+            change += corrections[np.arange(self.versions)[:, None], tree, reached]
         return corrections, change
 
     def begin(self, fitting: Fitting, method: TableMethod) -> None:
@@ -213,7 +217,7 @@ class Boosting(TableMethod):
             if level == self.depth - 1:
                 gradient, curvature = splits.sides[:, :, nodes]
                 leaves = -self.lr * model["deviation"] * gradient / (curvature + self.penalty)
-                model["trees.leaves"][:, tree] = leaves.reshape(VERSIONS, -1, self.width)
+                model["trees.leaves"][:, tree] = leaves.reshape(self.versions, -1, self.width)
 
     def end(self, fitting: Fitting) -> None:
         """With patience, drops the trees that came after the lowest held-out loss."""
@@ -232,7 +236,7 @@ class Boosting(TableMethod):
         gains[lighter < max(self.least_weight, RESOLUTION)] = -1
         gains[..., -1] = 0  # all go left, which is no split
 
-        by_node = np.moveaxis(gains, 0, 2).reshape(VERSIONS, self.nodes, -1)
+        by_node = np.moveaxis(gains, 0, 2).reshape(self.versions, self.nodes, -1)
         best, cut = np.divmod(by_node.argmax(2), self.bins)
         version, node = np.indices(best.shape)
         goes_right = np.arange(self.bins) > cut[..., None]
@@ -246,7 +250,7 @@ class Boosting(TableMethod):
         named = [at for at, column in enumerate(columns) if column.categories]
         gapped = [at for at, c in enumerate(columns) if c.has_empty and not c.categories]
         candidates = np.array([*range(len(tried)), *gapped])
-        orders = np.tile(np.arange(self.bins), (len(candidates), VERSIONS, self.nodes, 1))
+        orders = np.tile(np.arange(self.bins), (len(candidates), self.versions, self.nodes, 1))
         orders[len(tried) :] = np.roll(np.arange(self.bins), 1)  # with the empty cells first
 
         gradient, curvature = sums[:, :, named]

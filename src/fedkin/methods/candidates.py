@@ -1,4 +1,4 @@
-"""The models that the method auto chooses among, and how a site chooses."""
+"""The models that the method search chooses among, and how a site chooses."""
 
 import itertools
 from dataclasses import dataclass

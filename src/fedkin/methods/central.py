@@ -26,6 +26,7 @@ class Central(SGDMethod):
     """
 
     name: ClassVar[str] = "central"
+    needs_single_replies: ClassVar[bool] = True
     pools_data: ClassVar[bool] = True
 
     objective: Objective = Supervised()

@@ -25,7 +25,17 @@ from fedkin.core import (
     on_site,
     per_site,
 )
-from fedkin.methods.contexts import Points, match, paper_error, recluster, relative_error
+from fedkin.methods.contexts import (
+    SKETCH,
+    Points,
+    match,
+    most_contexts,
+    paper_error,
+    recluster,
+    relative_error,
+    sketched,
+    without_small_clusters,
+)
 from fedkin.objectives import Supervised
 
 
@@ -47,9 +57,13 @@ class CGPFL(Method):
     Where the paper is silent: all models start equal, so that round 1 clusters pure updates;
     ``follow_rate`` is pFedMe's; every site takes part in round 1; and later rounds start k-means
     from the last assignment.
+
+    Secure sums hide the omegas. The contexts are then formed once, from a sketch of each site's
+    first update, and stay as they are.
     """
 
     name: ClassVar[str] = "cgpfl"
+    needs_single_replies: ClassVar[bool] = False
     tunable: ClassVar[tuple[str, ...]] = ("lr", "pull")
 
     objective: Supervised = Supervised()
@@ -86,24 +100,34 @@ class CGPFL(Method):
         return {"theta": model}
 
     def round(self, state: State, sites: Sites) -> State:
-        asked = sites.everyone if sites.round == 1 else sites
-        uploads = asked.ask(self.train, omega=per_site(state.centers, state.context))
-
-        if sites.round == 1:
-            cluster, state.curve = self.first_clusters(uploads, sites)
-            means = uploads.omega.mean(one_hot(cluster).T)
-            label = torch.arange(means.width).to(cluster)
-            state.centers = state.centers[torch.zeros_like(label)]
-            state.context.fill_(cluster.bincount().argmax())  # for sites that cannot train
-        else:
-            cluster = recluster(uploads.omega.flat(), start=state.context[uploads.sites])
-            means = uploads.omega.mean(one_hot(cluster).T)
-            label = match(means.flat(), state.centers.flat())
-
+        means, label = (
+            self.fixed_means(state, sites) if sites.is_secure else self.means(state, sites)
+        )
         state.centers[label] = state.centers[label].lerp_(means, self.context_rate)
-        state.context[uploads.sites] = label[cluster]
         sites.log(context=state.context.tolist())
         return state
+
+    def means(self, state: State, sites: Sites) -> tuple[Weights, Tensor]:
+        """Clusters the returned omegas. Returns each cluster's mean, and its context."""
+        asked = sites.everyone if sites.round == 1 else sites
+        uploads = asked.ask(self.train, omega=per_site(state.centers, state.context))
+        if sites.round == 1:
+            cluster = self.form_contexts(state, sites, uploads, uploads.omega.flat())
+            return uploads.omega.mean(one_hot(cluster).T), cluster.unique()
+        cluster = recluster(uploads.omega.flat(), start=state.context[uploads.sites])
+        means = uploads.omega.mean(one_hot(cluster).T)
+        label = match(means.flat(), state.centers.flat())
+        state.context[uploads.sites] = label[cluster]
+        return means, label
+
+    def fixed_means(self, state: State, sites: Sites) -> tuple[Weights, Tensor]:
+        """Returns the mean omega of each context, from sums alone."""
+        if sites.round == 1 and self.most(sites, len(sites.sizes)) > 1:
+            sketches = sites.ask(self.sketch, omega=state.centers)
+            self.form_contexts(state, sites, sketches, sketches.sketch)
+        members = one_hot(state.context, state.centers.width).T
+        means = sites.mean(self.train, members, omega=per_site(state.centers, state.context))
+        return means.omega, torch.arange(len(members)).to(members)
 
     @on_site(releases={"omega": MODEL, "loss": METRIC})
     def train(self, site: Site, omega: Weights) -> Values:
@@ -124,15 +148,36 @@ class CGPFL(Method):
             losses.append(loss)
         return {"omega": omega, "loss": torch.stack(losses).mean(0)}
 
-    def first_clusters(self, uploads: Replies, sites: Sites) -> tuple[Tensor, list[float] | None]:
-        """Each upload's cluster and, for CGPFL-Heur, e(K) for K = 1, 2, ..."""
-        points = Points(uploads.omega.flat(), sites.key("cluster"))
-        if self.contexts != "auto":
-            return points.cluster(self.contexts), None
-        most = max(1, min(self.max_contexts, len(uploads.sites) // 2))
-        tried = [points.cluster(count) for count in range(1, most + 1)]
-        curve = self.errors(points, tried, uploads.sizes, uploads.omega.size)
-        return tried[curve.index(min(curve))], curve
+    @on_site(releases={"sketch": SKETCH})
+    def sketch(self, site: Site, omega: Weights) -> Values:
+        """Rehearses the round, and sketches the update that it gives."""
+        first, theta = omega.flat(), site.state.theta.clone()
+        update = self.train(site, omega)["omega"].flat() - first
+        site.state.theta = theta
+        return {"sketch": sketched(update)}
+
+    def form_contexts(self, state: State, sites: Sites, replies: Replies, rows: Tensor) -> Tensor:
+        """Clusters a row for each site: into K contexts, or for CGPFL-Heur by the least e(K)."""
+        points, most = Points(rows, sites.key("cluster")), self.most(sites, len(rows))
+        tried = [points.cluster(k) for k in range(1 if self.contexts == "auto" else most, most + 1)]
+        if sites.is_secure:
+            tried = [without_small_clusters(cluster, rows) for cluster in tried]
+        cluster = tried[0]
+        if self.contexts == "auto":
+            state.curve = self.errors(points, tried, replies.sizes, state.centers.size)
+            cluster = tried[state.curve.index(min(state.curve))]
+        state.centers = state.centers[torch.zeros(int(cluster.max()) + 1, dtype=torch.long)]
+        state.context.fill_(cluster.bincount().argmax())  # for sites that cannot train
+        state.context[replies.sites] = cluster
+        return cluster
+
+    def most(self, sites: Sites, replies: int) -> int:
+        """The most contexts that there may be."""
+        is_chosen = self.contexts == "auto"
+        wanted = self.max_contexts if self.contexts == "auto" else self.contexts
+        if sites.is_secure:
+            return min(wanted, most_contexts(sites.sizes))
+        return max(1, min(wanted, replies // 2)) if is_chosen else wanted
 
     def errors(
         self, points: Points, tried: list[Tensor], sizes: Tensor, params: int

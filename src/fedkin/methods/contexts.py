@@ -8,13 +8,22 @@ import scipy
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import normalize, one_hot, pad
 
-from fedkin.core import Key
+from fedkin.core import Key, statistic
+from fedkin.core.calls import LEAST_IN_A_SUM
 
 RESTARTS = 10
 LARGEST_EXACT = 1024  # more models than this are clustered on their leading principal components
 COMPONENTS = 64
+
+SKETCH_LENGTH = 64
+LEAST_COMPRESSION = 8  # so that a small model's sketch is not the model itself
+SKETCH = statistic(lambda method: (SKETCH_LENGTH,), is_open=True)
+"""What a site sends openly, once, where secure sums hide its updates. Contexts are formed from it.
+
+They have at least three sites, and none ever moves: the sums before and after would differ by it.
+"""
 
 
 class Points:
@@ -124,3 +133,34 @@ def _embed(centered: Tensor, key: Key) -> NDArray[np.float64]:
 def _in_order_of_appearance(labels: NDArray[np.int64]) -> Tensor:
     numbers = {label: number for number, label in enumerate(dict.fromkeys(labels.tolist()))}
     return torch.tensor([numbers[label] for label in labels.tolist()])
+
+
+def sketched(updates: Tensor) -> Tensor:
+    """Projects [sites, parameters] to [sites, SKETCH_LENGTH], keeping distances on average.
+
+    Each number is a sum of parameters with random signs (Charikar, Chen and Farach-Colton, 2002).
+    The signs are the same in every run, so a server cannot aim them.
+    """
+    count = updates.shape[1]
+    length = max(1, min(SKETCH_LENGTH, count // LEAST_COMPRESSION))
+    flips = torch.from_numpy(Key("sketch").generator().integers(2, size=count, dtype=bool))
+    signed = torch.where(flips.to(updates.device), -updates, updates)
+    sums = pad(signed, (0, -count % length)).unflatten(1, (-1, length)).sum(1)
+    return pad(sums, (0, SKETCH_LENGTH - length))
+
+
+def most_contexts(sizes: Tensor) -> int:
+    """Returns how many contexts the sites that can train could fill."""
+    return int(sizes.count_nonzero()) // LEAST_IN_A_SUM
+
+
+def without_small_clusters(cluster: Tensor, points: Tensor) -> Tensor:
+    """Dissolves each cluster that is too small for a sum, the smallest first, into the nearest."""
+    while (counts := cluster.bincount()).min() < LEAST_IN_A_SUM and len(counts) > 1:
+        smallest = counts.argmin()
+        means = one_hot(cluster).T.to(points) @ points / counts[:, None]
+        distances = torch.cdist(points, means)
+        distances[:, smallest] = torch.inf
+        moved = torch.where(cluster == smallest, distances.argmin(1), cluster)
+        cluster = moved.unique(return_inverse=True)[1]
+    return cluster

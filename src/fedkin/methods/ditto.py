@@ -34,6 +34,7 @@ class Ditto(Method):
     """
 
     name: ClassVar[str] = "ditto"
+    needs_single_replies: ClassVar[bool] = False
     tunable: ClassVar[tuple[str, ...]] = ("lr", "pull")
 
     objective: Supervised = Supervised()

@@ -1,20 +1,19 @@
 """A linear classifier that is differentially private, and each site's own version of it."""
 
 import math
-from collections import OrderedDict
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, one_hot, pad
 
-from fedkin.core import Batch, Inputs, Method, Site, Sites, State, Weights, on_site, statistic
+from fedkin.core import Batch, Site, Sites, State, Weights, on_site, statistic
 from fedkin.core.releases import Allowance
 from fedkin.core.settings import Count, Positive
 from fedkin.core.state import Values, digest
-from fedkin.errors import InputError
+from fedkin.core.sum_method import SumMethod
 from fedkin.methods.heads.anchored import OwnFit, fit_by_folds, thin_product
-from fedkin.methods.heads.examples import head_of, with_head
+from fedkin.methods.heads.examples import head_of, with_head, zero_head
 from fedkin.objectives import Supervised
 
 BLANKS = 256
@@ -30,7 +29,7 @@ LOGIT_NOISE = 0.8
 HIGHEST_RATE = 8.0
 
 
-class DPLinear(Method):
+class DPLinear(SumMethod):
     """This is softmax regression by full-batch DP-GD (Bassily, Smith and Thakurta, 2014).
 
     One exchange finds the mean of the features x, which are then centred. Each further one sums
@@ -50,24 +49,13 @@ class DPLinear(Method):
     name: ClassVar[str] = "dp-linear"
     tunable: ClassVar[tuple[str, ...]] = ("clip",)
     is_calibrated: ClassVar[bool] = True
-
+    usual_folds: ClassVar[int] = 3
     objective: Supervised = Supervised()
-    """Classification. The settings of local steps change nothing here."""
+    """Classification."""
     clip: Positive = 0.5
     """The largest norm of one example's gradient."""
     exchanges: Count = 40
     """The gradient steps. More get more noise each, and cost the same privacy."""
-    parts: Count = 1
-    """The equal parts that the features consist of. It follows from the encoder."""
-    columns: Count | None = None
-    """The number of a table's columns. It follows from the data."""
-
-    def suited_to(self, inputs: Inputs) -> Method:
-        parts = len(inputs.parts) if len(set(inputs.parts)) == 1 else 1
-        return self.model_copy(update={"parts": parts, "columns": len(inputs.columns) or None})
-
-    def rounds_needed(self, rounds: int) -> int:
-        return 1
 
     def allowances(self) -> dict[str, Allowance]:
         return {
@@ -75,22 +63,12 @@ class DPLinear(Method):
             "gradient": Allowance(1 - CENSUS_SHARE, self.exchanges),
         }
 
-    def network(self, encoder: nn.Module, features: int, classes: int) -> nn.Sequential:
-        if list(encoder.parameters()):
-            raise InputError(
-                f"{self.name} trains no encoder. Give model.weights, without "
-                'personalize.train_encoder, or set model.name = "linear".'
-            )
-        head = nn.Linear(features, classes)
-        nn.init.zeros_(head.weight)
-        nn.init.zeros_(head.bias)
-        unit = UnitBall(features, self.parts, self.columns)
-        return nn.Sequential(OrderedDict(encoder=encoder, unit=unit, head=head))
+    def layers(self, features: int, classes: int) -> dict[str, nn.Module]:
+        unit = UnitBall(features, self.parts, len(self.inputs.columns))
+        return {"unit": unit, "head": zero_head(features, classes)}
 
-    def round(self, state: State, sites: Sites) -> State:
-        model, sites = state.model.clone(), sites.everyone
-        if head_of(model).any():  # a late site starts from the finished head
-            return state
+    def fit(self, state: State, sites: Sites) -> State:
+        model = state.model.clone()
         found = sites.mean(self.census, sites.sizes, model=model)
         if not len(found.sites):
             return state
@@ -163,7 +141,7 @@ class DPLinear(Method):
             batches = list(site.records())
             features = torch.cat([_features(site, model, batch) for batch in batches])
             labels = torch.cat([batch.labels[0] for batch in batches])
-            examples = pad(features, (0, 1), value=1.0), labels, site.groups()
+            examples = pad(features, (0, 1), value=1.0), labels, site.folds()
             site.cache[name] = fit_by_folds(head_of(model), *examples)
         return site.cache[name]
 
@@ -177,7 +155,7 @@ class UnitBall(nn.Module):
 
     centre: Tensor
 
-    def __init__(self, features: int, parts: int, columns: int | None) -> None:
+    def __init__(self, features: int, parts: int, columns: int) -> None:
         super().__init__()
         self.parts = parts
         self.columns = columns

@@ -38,6 +38,7 @@ class FedAdam(SGDMethod):
     """
 
     name: ClassVar[str] = "fedadam"
+    needs_single_replies: ClassVar[bool] = False
     tunable: ClassVar[tuple[str, ...]] = ("lr", "server_lr")
 
     objective: Objective = Supervised()

@@ -25,6 +25,7 @@ class FedAvg(SGDMethod):
     """
 
     name: ClassVar[str] = "fedavg"
+    needs_single_replies: ClassVar[bool] = False
 
     objective: Objective = Supervised()
     """What each site minimises."""

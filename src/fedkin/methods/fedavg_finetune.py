@@ -26,6 +26,7 @@ class FedAvgFinetune(SGDMethod):
     """
 
     name: ClassVar[str] = "fedavg-finetune"
+    needs_single_replies: ClassVar[bool] = False
     tunable: ClassVar[tuple[str, ...]] = ("lr", "finetune_lr")
 
     objective: Supervised = Supervised()

@@ -30,6 +30,7 @@ class FedBN(SGDMethod):
     """
 
     name: ClassVar[str] = "fedbn"
+    needs_single_replies: ClassVar[bool] = False
 
     objective: Objective = Supervised()
     """What each site minimises."""

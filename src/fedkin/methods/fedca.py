@@ -46,6 +46,7 @@ class FedCA(SGDMethod):
     """
 
     name: ClassVar[str] = "fedca"
+    needs_single_replies: ClassVar[bool] = True
 
     objective: SimCLR = SimCLR()
     """SimCLR and its projector."""

@@ -3,7 +3,6 @@
 from typing import ClassVar, Literal
 
 import torch
-from torch import Tensor
 
 from fedkin.core import (
     METRIC,
@@ -18,7 +17,6 @@ from fedkin.core import (
     Values,
     Weights,
     on_site,
-    per_site,
 )
 from fedkin.methods.divergence import distance, drift
 from fedkin.objectives.byol import BYOL, without_predictor
@@ -36,13 +34,16 @@ class FedEMA(SGDMethod):
     missed the last round starts again from the shared model, target included.
 
     Leaves a site: its encoder and predictor, its loss, mu and its divergence.
-    Stays: its target, and its own copy of the encoder and predictor.
+    Stays: its target, its scale, and its own copy of the encoder and predictor.
 
     BatchNorm statistics are not mixed: a site takes the shared ones. The "drift" divergence
-    covers every convolution, where the authors' code skips a ResNet's shortcuts.
+    covers every convolution, where the authors' code skips a ResNet's shortcuts. The autoscaler
+    runs at the site, so the server needs only a mean. With "distance" it waits until the site
+    takes part in two rounds in a row.
     """
 
     name: ClassVar[str] = "fedema"
+    needs_single_replies: ClassVar[bool] = False
 
     objective: BYOL = BYOL()
     """BYOL and its heads."""
@@ -50,45 +51,36 @@ class FedEMA(SGDMethod):
     """Turns divergence into mu (lambda). The paper's fixed 0.8 suits only "drift"."""
     first_keep: Fraction = 0.7
     """The mu that the autoscaler gives a site's first divergence (tau)."""
-    divergence: Literal["distance", "drift"] = "distance"
-    """The paper's distance from the shared encoder, or its code's drift in the last training."""
+    divergence: Literal["drift", "distance"] = "drift"
+    """The authors' code's drift in the last training, or the paper's distance from the shared
+    encoder. That one keeps growing, until the sites ignore the server."""
     encoder_keep: Literal["divergence"] | Fraction = "divergence"
     """A number is a constant mu for the encoder: an ablation. 0 mixes only the predictor."""
     predictor_keep: Literal["divergence"] | Fraction = "divergence"
     """The same for the predictor. 0 mixes only the encoder."""
 
-    def start(self, model: Weights, sites: Sites) -> State:
-        scale = 0.0 if self.scale == "auto" else self.scale
-        return State(model=model, scales=model.flat().new_full(sites.sizes.shape, scale))
-
     def site_state(self, model: Weights) -> Values:
-        own = {"online": model, "drift": model.flat().new_zeros(1)}
+        scale = model.flat().new_full([1], 0.0 if self.scale == "auto" else self.scale)
+        own = {"online": model, "drift": torch.zeros_like(scale), "scale": scale}
         return self.objective.site_state(model) | own
 
     def round(self, state: State, sites: Sites) -> State:
-        uploads = sites.ask(self.train, model=state.model, scale=per_site(state.scales))
-        model = uploads.model.mean(uploads.sizes)
-
-        scales = state.scales
-        if self.scale == "auto":
-            if self.divergence == "distance":
-                first = distance(uploads.model, model)
-            else:  # a site without a scale is new, so it started from the shared model
-                first = drift(uploads.model, state.model)
-            known = scales[uploads.sites]
-            fitted = torch.where((known == 0) & (first > 0), self.first_keep / first, known)
-            scales = scales.index_copy(0, uploads.sites, fitted)
-        return State(model=model, scales=scales)
+        return State(model=sites.mean(self.train, sites.sizes, model=state.model).model)
 
     @on_site(releases={"model": MODEL, "loss": METRIC, "mu": SITE_METRIC, "divergence": METRIC})
-    def train(self, site: Site, model: Weights, scale: Tensor) -> Values:
+    def train(self, site: Site, model: Weights) -> Values:
         own = site.state
         was_absent = (own.last_round == 0) | (own.last_round < site.round - 1)
         own.target.copy_(model, where=was_absent)
 
-        divergence = distance(own.online, model) if self.divergence == "distance" else own.drift
+        divergence = own.drift
+        if self.divergence == "distance":
+            divergence = distance(own.online, model).masked_fill(was_absent, 0)
+        if self.scale == "auto":
+            is_first = (own.scale == 0) & (divergence > 0)
+            own.scale = torch.where(is_first, self.first_keep / divergence, own.scale)
         divergence = divergence.masked_fill(was_absent, 0)
-        mu = (scale * divergence).clamp(max=1)  # equation 3
+        mu = (own.scale * divergence).clamp(max=1)  # equation 3
         for part, keep in (
             (without_predictor(model), self.encoder_keep),  # equation 1
             (model.part("predictor"), self.predictor_keep),  # equation 2

@@ -34,6 +34,7 @@ class FedProx(Method):
     """
 
     name: ClassVar[str] = "fedprox"
+    needs_single_replies: ClassVar[bool] = False
     tunable: ClassVar[tuple[str, ...]] = ("lr", "pull")
 
     objective: Supervised = Supervised()

@@ -39,6 +39,7 @@ class FedRep(SGDMethod):
     """
 
     name: ClassVar[str] = "fedrep"
+    needs_single_replies: ClassVar[bool] = False
 
     objective: Supervised = Supervised()
     """Cross-entropy."""

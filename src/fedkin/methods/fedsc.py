@@ -1,6 +1,6 @@
 """FedSC: contrast against other sites' data without seeing it."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -18,10 +18,9 @@ from fedkin.core import (
     Values,
     Weights,
     on_site,
-    per_site,
     statistic,
 )
-from fedkin.core.settings import Formerly, NonNegative
+from fedkin.core.settings import NonNegative
 from fedkin.objectives.spectral import Spectral, agreement, clip, correlation
 
 CORRELATION = statistic(lambda method: (method.objective.embedding,) * 2)
@@ -41,8 +40,8 @@ class FedSC(SGDMethod):
 
     Leaves a site: its model, its correlation matrix, and the three terms of its loss.
     With `[privacy]`, the matrix leaves with noise. The model does not.
-    Stays: nothing. The server keeps each site's last matrix.
-
+    Stays: its last matrix, which it takes out of the pooled one to get R_others. With noise, its
+    own noise so remains in that.
     Departures: models are averaged by size, since the paper's plain mean breaks that identity on
     unequal sites. As in the paper's experiments, q is by default replaced by a falling
     coefficient. Until the first matrices are shared the coefficient is 1, which is FedAvg.
@@ -58,6 +57,7 @@ class FedSC(SGDMethod):
     """
 
     name: ClassVar[str] = "fedsc"
+    needs_single_replies: ClassVar[bool] = False
 
     objective: Spectral = Spectral()
     """The spectral loss and its projector."""
@@ -65,7 +65,7 @@ class FedSC(SGDMethod):
     """The weight of a site's own contrast: falling from 1, its share of the data (q), or fixed."""
     final_coefficient: Fraction = 0.2
     """Where the falling coefficient ends."""
-    damping: Annotated[NonNegative, Formerly(0.0)] = 1.0
+    damping: NonNegative = 1.0
     """How far the other sites' matrix is taken to follow a site's own in a round. The paper has 0,
     which needs a lower `lr` the more sites there are."""
     share_from: Count = 1
@@ -80,30 +80,43 @@ class FedSC(SGDMethod):
     """Whether a site's model counts in proportion to its examples, or all count the same."""
 
     def start(self, model: Weights, sites: Sites) -> State:
-        side = self.objective.embedding
-        return State(model=model, matrices=model.flat().new_zeros(len(sites.sizes), side, side))
+        rows, side = 1 if sites.is_secure else len(sites.sizes), self.objective.embedding
+        return State(model=model, matrices=model.flat().new_zeros(rows, side, side), is_spent=False)
+
+    def site_state(self, model: Weights) -> Values:
+        matrix = model.flat().new_zeros(1, self.objective.embedding, self.objective.embedding)
+        return super().site_state(model) | {"latest": matrix, "in_pool": matrix}
 
     def round(self, state: State, sites: Sites) -> State:
-        matrices = state.matrices  # an absent site's last matrix stands in for it
-        if sites.round in self.protection(sites.rounds).rounds:
-            sharing = sites.everyone if sites.round == self.share_from else sites
-            shared = sharing.ask(self.share, model=state.model)
-            if len(shared.sites):
-                matrices = matrices.index_copy(0, shared.sites, shared.matrix)
-
-        sizes = sites.sizes.to(matrices)
-        weighted = sizes[:, None, None] * matrices
-        others = (weighted.sum(0) - weighted) / (sizes.sum() - sizes).clamp(min=1)[:, None, None]
-        coefficient = self.coefficients(sizes / sizes.sum(), sites)
-
-        average = sites.mean(
+        is_due = sites.round in self.protection(sites.rounds).rounds
+        if is_due and not state.is_spent:
+            self.renew_matrices(state, sites.everyone if sites.round == self.share_from else sites)
+        shares = sites.sizes.to(state.matrices) / sites.sizes.sum()
+        pooled = (
+            state.matrices[0] if sites.is_secure else torch.tensordot(shares, state.matrices, 1)
+        )
+        state.model = sites.mean(
             self.train,
             sites.sizes if self.averaging == "weighted" else None,
             model=state.model,
-            others=per_site(others),
-            coefficient=per_site(coefficient),
-        )
-        return State(model=average.model, matrices=matrices)
+            pooled=pooled,
+            has_latest=not state.is_spent,
+            examples=int(sites.sizes.sum()),
+            coefficient=self.coefficient_in(sites),
+        ).model
+        return state
+
+    def renew_matrices(self, state: State, sites: Sites) -> None:
+        """An absent site's last matrix stands in for it, as does that of one whose budget is spent.
+
+        A secure sum has no single matrices, so there the last total stands once any is spent.
+        """
+        if sites.is_secure:
+            shared = sites.mean(self.share, sites.sizes, model=state.model)
+            state.is_spent = not len(shared.sites)
+            state.matrices = state.matrices if state.is_spent else shared.matrix[None]
+        elif len((shared := sites.ask(self.share, model=state.model)).sites):
+            state.matrices = state.matrices.index_copy(0, shared.sites, shared.matrix)
 
     def protection(self, rounds: int) -> Protection:
         sharing_rounds = range(self.share_from, rounds + 1, self.share_every)
@@ -113,14 +126,13 @@ class FedSC(SGDMethod):
     def limit(self) -> int | None:
         return None if self.share_records == "all" else self.share_records
 
-    def coefficients(self, shares: Tensor, sites: Sites) -> Tensor:
-        if sites.round < self.share_from or shares.count_nonzero() == 1:
-            return torch.ones_like(shares)  # nobody else to contrast against
-        if self.coefficient == "share":
-            return shares
+    def coefficient_in(self, sites: Sites) -> float | None:
+        """Returns the round's coefficient, or None for each site's share of the data."""
+        if sites.round < self.share_from or sites.sizes.count_nonzero() == 1:
+            return 1.0  # nobody else to contrast against
         if self.coefficient == "falling":
-            return torch.full_like(shares, 1 - (1 - self.final_coefficient) * sites.progress)
-        return torch.full_like(shares, self.coefficient)
+            return 1 - (1 - self.final_coefficient) * sites.progress
+        return None if self.coefficient == "share" else self.coefficient
 
     @on_site(releases={"matrix": CORRELATION}, batched=False)
     def share(self, site: Site, model: Weights) -> Values:
@@ -135,18 +147,33 @@ class FedSC(SGDMethod):
             z = clip(z.where(z.isfinite().all(2, keepdim=True), 0), self.objective.max_squared_norm)
             shares = batch.shares.repeat(1, self.share_views) / self.share_views
             sums.append((shares[..., None] * z).mT @ z)
-        return {"matrix": torch.stack(sums).sum(0)}
+        site.state.latest = torch.stack(sums).sum(0)
+        return {"matrix": site.state.latest}
 
     @on_site(releases={"model": MODEL, "loss": METRIC, **dict.fromkeys(TERMS, METRIC)})
-    def train(self, site: Site, model: Weights, others: Tensor, coefficient: Tensor) -> Values:
+    def train(
+        self,
+        site: Site,
+        model: Weights,
+        pooled: Tensor,
+        has_latest: bool,
+        examples: int,
+        coefficient: float | None,
+    ) -> Values:
+        if has_latest:
+            site.state.in_pool = site.state.latest
+        share = site.sizes.to(pooled) / examples
+        q = share[:, None, None]
+        others = (pooled - q * site.state.in_pool) / torch.where(q < 1, 1 - q, 1)
+        weight = share if coefficient is None else torch.full_like(share, coefficient)
         history, first = [], None
         with self.optimizer(model, site) as optimizer:
             for batch in site.batches():
                 z = self.objective.embed(site, model, batch.views(2 * self.objective.view_pairs))
-                terms = loss_terms(z, others, coefficient)
+                terms = loss_terms(z, others, weight)
                 own = correlation(z)
                 first = own.detach() if first is None else first
-                drift = (1 - coefficient) * (own - first).square().sum((1, 2)) / 2
+                drift = (1 - weight) * (own - first).square().sum((1, 2)) / 2
                 optimizer.minimize(terms.sum(0) + self.damping * drift)
                 history.append(terms.detach())
         means = torch.stack(history).mean(0)

@@ -1,17 +1,17 @@
 """FedSC on a frozen encoder: the exact optimum of the spectral loss, from one exchange."""
 
 import math
-from collections import OrderedDict
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
-from fedkin.core import Inputs, Method, Site, Sites, State, Weights, on_site, statistic
+from fedkin.core import Inputs, Site, Sites, State, Weights, on_site, statistic
 from fedkin.core.releases import Allowance, Protection, Shape
-from fedkin.core.settings import Count, NonNegative, Positive
+from fedkin.core.settings import NonNegative, Positive
 from fedkin.core.state import Values
+from fedkin.core.sum_method import SumMethod
 from fedkin.objectives.spectral import Spectral
 
 
@@ -23,7 +23,7 @@ def _shape(method: "LinearFedSC", inputs: Inputs) -> Shape:
 MATRICES = statistic(sized=_shape, sensitivity=math.sqrt(2))
 
 
-class LinearFedSC(Method):
+class LinearFedSC(SumMethod):
     """This is FedSC (Jing, Yu, Zhang and Zhang, ICML 2024) for a linear map of frozen features.
 
     Let a and b be the features of an image and of one view of it, each with a 1 appended. The
@@ -53,21 +53,17 @@ class LinearFedSC(Method):
     """What is added to the diagonal of R, as a multiple of the features' mean variance."""
     power: NonNegative = 3.0
     """Each direction is scaled by its eigenvalue to this power. The loss's optimum has 0.5."""
-    parts: Count = 1
-    """The equal parts that the features consist of. It follows from `model.pooling`."""
 
     @property
     def feature_views(self) -> int:
         return 1
 
-    def suited_to(self, inputs: Inputs) -> Method:
-        return self.model_copy(update={"parts": len(inputs.parts) or self.parts})
+    def layers(self, features: int, classes: int) -> dict[str, nn.Module]:
+        return {"encoder": SpectralMap(self.parts, features // self.parts)}
 
-    def rounds_needed(self, rounds: int) -> int:
-        return 1
-
-    def network(self, encoder: nn.Module, features: int, classes: int) -> nn.Sequential:
-        return nn.Sequential(OrderedDict(encoder=SpectralMap(self.parts, features // self.parts)))
+    @property
+    def parts(self) -> int:
+        return len(self.inputs.parts) or 1
 
     def protection(self, rounds: int) -> Protection:
         return Protection("matrices", 1.0, None, range(1, 2))
@@ -75,9 +71,9 @@ class LinearFedSC(Method):
     def allowances(self) -> dict[str, Allowance]:
         return {"matrices": Allowance(1.0, 1)}
 
-    def round(self, state: State, sites: Sites) -> State:
+    def fit(self, state: State, sites: Sites) -> State:
         weight = state.model.params["encoder.weight"]
-        pooled = sites.everyone.mean(self.share, sites.sizes).matrices
+        pooled = sites.mean(self.share, sites.sizes).matrices
         alike, unlike = without_negative_eigenvalues((pooled + pooled.mT).cpu().double() / 2)
         values, vectors = spectral_optimum(alike + unlike, alike - unlike, self.ridge)
         # The first direction is the constant, which agrees perfectly and tells nothing.

@@ -32,6 +32,7 @@ class FedU(SGDMethod):
     """
 
     name: ClassVar[str] = "fedu"
+    needs_single_replies: ClassVar[bool] = False
 
     objective: BYOL = BYOL()
     """BYOL and its heads."""

@@ -39,6 +39,7 @@ class FedX(SGDMethod):
     """
 
     name: ClassVar[str] = "fedx"
+    needs_single_replies: ClassVar[bool] = False
 
     objective: SimCLR = SimCLR()
     """SimCLR and its projector. The predictor has the same widths."""

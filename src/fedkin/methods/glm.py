@@ -7,16 +7,17 @@ from typing import ClassVar, Self
 import numpy as np
 import torch
 
-from fedkin.core import Inputs, Method, NonNegative, Values
+from fedkin.core import Inputs, NonNegative, Values
 from fedkin.core.fixed_point import FOR_RAW_UNITS
 from fedkin.core.releases import SiteFunction
-from fedkin.core.tasks import TASKS, Array
 from fedkin.errors import InputError
 from fedkin.methods.tables.base import Fitting, Model, TableMethod
 from fedkin.methods.tables.examples import Examples, summed
 from fedkin.methods.tables.newton import hessian, ridge_fit
 from fedkin.methods.tables.terms import Terms
-from fedkin.models.tabular import VERSIONS, TableHead
+from fedkin.models.tabular import TableHead
+from fedkin.tasks import TASKS
+from fedkin.tasks.base import Array
 
 MOST_COEFFICIENTS = 2500
 MOST_STEPS, MOST_ESTIMATES = 40, 8
@@ -31,12 +32,12 @@ NEXT_TO_NONE = 1e-12
 
 @summed(
     FOR_RAW_UNITS,
-    summed_loss=lambda method: (VERSIONS,),
-    gradient=lambda method: (VERSIONS, size_of(method.form)),
-    hessian=lambda method: (VERSIONS, size_of(method.form), size_of(method.form)),
-    squared_effect=lambda method: (VERSIONS,),
-    freedom=lambda method: (VERSIONS,),
-    rows=lambda method: (VERSIONS,),
+    summed_loss=lambda method: (method.versions,),
+    gradient=lambda method: (method.versions, size_of(method.inputs)),
+    hessian=lambda method: (method.versions, size_of(method.inputs), size_of(method.inputs)),
+    squared_effect=lambda method: (method.versions,),
+    freedom=lambda method: (method.versions,),
+    rows=lambda method: (method.versions,),
 )
 def derivatives(method: TableMethod, own: Examples, linear: Array, shrinkage: float) -> Values:
     """Releases the loss and its derivatives, with the site's effect a at its best value.
@@ -97,20 +98,17 @@ class GLM(TableMethod):
 
     derivatives: ClassVar[SiteFunction] = derivatives
 
-    def suited_to(self, inputs: Inputs) -> Method:
+    def suited_to(self, inputs: Inputs) -> Self:
         require_few_coefficients(self.name, inputs)
         return super().suited_to(inputs)
 
-    def rounds_needed(self, rounds: int) -> int:
-        return 1
-
     def head(self) -> TableHead:
-        return TableHead(self.form, {}, {"shrinkage": torch.zeros(())})
+        return TableHead(self.inputs, {}, {"shrinkage": torch.zeros(())})
 
     def advance(self, fitting: Fitting, round: int) -> None:
-        terms = Terms(self.columns, self.task, self.form.class_names, self.width)
+        terms = Terms(self.columns, self.task, self.inputs.class_names, self.width)
         newton = Newton.start(self, fitting, self.penalty, self.site_effects)
-        is_reported = bool(self.form.columns) and not fitting.is_alone
+        is_reported = bool(self.inputs.columns) and not fitting.is_alone
         if is_reported:
             warnings = terms.drop_redundant(newton.sums.hessian[0], bool(self.penalty))
             fitting.results["warnings"] = warnings
@@ -244,7 +242,7 @@ class Newton:
         self.linear, self.sums = self.linear - step, sums
 
     def _objective(self, sums: SimpleNamespace, linear: Array) -> Array:
-        ridge = [(self._penalties(v) * np.square(linear[v])).sum() for v in range(VERSIONS)]
+        ridge = [(self._penalties(v) * np.square(linear[v])).sum() for v in range(len(linear))]
         return sums.summed_loss + (self.shrinkage * sums.squared_effect + ridge) / 2
 
     def _estimate(self, step: Array) -> bool:

@@ -6,11 +6,11 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from fedkin.core import Site, Weights, on_site, statistic
+from fedkin.core import Site, Sites, Weights, on_site, statistic
 from fedkin.core.settings import NonNegative, Positive
 from fedkin.core.state import Values
 from fedkin.methods.heads import ridge
-from fedkin.methods.heads.base import FrozenHead, Total
+from fedkin.methods.heads.base import FrozenHead
 from fedkin.methods.heads.examples import Labeled, head_of, with_head
 from fedkin.methods.heads.mixtures import USUAL_SCALE
 
@@ -53,13 +53,13 @@ class Head(FrozenHead):
     """Each site then fits its own labels at this weight, by logistic regression that the penalty
     draws toward the shared head. 0 keeps the shared head."""
 
-    def fit(self, model: Weights, counts: Tensor, total: Total) -> Values:
+    def solve(self, model: Weights, counts: Tensor, sites: Sites) -> Values:
         def slope(head: Tensor) -> tuple[Tensor, Tensor]:
-            summed = total(self.slope, model=with_head(model, head), counts=counts)
-            return summed["summed_loss"], summed["gradient"]
+            summed = sites.sum(self.slope, model=with_head(model, head), counts=counts)
+            return summed.summed_loss, summed.gradient
 
-        moments = total(self.moments, model=model, counts=counts)
-        products, cross = moments["products"], moments["cross"]
+        moments = sites.sum(self.moments, model=model, counts=counts)
+        products, cross = moments.products, moments.cross
         if self.rule == "logistic":
             head = self.logistic(products, cross, slope)
         elif self.rule == "ridge":

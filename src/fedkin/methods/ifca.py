@@ -40,6 +40,7 @@ class IFCA(SGDMethod):
     """
 
     name: ClassVar[str] = "ifca"
+    needs_single_replies: ClassVar[bool] = True
 
     objective: Supervised = Supervised()
     """Cross-entropy."""

@@ -37,6 +37,7 @@ class L2SGD(Method):
     """
 
     name: ClassVar[str] = "l2sgd"
+    needs_single_replies: ClassVar[bool] = False
     tunable: ClassVar[tuple[str, ...]] = ("lr", "pull")
 
     objective: Supervised = Supervised()

@@ -14,6 +14,7 @@ class Local(SGDMethod):
     """
 
     name: ClassVar[str] = "local"
+    needs_single_replies: ClassVar[bool] = False
 
     objective: Objective = Supervised()
     """What each site minimises."""

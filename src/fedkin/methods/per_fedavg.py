@@ -36,6 +36,7 @@ class PerFedAvg(Method):
     """
 
     name: ClassVar[str] = "per-fedavg"
+    needs_single_replies: ClassVar[bool] = False
     tunable: ClassVar[tuple[str, ...]] = ("lr", "adapt_lr")
 
     objective: Supervised = Supervised()

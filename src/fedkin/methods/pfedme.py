@@ -37,6 +37,7 @@ class PFedMe(Method):
     """
 
     name: ClassVar[str] = "pfedme"
+    needs_single_replies: ClassVar[bool] = False
     tunable: ClassVar[tuple[str, ...]] = ("lr", "pull")
 
     objective: Supervised = Supervised()

@@ -39,6 +39,7 @@ class Scaffold(Method):
     """
 
     name: ClassVar[str] = "scaffold"
+    needs_single_replies: ClassVar[bool] = False
 
     objective: Supervised = Supervised()
     """Cross-entropy."""

@@ -7,16 +7,16 @@ import torch
 from pydantic import Field
 from torch import nn
 
-from fedkin.core import Inputs, Method, Positive, Values
+from fedkin.core import Inputs, Positive, Values
 from fedkin.core.releases import SiteFunction
 from fedkin.core.state import digest
-from fedkin.core.tasks import Array
 from fedkin.methods import boosting, glm
 from fedkin.methods.tables import forest, importance, stacking
 from fedkin.methods.tables.base import Fitting, Model, TableMethod
 from fedkin.methods.tables.examples import Examples, summed
 from fedkin.methods.tables.newton import ridge_fit
-from fedkin.models.tabular import VERSIONS, Forest, TableHead
+from fedkin.models.tabular import Forest, TableHead
+from fedkin.tasks.base import Array
 
 USUAL = {
     "the shared linear model": 0.4,
@@ -49,7 +49,7 @@ class Members(NamedTuple):
 
 
 class TableBlend(TableMethod):
-    """This is fedkin's own method for a table. `auto` hands such runs over to it.
+    """fedkin's own method for a table, a number or survival, and `auto`'s choice there.
 
     1. `glm` fits a linear model with site effects. Its penalty is estimated too.
     2. `boosting` grows trees on what that leaves unexplained, while the held-out loss falls.
@@ -68,6 +68,8 @@ class TableBlend(TableMethod):
     name: ClassVar[str] = "table-blend"
     tunable: ClassVar[tuple[str, ...]] = ("lr",)
 
+    ignores: ClassVar[frozenset[str]] = TableMethod.ignores - {"lr"}
+
     lr: Positive = 0.1
     """The share of each tree's Newton step that is taken."""
     trees: Annotated[int, Field(ge=0, le=5000)] = 150
@@ -83,7 +85,7 @@ class TableBlend(TableMethod):
     histograms: ClassVar[SiteFunction] = boosting.histograms
     rises: ClassVar[SiteFunction] = importance.rises
 
-    def suited_to(self, inputs: Inputs) -> Method:
+    def suited_to(self, inputs: Inputs) -> Self:
         if inputs.kind == "table":
             return super().suited_to(inputs)
         glm.require_few_coefficients(self.name, inputs)
@@ -95,17 +97,17 @@ class TableBlend(TableMethod):
 
     @property
     def booster(self) -> boosting.Boosting:
-        settings = {"lr": self.lr, "trees": self.trees, "depth": self.depth, "patience": 15}
-        return boosting.Boosting.model_construct(inputs=self.inputs, **settings)  # type: ignore[arg-type]
+        settings: Values = {"lr": self.lr, "trees": self.trees, "depth": self.depth, "patience": 15}
+        return boosting.Boosting.model_construct(None, **settings).reading(self.inputs)
 
     @property
     def forest(self) -> Forest | None:
         has_forest = self.own_forest and not self.task.compares_examples
-        return forest.module(self.form.classes, self.task.has_unit) if has_forest else None
+        return forest.module(self.inputs.classes, self.task.has_unit) if has_forest else None
 
     @property
     def has_slopes(self) -> bool:
-        return self.form.kind != "table" or glm.size_of(self.form) <= MOST_WITH_TREES
+        return self.inputs.kind != "table" or glm.size_of(self.inputs) <= MOST_WITH_TREES
 
     def rounds_needed(self, rounds: int) -> int:
         return 1 + (self.booster.rounds_needed(rounds) if self.trees else 1)
@@ -114,9 +116,9 @@ class TableBlend(TableMethod):
         parts: dict[str, nn.Module] = {"trees": self.booster.module()} if self.trees else {}
         if own := self.forest:
             parts["forest"] = own
-        weights = torch.tensor([list(USUAL.values())] * VERSIONS)
+        weights = torch.tensor([list(USUAL.values())] * self.versions)
         kept = {"shrinkage": torch.zeros(()), "weights": weights}
-        return TableHead(self.form, parts, kept | {"centre": torch.zeros(self.width)})
+        return TableHead(self.inputs, parts, kept | {"centre": torch.zeros(self.width)})
 
     def advance(self, fitting: Fitting, round: int) -> None:
         if round == 1:
@@ -155,8 +157,8 @@ class TableBlend(TableMethod):
         fitting.results["members"] = dict(zip(USUAL, model["weights"][0].tolist(), strict=True))
 
     @summed(
-        gradient=lambda method: (VERSIONS, len(USUAL)),
-        hessian=lambda method: (VERSIONS, len(USUAL), len(USUAL)),
+        gradient=lambda method: (method.versions, len(USUAL)),
+        hessian=lambda method: (method.versions, len(USUAL), len(USUAL)),
     )
     def judge(self, own: Examples, **model: Array) -> Values:
         """Releases the derivatives of the held-out loss in the members' weights."""

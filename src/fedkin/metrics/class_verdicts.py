@@ -30,7 +30,7 @@ def found(scores: Values) -> str | None:
 
 def sentences(scores: Values) -> list[str]:
     """States the main figures. With a rare class, those that show how it fares come first."""
-    if not scores.get("support"):  # nothing was tested, or the results are of format 1
+    if not scores.get("support"):  # nothing was tested, or the results have no counts by class
         return []
     accuracy = (
         f"Accuracy is {_with_interval(scores, 'accuracy')}. "

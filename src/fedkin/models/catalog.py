@@ -52,7 +52,7 @@ class Model(Settings):
     digest: Annotated[str, Field(pattern=r"^[0-9a-f]{12,64}$")] | None = None
     """The SHA-256 of that file, or its first 12 digits or more. Other weights are then refused."""
     pooling: huggingface.Pooling | None = None
-    """transformers: "class" (the default), or "patches" to add the patches' mean and deviation."""
+    """transformers: "class" alone, or "patches" (the default), with their mean and deviation."""
     architecture: str | None = None
     """transformers: the text of its config.json. Default: the one beside the weights."""
     mean: tuple[float, ...] | None = None
@@ -72,6 +72,11 @@ class Model(Settings):
     @property
     def is_built_in(self) -> bool:
         return self.name in NAMES
+
+    @property
+    def is_published(self) -> bool:
+        """Whether it starts from published weights. A real site is told only their digest."""
+        return bool(self.weights or self.digest)
 
     @property
     def is_for_colour(self) -> bool:
@@ -98,6 +103,7 @@ class Model(Settings):
             if given.get("name", TRANSFORMERS) != TRANSFORMERS:
                 raise InputError(f"{self.weights} is not a '{self.name}'. Remove model.name.")
             given["digest"] = self.digest or published.digest()
+            given["pooling"] = self.pooling or "patches"
         return Model(**(architecture or {}) | scaling | given)
 
     def scaling(self, shape: tuple[int, ...]) -> Standardize | None:

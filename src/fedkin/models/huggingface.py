@@ -91,6 +91,32 @@ def stable_names(module: nn.Module) -> dict[str, str]:
     return names
 
 
+def as_built(module: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Renames stored tensors, [models, ...], to those of a module: the inverse of `stable_names`.
+
+    The published names themselves can change with the library's version, as CLIP's did. Its own
+    loading knows the earlier ones.
+    """
+    own_names = {stable: own for own, stable in stable_names(module).items()}
+    tensors = {own_names.get(name, name): tensor for name, tensor in stored.items()}
+    for path, layer in module.named_modules():
+        if not isinstance(layer, HuggingFaceEncoder):
+            continue
+        prefix, needed = f"{path}.network.".lstrip("."), layer.network.state_dict().keys()
+        found = {n.removeprefix(prefix): t for n, t in stored.items() if n.startswith(prefix)}
+        if not found or found.keys() == {layer.saved_names.get(name, name) for name in needed}:
+            continue
+        like = next(t for t in found.values() if t.is_floating_point())
+        models = [
+            pretrained(layer.architecture, layer.pooling, {n: t[at] for n, t in found.items()})
+            for at in range(len(like))
+        ]
+        loaded = [model.network.to(like.dtype).state_dict() for model in models]
+        tensors = {name: t for name, t in tensors.items() if not name.startswith(prefix)}
+        tensors |= {prefix + name: torch.stack([own[name] for own in loaded]) for name in needed}
+    return tensors
+
+
 def architecture_in(config: Mapping[str, Any]) -> str:
     """Returns the part of a config.json that describes the image encoder."""
     if half := IMAGE_HALVES.get(config["model_type"]):
@@ -132,10 +158,9 @@ def pretrained(
 
 def _saved_names(network: Any) -> dict[str, str]:
     """Returns the name under which transformers would save each tensor that it has renamed."""
-    try:
+    with _building():  # it is not public, so a later version may move it
         from transformers.core_model_loading import revert_weight_conversion
-    except ImportError:  # it is not public, so a later version may move it
-        return {}
+
     network._weight_conversions = None  # those of its class, and not of the file that it came from
     tensors = network.state_dict()
     own = {id(tensor): name for name, tensor in tensors.items()}

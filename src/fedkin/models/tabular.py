@@ -9,17 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.core.releases import ColumnLayout, Inputs
-from fedkin.core.tasks import TASKS
+from fedkin.tasks import TASKS
 
-FOLDS = 3
-VERSIONS = 1 + FOLDS
-"""A model predicts with version 0. Each other one was fitted without a fold of the examples."""
 LEAST_CHANCE = 0.02
 """What a forest adds to each probability, since all its trees can agree by chance."""
 
 
 class TableHead(nn.Module):
     """This head adds up the scores of its parts, and gives the task's outputs.
+
+    It predicts with version 0 of each. Every other one was fitted without a fold of the examples.
 
     Args:
         parts: Modules that give further scores from the features.
@@ -33,9 +32,9 @@ class TableHead(nn.Module):
     ) -> None:
         super().__init__()
         self.task = TASKS[inputs.task]
-        self.is_one_class = inputs.task == "classes" and inputs.classes == 1
+        self.is_one_class = TASKS[inputs.task].has_classes and inputs.classes == 1
         width = self.task.width(inputs.classes)
-        self.linear = nn.Parameter(torch.zeros(VERSIONS, 1 + inputs.features, width))
+        self.linear = nn.Parameter(torch.zeros(1 + inputs.folds, 1 + inputs.features, width))
         for name, part in parts.items():
             self.add_module(name, part)
         for name, tensor in (kept | {"deviation": torch.ones(())}).items():
@@ -104,14 +103,14 @@ class SharedTrees(nn.Module):
     masks: Tensor
     leaves: Tensor
 
-    def __init__(self, binning: Binning, trees: int, depth: int, width: int) -> None:
+    def __init__(self, binning: Binning, versions: int, trees: int, depth: int, width: int) -> None:
         super().__init__()
         self.binning = binning
         self.depth = depth
-        splits = VERSIONS, trees, 2**depth - 1
+        splits = versions, trees, 2**depth - 1
         self.register_buffer("columns", torch.zeros(splits, dtype=torch.int32))
         self.register_buffer("masks", torch.zeros(splits, dtype=torch.int64))
-        self.register_buffer("leaves", torch.zeros(VERSIONS, trees, 2**depth, width))
+        self.register_buffer("leaves", torch.zeros(versions, trees, 2**depth, width))
 
     def forward(self, features: Tensor) -> Tensor:
         columns, masks, leaves = self.columns[0].long(), self.masks[0], self.leaves[0]

@@ -4,7 +4,6 @@ import copy
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from fedkin.core import Weights
 from fedkin.core.state import Values, digest, pack
 from fedkin.errors import Refusal
-from fedkin.models.huggingface import stable_names
+from fedkin.models.huggingface import as_built, stable_names
 from fedkin.models.users.frozen import frozen_names
 
 
@@ -54,12 +53,24 @@ class Trained:
 
     @classmethod
     def from_values(cls, architecture: nn.Module, values: Values) -> "Trained":
-        """The inverse of `values`. Any frozen parameters go into ``architecture``."""
-        own_names = {stable: own for own, stable in stable_names(architecture).items()}
-        if "frozen" in values:
-            _renamed(values["frozen"], own_names).load_into(architecture)
-        weights = _renamed(values["weights"], own_names)
-        return cls(architecture, weights, Standardize(values["mean"], values["deviation"]))
+        """The inverse of `values`. Any frozen parameters go into ``architecture``.
+
+        Raises ValueError, with a tensor's name, if they are of another architecture.
+        """
+        stored, frozen = values["weights"], values.get("frozen", Weights({}))
+        tensors = as_built(architecture, dict([*stored.items(), *frozen.items()]))
+        like = Weights.of(architecture)
+        found, needed = ({n: t.shape[1:] for n, t in own.items()} for own in (tensors, like))
+        if found != needed:
+            raise ValueError(min(n for n in found | needed if found.get(n) != needed.get(n)))
+        fixed = as_built(architecture, frozen.buffers).keys()
+        Weights({}, {name: tensors[name] for name in fixed}).load_into(architecture)
+        params, buffers = (
+            {name: tensors[name] for name in group if name not in fixed}
+            for group in (like.params, like.buffers)
+        )
+        standardize = Standardize(values["mean"], values["deviation"])
+        return cls(architecture, Weights(params, buffers), standardize)
 
     @property
     def is_shared(self) -> bool:
@@ -136,19 +147,8 @@ def digest_of(*trained: Trained | None) -> str:
 
 def trainable_weights(module: nn.Module) -> Weights:
     """A copy of all that training can change. Frozen parameters stay in the module."""
-    return without_frozen({"weights": Weights.of(module)}, module)["weights"]
-
-
-def without_frozen(values: Mapping[str, Any], module: nn.Module) -> Values:
-    """The values, without the module's frozen parameters in any weights. Format 1 kept them."""
-    frozen = set(frozen_names(module))
-
-    def trained(weights: Weights) -> Weights:
-        return Weights(
-            weights.params, {n: t for n, t in weights.buffers.items() if n not in frozen}
-        )
-
-    return {name: trained(v) if isinstance(v, Weights) else v for name, v in values.items()}
+    weights, frozen = Weights.of(module), set(frozen_names(module))
+    return Weights(weights.params, {n: t for n, t in weights.buffers.items() if n not in frozen})
 
 
 def forms(weights: Weights) -> list[dict[str, tuple[torch.Size, torch.dtype]]]:

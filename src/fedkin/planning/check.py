@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from fedkin.config import Config
 from fedkin.core import Method, Weights
 from fedkin.core.ledger import size_of
+from fedkin.core.text import printable
 from fedkin.data import Federation
 from fedkin.data.account import with_places
 from fedkin.data.names import some
 from fedkin.privacy.statement import NOT_COVERED, described
-from fedkin.report.text import as_plain, in_bytes, printable
+from fedkin.report.text import as_plain, in_bytes
 from fedkin.runs import coverage
+from fedkin.runs.deciding import decided
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.policies import planned_releases
 from fedkin.runs.secure_sums import open_warning
@@ -31,6 +33,7 @@ TIMES = {"embed": "embedding what is not yet cached", "alone": "training alone, 
 
 def check(config: Config) -> Iterator[str]:
     """The text, a part at a time, so that the data shows even if the plan is refused."""
+    config = decided(config)
     assert config.model
     federation = loading.federation_for(config)
     yield from _data(federation)
@@ -43,7 +46,7 @@ def _data(federation: Federation) -> Iterator[str]:
     section, intake = data_section(federation), federation.intake
     shape = section["shape"]
     kind = f"rows of {shape[0]} features"
-    if len(shape) == 3:
+    if federation.spec.size:
         kind = f"{'grey' if shape[0] == 1 else 'colour'} images of {shape[1]} x {shape[2]}"
     yield f"Data: {len(federation)} sites, {kind}, {len(section['classes'])} classes"
     counts = ["train", "labeled", "validation", "test", "skipped"]
@@ -153,11 +156,8 @@ def _stage_bytes(
 def _releases(start: RunPlan) -> Iterator[str]:
     yield "\nWhat will leave each site"
     by_stage: dict[str, dict[str, None]] = {}
-    config, methods = start.config, {}
-    if own := config.personalize:
-        second = start.personalization(frozen_encoder(start), bool(own.train_encoder))
-        methods["personalize"] = second.method
-    for stage, field, kind in planned_releases(config, start.federation.intake.ledger, methods):
+    config = start.config
+    for stage, field, kind in planned_releases(config, start.federation.intake.ledger):
         by_stage.setdefault("before training" if stage == "handshake" else stage, {})[
             described(field, kind)
         ] = None
@@ -168,20 +168,20 @@ def _releases(start: RunPlan) -> Iterator[str]:
     if config.covers_all:
         yield from _division(start)
         return
-    budgets = start.privacy.budgets
-    if not budgets:
+    shares, delta = start.privacy.shares, config.privacy.delta
+    if not shares:
         yield "  Nothing gets noise, so no epsilon is claimed."
         return
     rows = [
         [
             site,
-            f"{b.epsilon(b.releases):.3f}",
-            f"{b.delta:g}",
+            f"{b.epsilon(b.releases, delta):.3f}",
+            f"{delta:g}",
             f"{b.sigma:.3g}",
-            b.records,
+            b.units,
             b.releases,
         ]
-        for site, b in list(budgets.items())[:MOST_SITES]
+        for site, [b] in list(shares.items())[:MOST_SITES]
     ]
     yield f"\nPrivacy of the correlation matrices. {NOT_COVERED}"
     yield as_plain(["site", "epsilon", "delta", "sigma", "records", "releases"], rows)
@@ -189,9 +189,8 @@ def _releases(start: RunPlan) -> Iterator[str]:
 
 def _division(start: RunPlan) -> Iterator[str]:
     """How the budget is divided among the releases."""
-    privacy, allotments = start.config.privacy, coverage.allotments(start.config)
-    assert privacy
-    whole = sum(each.cost for each in allotments)
+    privacy, shares = start.config.privacy, coverage.divided_budget(start.config)
+    whole = sum(each.cost for each in shares)
     level = f"epsilon {privacy.epsilon:g} at delta {privacy.delta:g}"
     yield f"\nPrivacy of all that leaves a site: {level}"
     rows = [
@@ -201,7 +200,7 @@ def _division(start: RunPlan) -> Iterator[str]:
             each.releases,
             f"{each.multiplier:.3g}",
         ]
-        for each in allotments
+        for each in shares
     ]
     yield as_plain(["release", "share, %", "times", "noise / sensitivity"], rows)
     times = coverage.noise_in_total(start.config, len(start.federation), start.is_secure)

@@ -13,11 +13,12 @@ import tomli_w
 
 from fedkin.config.checking import build
 from fedkin.config.runtime import Runtime
-from fedkin.core.tasks import TASKS
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
+from fedkin.data.readers.sources import read_sites
 from fedkin.data.splits.holdout import HoldOut
 from fedkin.errors import InputError
+from fedkin.local.federating import federate
 from fedkin.planning.columns import guess_columns, guess_missing
 from fedkin.planning.encoder import FROM_SCRATCH, Images, choose_encoder
 from fedkin.planning.schedule import Schedule
@@ -25,8 +26,8 @@ from fedkin.planning.schema import draft
 from fedkin.planning.task import TaskChoice, choose_task
 from fedkin.runs import inputs
 from fedkin.runs.opening import PathLike
-from fedkin.simulation.federating import federate, read_sites
 from fedkin.store import files
+from fedkin.tasks import TASKS
 
 log = logging.getLogger("fedkin")
 
@@ -85,7 +86,7 @@ def _first_files(
     """Returns the text of each file. ``given`` holds the settings of [data] that the user named."""
     has_gpu = Runtime().find_device().type != "cpu"
     settings, read, task = _guessed(root, given)
-    federation = federate(read, HoldOut(folds=5), settings, seed=0, root=root)
+    federation = federate(read, HoldOut(), settings, seed=0, root=root)
     inputs.announce(federation)
     sizes = [len(site.train) for site in federation.sites if len(site.train) > 1]
     if not sizes:
@@ -93,7 +94,7 @@ def _first_files(
 
     examples, choice, weights = sum(map(len, read.values())), None, None
     sides = [records.usual_side for records in read.values() if records.usual_side]
-    if len(federation.shape) == 3:
+    if federation.spec.size:
         side = int(statistics.median(sides or [min(federation.shape[1:])]))
         choice = choose_encoder(encoder, Images(examples, side, federation.shape[0] > 1), has_gpu)
         log.info("%s", choice.reason)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fedkin.core.tasks import TASKS
 from fedkin.data.names import column_key
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.numbers import Readings
 from fedkin.data.readers.tables.table import Table
 from fedkin.errors import InputError, suggest
+from fedkin.tasks import TASKS
 
 MOST_WHOLE_CLASSES, MOST_FRACTIONAL_CLASSES = 20, 10
 LEAST_NUMERIC = 0.9  # of the labels; a few words among numbers are slips, which reading names

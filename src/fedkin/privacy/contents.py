@@ -9,7 +9,7 @@ UNCHECKED = (
     "No field is declared to hold a raw example. What the fields let others infer is not checked."
 )
 ONLY_DIGESTS = "The ledger holds only digests of some names that left, so it cannot show them."
-OF_FORMAT_1 = (
+UNSCREENED = (
     "fedkin 0.1 sent every category's name and every column's mean, even of a single record."
 )
 
@@ -21,8 +21,8 @@ def about_contents(entries: Sequence[Values]) -> list[str]:
     if damaged := len(as_json) - len(intact):
         return [f"The ledger was altered: in {damaged} of its lines, value and digest differ."]
     unknown = [entry for entry in entries if entry["kind"] == "names" and "value" not in entry]
-    if any(entry["field"] == "categories" and entry.get("format") == 1 for entry in unknown):
-        return [ONLY_DIGESTS, OF_FORMAT_1, UNCHECKED]
+    if any(entry.get("is_unscreened") for entry in unknown):
+        return [ONLY_DIGESTS, UNSCREENED, UNCHECKED]
     if unknown:
         return [ONLY_DIGESTS, UNCHECKED]
 

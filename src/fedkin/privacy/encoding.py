@@ -21,9 +21,7 @@ Encoded = dict[str, Digits]
 """The fields of one reply, or of a sum of replies."""
 
 
-def encode(
-    call: Call, sites: Sequence[str], sizes: Sequence[int], replies: Mapping[str, Any]
-) -> Encoded:
+def encode(call: Call, sites: Sequence[str], replies: Mapping[str, Any]) -> Encoded:
     """Weights and rounds the stacked replies of some sites of one group, and adds them up.
 
     Raises OutOfRange for a value that could overflow the sum. Nothing is clipped.
@@ -36,7 +34,7 @@ def encode(
             _require_range(call, name, sites, [max(map(abs, own), default=0) for own in value])
             encoded[name] = form.from_integers([sum(each) for each in zip(*value, strict=True)])
             continue
-        weights = [call.terms.weight(*site, release) for site in zip(sites, sizes, strict=True)]
+        weights = [call.terms.weight(site, release) for site in sites]
         parts = [_encode_tensor(call, name, sites, each, weights) for each in _tensors(value)]
         encoded[name] = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
     return encoded

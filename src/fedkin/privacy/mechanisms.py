@@ -3,11 +3,10 @@
 import hashlib
 import hmac
 import json
+import math
 import secrets
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
 
 import filelock
 from safetensors import SafetensorError
@@ -16,23 +15,12 @@ from torch import Tensor
 from fedkin.core import Key
 from fedkin.core.state import Values, from_bytes, to_bytes
 from fedkin.errors import InputError, RunError
+from fedkin.privacy.budget import BudgetShare
 from fedkin.store import files
+from fedkin.store.reading import read_budget
 
 RequestDigest = Callable[[], str]
 """Gives the digest of all that the server sent."""
-
-
-class NoisePlan(Protocol):
-    """A noise plan says what noise one field gets, and how often it may leave."""
-
-    __dataclass_fields__: ClassVar[dict[str, Any]]
-
-    @property
-    def releases(self) -> int: ...
-
-    def noised(self, value: Tensor, secret: bytes, nonce: str, sharers: int, /) -> Tensor: ...
-
-    def spent(self, releases: int) -> Values: ...
 
 
 class GaussianMechanism:
@@ -42,8 +30,8 @@ class GaussianMechanism:
         split_by_record: Whether each record was held out, or not, without regard to the others.
     """
 
-    def __init__(self, budget: NoisePlan, key: Key, split_by_record: bool = False) -> None:
-        self.budget = budget
+    def __init__(self, share: BudgetShare, key: Key, split_by_record: bool = False) -> None:
+        self.share = share
         self.releases = 0
         self.split_by_record = split_by_record
         self._noise = "seed"
@@ -56,23 +44,20 @@ class GaussianMechanism:
         return Key(hmac.digest(self._secret, b"records", "sha256").hex())
 
     def allows(self, request: RequestDigest) -> bool:
-        return self.releases < self.budget.releases
+        return self.releases < self.share.releases
 
-    def release(
-        self, request: RequestDigest, value: Tensor, sharers: int = 1
-    ) -> tuple[Tensor, Values]:
-        """Returns the value with noise, and the mechanism for the ledger.
+    def release(self, request: RequestDigest, value: Tensor, sharers: int = 1) -> Tensor:
+        """Returns the value with noise.
 
         ``sharers`` is the number of sites whose noise adds up in a secure sum.
         """
         self.releases += 1
-        return self.budget.noised(value, self._secret, str(self.releases), sharers), self.spent()
+        return self.share.noised(value, self._secret, str(self.releases), sharers)
 
-    def spent(self) -> Values:
-        """Describes the mechanism and its cost so far, for the ledger."""
+    def described(self) -> Values:
+        """Says where its noise and its samples come from, for the ledger."""
         return {
             "name": "gaussian",
-            **self.budget.spent(self.releases),
             "noise": self._noise,
             "draws": self._draws,
             "split": "record" if self.split_by_record else "given",
@@ -91,13 +76,13 @@ class DurableGaussianMechanism(GaussianMechanism):
     """
 
     def __init__(
-        self, budget: NoisePlan, folder: Path, purpose: str, split_by_record: bool = False
+        self, share: BudgetShare, folder: Path, purpose: str, split_by_record: bool = False
     ) -> None:
-        self.budget = budget
+        self.share = share
         self.folder = folder
         self.split_by_record = split_by_record
         self._noise = "secret"
-        plan = {"budget": asdict(budget), "purpose": purpose}
+        plan = {"multiplier": share.multiplier, "releases": share.releases, "purpose": purpose}
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._lock():
@@ -106,37 +91,35 @@ class DurableGaussianMechanism(GaussianMechanism):
                     content = files.json_bytes(plan | {"draws": "record"})
                     files.replace_file(folder / "budget.json", content)
                     files.replace_privately(folder / "secret", secrets.token_bytes(32))
-                stored = files.read_json(folder / "budget.json")
+                stored = read_budget(folder / "budget.json")
                 self._secret = (folder / "secret").read_bytes()
                 if len(self._secret) != 32:
                     raise ValueError("its secret is damaged")
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, KeyError) as error:
             raise InputError(f"Cannot use {folder} for a site's secret: {error}.") from error
-        # The count includes any stored releases of format 1, which drew by position.
-        self._draws = stored.get("draws", "position")
-        if {name: stored.get(name) for name in plan} != plan:
+        self._draws = stored["draws"]
+        is_alike = (stored["releases"], stored["purpose"]) == (share.releases, purpose)
+        if not (is_alike and math.isclose(stored["multiplier"], share.multiplier)):
             raise InputError(
                 f"{folder} holds the releases of a run with other settings or data. Choose another "
                 "privacy.secrets, and note that the two runs' privacy costs add up."
             )
 
     def allows(self, request: RequestDigest) -> bool:
-        return self._path(request()).exists() or len(self._committed()) < self.budget.releases
+        return self._path(request()).exists() or len(self._committed()) < self.share.releases
 
-    def release(
-        self, request: RequestDigest, value: Tensor, sharers: int = 1
-    ) -> tuple[Tensor, Values]:
+    def release(self, request: RequestDigest, value: Tensor, sharers: int = 1) -> Tensor:
         name = request()
         with files.writing(self.folder), self._lock():
             if not self._path(name).exists():
-                if len(self._committed()) >= self.budget.releases:
+                if len(self._committed()) >= self.share.releases:
                     raise RunError(f"Another process has spent the budget in {self.folder}.")
-                noisy = self.budget.noised(value, self._secret, name, sharers)
+                noisy = self.share.noised(value, self._secret, name, sharers)
                 content = to_bytes({"format": files.FORMAT, "matrix": noisy})
                 files.replace_privately(self._path(name), content)
             self.releases = len(self._committed())
             try:
-                return from_bytes(self._path(name).read_bytes(), "cpu")["matrix"], self.spent()
+                return from_bytes(self._path(name).read_bytes(), "cpu")["matrix"]
             except (SafetensorError, KeyError, ValueError) as error:
                 raise RunError(f"The release {self._path(name)} is damaged ({error}).") from error
 

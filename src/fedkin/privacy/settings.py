@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from fedkin.core.releases import Kind
-from fedkin.core.settings import Count, Formerly, Positive, Settings
+from fedkin.core.settings import Count, Positive, Settings
 from fedkin.data.names import column_key
 
 MIN_COUNT = 5
@@ -14,16 +14,17 @@ MIN_COUNT = 5
 class Privacy(Settings):
     """Privacy hides each site's replies in sums, and adds noise to some or all of them."""
 
-    secure: Annotated[bool | Literal["auto"], Formerly(False)] = False
+    secure: bool | Literal["auto"] = "auto"
     """Whether the server sees only sums over three sites or more. It needs no epsilon. "auto" does
     so whenever the run allows, and says so when it cannot."""
     epsilon: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None
     """Each site's budget. Alone, it sets each site's sigma. With `sigma`, a site stops there."""
-    scope: Annotated[Literal["matrices", "all"], Formerly("matrices")] = "matrices"
-    """What epsilon covers: FedSC's correlation "matrices" alone, or "all" that leaves a site."""
-    colluders: Annotated[int, Field(ge=0), Formerly(1)] = 1
+    scope: Literal["matrices", "all"] | None = None
+    """What the noise covers, which must be stated with it: "all" that leaves a site, or FedSC's
+    correlation "matrices" alone, as in its paper."""
+    colluders: Annotated[int, Field(ge=0)] = 1
     """With scope "all" and secure sums: the sites whose share of the noise others may know."""
-    spent: Annotated[float, Field(ge=0, le=1e3), Formerly(0.0)] = 0.0
+    spent: Annotated[float, Field(ge=0, le=1e3)] = 0.0
     """With scope "all": the epsilon of earlier such runs on these records, at this delta. This run
     gets what is left. A child run takes it from its parent."""
     sigma: Annotated[float, Field(ge=1e-9)] | None = None
@@ -42,8 +43,6 @@ class Privacy(Settings):
             raise ValueError('scope = "all" needs epsilon, and no sigma: each release has its own')
         if self.spent and self.scope != "all":
             raise ValueError('spent needs scope = "all"')
-        if not self.adds_noise and "secure" not in self.model_fields_set:
-            raise ValueError("set epsilon, sigma, or both, or else secure")
         return self
 
     @property
@@ -56,22 +55,22 @@ class Policy(Settings):
 
     max_epsilon: Positive | None = None
     """The most that a protectable field may cost. It rules out sending that field without noise."""
-    scope: Annotated[Literal["matrices", "all"], Formerly("matrices")] = "matrices"
+    scope: Literal["matrices", "all"] = "matrices"
     """With "all", the site takes part only in runs whose epsilon covers all that leaves it."""
-    forbid: tuple[Kind, ...] = ()
+    forbid: tuple[Kind, ...] = ("features",)
     """Kinds of release: model, statistic, features, metric or names."""
-    secure: Annotated[bool, Formerly(False)] = False
+    secure: bool = False
     """Whether the site takes part only in runs with secure sums."""
-    share_scores: Annotated[bool, Formerly(False)] = False
+    share_scores: bool = False
     """Whether the server gets the site's own scores in such a run, beside the pooled ones."""
-    min_count: Annotated[Count | None, Formerly(None)] = None
+    min_count: Count | None = None
     """No category is named, and no column's mean or variance sent, that rests on fewer records.
     Default: 5."""
-    columns: Annotated[tuple[str, ...] | None, Formerly(None)] = None
+    columns: tuple[str, ...] | None = None
     """The only columns of a table that the site reads. Default: all."""
-    not_ids: Annotated[tuple[str, ...], Formerly(())] = ()
+    not_ids: tuple[str, ...] = ()
     """Columns that look as if they identified records, and do not. Others that do are not used."""
-    approve: Annotated[bool, Formerly(False)] = False
+    approve: bool = False
     """Whether a real site sends nothing until its operator has approved the run's plan."""
 
     @field_validator("forbid", "columns", "not_ids", mode="before")
@@ -86,7 +85,7 @@ class Policy(Settings):
 
     def tightened_by(self, offered: "Policy") -> "Policy":
         """A real site's policy with the server's, which can only add to what it rules out."""
-        own = self.model_copy(update={"min_count": self.least_count})
+        own = self.model_copy(update={"min_count": self.least_count, "forbid": self.forbid})
         return own.joined(offered.model_copy(update={"share_scores": False, "not_ids": ()}))
 
     def joined(self, other: "Policy") -> "Policy":
@@ -96,11 +95,11 @@ class Policy(Settings):
             also_listed = set(map(column_key, other.columns))
             columns = tuple(name for name in self.columns if column_key(name) in also_listed)
         caps = filter(None, (self.max_epsilon, other.max_epsilon))
-        forbid = tuple(dict.fromkeys((*self.forbid, *other.forbid)))
-        return Policy(
+        stating = [each for each in (self, other) if "forbid" in each.model_fields_set]
+        forbid = tuple(dict.fromkeys(kind for each in stating for kind in each.forbid))
+        joined = Policy(
             max_epsilon=min(caps, default=None),
             scope="all" if "all" in (self.scope, other.scope) else "matrices",
-            forbid=forbid,
             secure=self.secure or other.secure,
             share_scores=self.share_scores or other.share_scores,
             min_count=max(filter(None, (self.min_count, other.min_count)), default=None),
@@ -108,3 +107,4 @@ class Policy(Settings):
             not_ids=tuple(dict.fromkeys((*self.not_ids, *other.not_ids))),
             approve=self.approve or other.approve,
         )
+        return joined.model_copy(update={"forbid": forbid}) if stating else joined

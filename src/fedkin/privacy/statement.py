@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from fedkin.core.state import Values
 from fedkin.privacy import guarantee
 from fedkin.privacy.contents import about_contents
-from fedkin.store import format_1
 from fedkin.store.ledgers import Ledgers
 
 NOT_COVERED = "Model weights leave without noise and are not covered."
-OF_FORMAT_1 = "This run began under fedkin 0.1, whose epsilon does not hold on folders of images."
 KINDS = {
     "model": "model weights",
     "statistic": "a statistic",
@@ -82,14 +80,14 @@ class Statement:
         entries = {site: ledgers.read(site) for site in sites}
         on_image_folders = None
         if any(map(_drew_by_position, entries.values())):
-            on_image_folders = format_1.read_image_folders(ledgers.folder.parent)
+            on_image_folders = ledgers.are_of_image_folders()
         return [cls.of(site, own, on_image_folders) for site, own in entries.items()]
 
     @classmethod
     def of(
         cls, site: str, entries: Sequence[Values], on_image_folders: bool | None = None
     ) -> "Statement":
-        """Sums up a ledger. The kind of data, None if unknown, matters for runs of format 1."""
+        """Sums up a ledger. The kind of data, None if unknown, matters for draws by position."""
         rows: dict[tuple[str, str], Values] = {}
         for entry in entries:
             stage = "cross-validation" if entry["stage"].startswith("fold") else entry["stage"]

@@ -1,7 +1,8 @@
 """What a table's model says about its columns, as text."""
 
 from fedkin.core.state import Values
-from fedkin.report.text import as_plain, printable
+from fedkin.core.text import printable
+from fedkin.report.text import as_plain
 
 MOST_ROWS, MOST_NAMED = 60, 5
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedkin.report.text import printable
+from fedkin.core.text import printable
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and then three more.
 COLORS = (

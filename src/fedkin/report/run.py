@@ -5,14 +5,15 @@ from pathlib import Path
 
 from fedkin.core.state import Values
 from fedkin.errors import InputError
-from fedkin.metrics import LOWER_IS_BETTER
+from fedkin.metrics.base import LOWER_IS_BETTER
 from fedkin.privacy.statement import Statement
 from fedkin.report import coefficients, columns, diagnostics, figures, pages, scores
 from fedkin.report.change import since_parent
 from fedkin.store import files
 from fedkin.store.joined import joined_runs
 from fedkin.store.ledgers import Ledgers
-from fedkin.store.metrics import Metrics
+from fedkin.store.metrics import MetricsLog
+from fedkin.tasks import TASKS
 
 MOST_ROWS = 200
 MOST_STATEMENTS = 50
@@ -49,7 +50,7 @@ def write_report(run: Path) -> Path:
         change=since_parent(results),
         late={name: site for each in late for name, site in each["personalize"]["sites"].items()},
         probes=dict(_probes(results["pretrain"])) if "pretrain" in results else {},
-        figures=_figures(results, drawn.get("embedding"), Metrics(run / "metrics.jsonl")),
+        figures=_figures(results, drawn.get("embedding"), MetricsLog(run / "metrics.jsonl")),
         examples=drawn["examples"],
         statements=Statement.read(ledgers, ledgers.sites[:MOST_STATEMENTS]),
         scope=ledgers.scope,
@@ -88,7 +89,9 @@ def _probes(section: Values) -> Iterator[tuple[str, tuple[float, float]]]:
             yield title, (section[name], untrained)
 
 
-def _figures(results: Values, embedding: Values | None, metrics: Metrics) -> dict[str, str | None]:
+def _figures(
+    results: Values, embedding: Values | None, metrics: MetricsLog
+) -> dict[str, str | None]:
     data = results["data"]
     own = results.get("personalize")
     first = {"pretrain": metrics.lines("pretrain")}
@@ -100,7 +103,9 @@ def _figures(results: Values, embedding: Values | None, metrics: Metrics) -> dic
         "confusion": own and diagnostics.confusion(own, data["classes"]),
         "importance": own and columns.importance(own),
         "forest": own and columns.forest_plot(own),
-        "classes": figures.classes(data) if data.get("task", "classes") == "classes" else None,
+        "classes": figures.classes(data)
+        if TASKS[data.get("task", "classes")].has_classes
+        else None,
         "pretrain_loss": figures.curve(first, "loss", "pretraining loss"),
         "knn": figures.curve(first, "knn", "nearest-neighbour accuracy, %"),
         "loss": figures.curve(second, "loss", "training loss"),

@@ -1,9 +1,10 @@
 """Scores as text, for the terminal and the report alike."""
 
 from fedkin.core.state import Values
-from fedkin.metrics import Metrics, metrics_for
-from fedkin.metrics.base import Figure
-from fedkin.report.text import as_plain, printable
+from fedkin.core.text import printable
+from fedkin.metrics.base import Figure, Metrics
+from fedkin.report.text import as_plain
+from fedkin.tasks import TASKS
 
 MOST_SITES = 50
 MOST_CLASSES = 50
@@ -11,7 +12,7 @@ MOST_CLASSES = 50
 
 def metrics_in(data: Values) -> Metrics:
     """Returns a run's metrics, given the section "data" of its results."""
-    return metrics_for(data.get("task", "classes"), data["classes"])
+    return TASKS[data.get("task", "classes")].metrics(data["classes"])
 
 
 def first_lines(metrics: Metrics, scores: Values) -> list[str]:

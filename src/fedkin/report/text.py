@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from fedkin.core.text import printable
+
 Rows = Sequence[Sequence[Any]]
 LATEX = {
     "\\": r"\textbackslash{}",
@@ -62,11 +64,6 @@ def as_plain(header: Sequence[str], rows: Rows) -> str:
         "  ".join(["", row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells
     )
     return "\n".join(line.rstrip() for line in lines)
-
-
-def printable(text: str) -> str:
-    """Replaces line breaks and a terminal's control codes by spaces."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def in_bytes(count: float) -> str:

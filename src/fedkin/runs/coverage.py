@@ -3,20 +3,15 @@
 import inspect
 import math
 import statistics
-from collections.abc import Callable, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from fedkin.config import Config
 from fedkin.config.schema import STAGES
 from fedkin.core import Inputs, Method
 from fedkin.core.releases import Release
-from fedkin.data import Federation
-from fedkin.data.dataset import Rows
 from fedkin.errors import InputError
-from fedkin.methods import Auto, DPLinear
-from fedkin.privacy.account import Account, Allotment, Holding, cost_of
-from fedkin.privacy.mechanisms import GaussianMechanism
+from fedkin.privacy.budget import BudgetShare, cost_of
+from fedkin.tasks import TASKS
 
 PRETRAININGS_SHARE = 0.1
 """Of a budget that both stages draw on. It raises the second stage's noise by a twentieth."""
@@ -27,18 +22,13 @@ COVERED = {
 }
 
 
-def covered(method: Method) -> Method:
-    """Returns the method that does this one's work in such a run."""
-    return DPLinear() if isinstance(method, Auto) else method
-
-
 def require_covered(config: Config) -> None:
     """Refuses settings that the run's epsilon cannot cover."""
     if config.covers_all:
-        allotments(config)
+        divided_budget(config)
 
 
-def allotments(config: Config) -> list[Allotment]:
+def divided_budget(config: Config) -> list[BudgetShare]:
     """Divides what is left of the budget. Refuses settings that it cannot cover."""
     privacy = config.privacy
     assert privacy and privacy.epsilon
@@ -47,7 +37,7 @@ def allotments(config: Config) -> list[Allotment]:
             "split.labels_per_site lets one record decide which others keep their labels, which "
             'privacy.scope = "all" cannot cover. Remove it.'
         )
-    if config.data and config.data.task != "classes":
+    if config.data and not TASKS[config.data.task].has_classes:
         raise InputError('privacy.scope = "all" covers only the task "classes".')
     whole = cost_of(privacy.epsilon, privacy.delta)
     left = whole - cost_of(privacy.spent, privacy.delta)
@@ -59,34 +49,11 @@ def allotments(config: Config) -> list[Allotment]:
     first = PRETRAININGS_SHARE if config.personalize else 1.0
     shares = {"pretrain": first, "personalize": 1 - first if config.pretrain else 1.0}
     return [
-        allotment
+        share
         for name in STAGES
         if (stage := getattr(config, name))
-        for allotment in _of_stage(name, covered(stage.method), left * shares[name])
+        for share in _of_stage(name, stage.method, left * shares[name])
     ]
-
-
-def accounts(
-    config: Config,
-    federation: Federation,
-    mechanism: Callable[[str, Allotment], GaussianMechanism],
-) -> dict[str, Account]:
-    """Opens each site's account, with a ``mechanism`` for each of its allotments."""
-    assert config.privacy
-    planned = allotments(config)
-    groups = federation.groups if config.privacy.unit == "group" else None
-
-    def holding(rows: Rows) -> Holding:
-        return Holding(len(rows), len(rows) if groups is None else len(np.unique(groups[rows])))
-
-    return {
-        site.name: Account(
-            config.privacy,
-            {each: mechanism(site.name, each) for each in planned},
-            {"pretrain": holding(site.train), "personalize": holding(site.labeled)},
-        )
-        for site in federation.sites
-    }
 
 
 def noise_in_total(config: Config, sites: int, is_secure: bool) -> float:
@@ -105,7 +72,7 @@ def doubts(config: Config, inputs: Inputs, labeled: Sequence[int], is_secure: bo
     assert privacy and privacy.epsilon
     if not (config.personalize and sizes):
         return []
-    cost = sum(each.cost for each in allotments(config) if each.stage == "personalize")
+    cost = sum(each.cost for each in divided_budget(config) if each.stage == "personalize")
     noise = 2 / math.sqrt(cost) * noise_in_total(config, len(sizes), is_secure) / sum(sizes)
     own_error = 1 / math.sqrt(inputs.features * inputs.classes * statistics.median(sizes))
     if noise <= own_error:
@@ -118,7 +85,7 @@ def doubts(config: Config, inputs: Inputs, labeled: Sequence[int], is_secure: bo
     ]
 
 
-def _of_stage(stage: str, method: Method, cost: float) -> list[Allotment]:
+def _of_stage(stage: str, method: Method, cost: float) -> list[BudgetShare]:
     declared, allowances = _releases(method), method.allowances()
     uncovered = [
         field
@@ -132,11 +99,11 @@ def _of_stage(stage: str, method: Method, cost: float) -> list[Allotment]:
         )
     whole = sum(each.share for each in allowances.values())
     return [
-        Allotment(
+        BudgetShare(
             stage,
             field,
             max(each.sensitivity or 0 for name, each in declared if name == field),
-            cost * allowance.share / whole,
+            math.sqrt(allowance.releases * whole / (cost * allowance.share)),
             allowance.releases,
         )
         for field, allowance in allowances.items()

@@ -11,13 +11,11 @@ from torch import Tensor
 from fedkin.data.names import column_key
 from fedkin.data.readers.tables.columns import Columns
 from fedkin.data.readers.tables.table import Table
-from fedkin.models.layers import AveragePool
 
 FEWEST_EXAMPLES = 9
 MOST_DIRECTIONS = 16
 FAMILIAR_SHARE = 0.98
 USUAL_DEVIATIONS = 4  # so near the mean of all sites, a value is familiar at every site
-COARSE_SIDE = 16
 
 
 @dataclass(frozen=True)
@@ -84,15 +82,6 @@ class FamiliarRows:
             empty += torch.from_numpy(table.numbers(key, rows)).isnan() if key in table.cells else 1
         is_outside = ((inputs < self.low) | (inputs > self.high)).any(1)
         return is_outside | (empty > self.most_empty)
-
-
-def coarse(inputs: Tensor) -> Tensor:
-    """The points that stand for examples where there is no encoder: an image's is a thumbnail."""
-    if inputs.ndim == 4:
-        size = [min(side, COARSE_SIDE) for side in inputs.shape[2:]]
-        floats = inputs.float() / (255 if inputs.dtype == torch.uint8 else 1)
-        inputs = AveragePool((size[0], size[1]))(floats)
-    return inputs.flatten(1).float()
 
 
 def _distances(points: Tensor, mean: Tensor, directions: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from fedkin.core.state import Values, under
 from fedkin.data import Federation
 from fedkin.data.dataset import Rows
 from fedkin.data.federation import Part
-from fedkin.runs.familiar import FamiliarPoints, FamiliarRows, coarse
+from fedkin.runs.familiar import FamiliarPoints, FamiliarRows
 from fedkin.runs.features import Features
 from fedkin.runs.result import Result
 from fedkin.store.values import read_values, write_values
@@ -38,14 +38,14 @@ def write_familiar(
             features = shared or Features(result.encoder(site.name))
             found = FamiliarPoints.fit(features.of_base(inputs, _sample(getattr(site, part))))
         else:
-            found = FamiliarPoints.fit(coarse(inputs[_sample(site.train)]))
+            found = FamiliarPoints.fit(federation.spec.modality.points(inputs[_sample(site.train)]))
         if found:
             values |= {f"{position}/{name}": value for name, value in asdict(found).items()}
     write_values(folder / FAMILIAR, values)
 
 
 def read_familiar(result: Result, site: str) -> FamiliarPoints | FamiliarRows | None:
-    """None for a site with too few examples, and for a run of format 1."""
+    """None for a site with too few examples, or a run that stored none."""
     if result._folder is None or not (result._folder / FAMILIAR).exists():
         return None
     own = under(f"{result._position(site)}/", read_values(result._folder / FAMILIAR))

@@ -5,15 +5,13 @@ from collections.abc import Mapping
 
 from fedkin.config import Config
 from fedkin.core.state import Values
+from fedkin.core.text import printable
 from fedkin.data import Federation
 from fedkin.data.account import Finding, with_places
 from fedkin.data.names import column_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.sources import read_source
 from fedkin.data.readers.strays import UNREAD
-from fedkin.data.splits.holdout import HoldOut
-from fedkin.errors import InputError
-from fedkin.report.text import printable
 
 MOST_LISTED, MOST_NOTES = 20, 5
 log = logging.getLogger("fedkin")
@@ -24,7 +22,7 @@ def with_public(config: Config, federation: Federation) -> Federation:
     assert config.data
     if public := config.data.public:
         reading = reading_for(config)
-        size = federation.shape[-1] if len(federation.shape) == 3 else None
+        size = federation.shape[-1] if federation.spec.size else None
         unlabeled: Values = {"label": None, "group": None, "ignore": (), "categorical": ()}
         unlabeled |= {"size": size, "task": "classes", "event": None}
         label = column_key(reading.label or "label")
@@ -44,22 +42,7 @@ def reading_for(config: Config) -> ReadOptions:
     if config.personalize and config.personalize.method.reads_unclipped:
         given = {"clip": False} | given
     known = {key: value for key, value in given.items() if key in ReadOptions.model_fields}
-    return ReadOptions(**known).as_of(config.began)
-
-
-def needs_split_by_record(config: Config) -> bool:
-    """Tells whether [privacy] decides the split. A run of format 1 keeps the one that it has."""
-    return config.noise is not None and config.began > 1
-
-
-def split_for(config: Config) -> HoldOut:
-    """Returns [split], with the default that [privacy] gives it."""
-    assert config.split
-    if not needs_split_by_record(config):
-        return config.split
-    if config.split.by_record is False:
-        raise InputError("[privacy] needs a split by record. Remove split.by_record.")
-    return config.split.model_copy(update={"by_record": True})
+    return ReadOptions(**known).decoded_by(config.decoder)
 
 
 def announce(federation: Federation) -> None:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from fedkin.core.state import Values
 from fedkin.data import Federation
 from fedkin.data.inputs import InputSpec
-from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.columns import Columns
 from fedkin.models import Model
 from fedkin.models.users.links import Link
+from fedkin.store.reading import options_from
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,11 @@ class ModelMetadata:
     temperature: float = 1.0
     """What a site's model divides its logits by, so that its probabilities are calibrated."""
 
+    is_published: bool = False
+    """Whether the encoder started from published weights."""
+    folds: int = 5
+    """The folds of the second stage, for each of which its network may hold a model."""
+
     @classmethod
     def of(cls, federation: Federation, model: Model | None) -> "ModelMetadata":
         intake, is_built_in = federation.intake, model and model.is_built_in
@@ -52,12 +57,13 @@ class ModelMetadata:
             intake.columns.columns if intake.columns else None,
             split_by_record=intake.by_record,
             ranges=intake.ranges,
+            is_published=bool(model and model.is_published),
         )
 
     @property
     def spec(self) -> InputSpec:
         """How the run prepared its inputs."""
-        options = ReadOptions.from_stored(self.reading)
+        options = options_from(self.reading)
         columns = Columns(self.columns) if self.columns else None
         return InputSpec(tuple(self.classes), tuple(self.shape), options, columns, self.ranges)
 

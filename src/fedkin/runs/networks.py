@@ -16,7 +16,6 @@ from fedkin.models.users.building import copy_of
 from fedkin.models.users.frozen import mark_frozen_parts
 from fedkin.models.users.links import Link, ToLogits
 from fedkin.objectives import Supervised
-from fedkin.store.files import FORMAT
 
 log = logging.getLogger("fedkin")
 
@@ -25,17 +24,17 @@ def new_encoder(
     model: Model | nn.Module,
     shape: tuple[int, ...],
     seed: int,
-    began: int = FORMAT,
+    is_adapted: bool = True,
     announce: bool = False,
 ) -> nn.Module:
     """A new encoder for inputs of this shape. A user's own module is copied, and then adapted.
 
-    ``began`` is the run's first format. ``announce`` logs each choice that adapting took.
+    ``is_adapted`` is `StoredPlan.adapts_model`. ``announce`` logs each choice that adapting took.
     """
     with Key(seed, "encoder").seeding_torch():
         encoder = model.build(shape) if isinstance(model, Model) else copy_of(model)
         if not (isinstance(model, Model) and model.is_built_in):
-            if began > 1:  # format 1 put frozen parts into training mode
+            if is_adapted:
                 mark_frozen_parts(encoder)
             notes = adapt(encoder, shape)
             for note in notes if announce else ():

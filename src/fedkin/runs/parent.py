@@ -5,21 +5,23 @@ afresh, so none of the parent's labels can flatter the child's scores.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from fedkin.config import Config
-from fedkin.config.schema import flatten
 from fedkin.core import State, Weights
-from fedkin.core.state import Values, under
+from fedkin.core.state import Values, flatten, under
 from fedkin.data.inputs import InputSpec
 from fedkin.errors import InputError
 from fedkin.models import Model
+from fedkin.runs.deciding import decided
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.result import Pretrained, Result, read_result
 from fedkin.store.folder import finished_folder
 from fedkin.store.ledgers import Ledgers
+from fedkin.store.plans import StoredPlan
 
 # What a child's results repeat of its parent's, for all sites and for each.
 COMPARED = ("accuracy", "balanced_accuracy", "auc", "log_loss", "rmse", "c_index", "train", "test")
@@ -42,6 +44,16 @@ class Parent:
         if result.report.get("deployment", {}).get("role") == "site":
             raise InputError(f"{folder} is a real site's. The server starts a child run of it.")
         return cls(folder, result)
+
+    @cached_property
+    def plan(self) -> StoredPlan:
+        return finished_folder(self.folder).plan
+
+    def child(self, config: Config, stored: StoredPlan | None) -> Config:
+        """Decides a child's settings. With the encoder, it takes how that was given its inputs."""
+        if self.spec is None:
+            return decided(config, stored)
+        return decided(replace(config, decoder=self.spec.options.decoder), stored, self.plan)
 
     @property
     def pretrained_rounds(self) -> int:
@@ -97,7 +109,7 @@ class Parent:
                 'A child run has privacy.scope = "all" exactly if its parent had, since one '
                 "epsilon must cover both. Change the setting back, or start a run without --from."
             )
-        if not (config.covers_all and config.privacy):
+        if not config.covers_all:
             return config
         if any(
             own["delta"] != config.privacy.delta or own["unit"] != config.privacy.unit
@@ -163,9 +175,9 @@ class Parent:
 
     def _require_the_same(self, config: Config, prefix: str) -> None:
         """Refuses a change of settings that the parent's encoder would make void."""
-        began = finished_folder(self.folder).identity
+        began = self.plan.settings
         for name, value in flatten(config.as_table()).items():
-            is_fixed = name.startswith(prefix) and name != "pretrain.rounds"
+            is_fixed = name.startswith(prefix) and name not in ("pretrain.rounds", "model.weights")
             if is_fixed and began.get(name, value) != value:
                 raise InputError(
                     f"{name} was {began[name]} in the parent run, whose encoder the child takes as "

@@ -39,7 +39,7 @@ def embedding(features: Features, federation: Federation, part: Part, key: Key) 
 def examples(federation: Federation, count: int) -> dict[str, str]:
     """For each site, a strip of training images as the encoder gets them: a PNG in base64."""
     strips = {}
-    for site in federation.sites[:MOST_SITES] if count and len(federation.shape) == 3 else ():
+    for site in federation.sites[:MOST_SITES] if count and federation.spec.size else ():
         if len(site.train):
             images = torch.cat(list(federation.inputs[torch.from_numpy(site.train[:count])]), 2)
             if images.dtype != torch.uint8:

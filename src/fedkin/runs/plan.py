@@ -4,29 +4,32 @@ import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import nn
 
 from fedkin.config import Config, Stage
 from fedkin.core import Inputs, Method, Weights
-from fedkin.core.tasks import TASKS
+from fedkin.core.state import Values
 from fedkin.data import Federation
+from fedkin.data.augment import FOR_A_PUBLISHED_ENCODER
 from fedkin.errors import InputError
 from fedkin.methods import PERSONALIZE
-from fedkin.methods.secure import secure_form
 from fedkin.models import Model
 from fedkin.models.trained import Standardize, Trained
 from fedkin.models.users.adapting import takes_signals
 from fedkin.models.users.links import Link, ToLogits, link_of
 from fedkin.models.users.training import check_training
 from fedkin.runs import coverage, networks, secure_sums, tensorboard
-from fedkin.runs.inputs import reading_for
+from fedkin.runs.deciding import with_chosen_method
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.privacy_plan import PrivacyPlan
 from fedkin.runs.result import Pretrained
 from fedkin.runs.stage_plan import StagePlan, features_of, inputs_of, require_examples
 from fedkin.runs.stored_method import described
+from fedkin.store.plans import StoredPlan
+from fedkin.tasks import TASKS
 
 log = logging.getLogger("fedkin")
 
@@ -83,6 +86,9 @@ class RunPlan:
         cls, config: Config, federation: Federation, model: Model | nn.Module | Pretrained
     ) -> "RunPlan":
         """The plan before any check of the sites. It reads no example, so a server can make it."""
+        start = model._about if isinstance(model, Pretrained) else model
+        spec = federation.spec
+        config = with_chosen_method(config, spec.modality.name, spec.options.task, start)
         runtime, stage, encoders = config.runtime, config.personalize, None
         device, standardize = runtime.find_device(), None
         if isinstance(model, Pretrained):
@@ -92,13 +98,13 @@ class RunPlan:
             if isinstance(model, Model):
                 model = model.completed()
                 federation = in_form_for(model, federation)
-                config = _with_published_reading(replace(config, model=model))
+                config = replace(config, model=model)
                 standardize = model.scaling(federation.shape)
-            if federation.intake.columns:  # a table's columns are scaled already
+            if spec.modality.is_scaled:
                 standardize = standardize or Standardize.nothing()
             about = ModelMetadata.of(federation, config.model)
             encoder = networks.new_encoder(
-                model, federation.shape, runtime.seed, config.began, announce=True
+                model, federation.shape, runtime.seed, _adapts_model(config), announce=True
             )
             is_published = bool(config.model and config.model.weights)
             is_frozen = stage and (is_published or stage.train_encoder is False)
@@ -106,7 +112,7 @@ class RunPlan:
                 given = Trained(encoder, Weights.of(encoder), standardize or Standardize.nothing())
                 encoders = given.to(device, runtime.dtype)
 
-        if about.is_users_model and config.began > 1:
+        if about.is_users_model and _adapts_model(config):
             about = replace(about, link=_try_users_model(config, federation, encoder, encoders))
         plan = cls(config, federation, about, encoder, standardize, encoders, None)
         plan = replace(plan, is_pretrained=isinstance(model, Pretrained))
@@ -116,8 +122,14 @@ class RunPlan:
         config, federation = self.config, self.federation
         assert config.pretrain
         method = config.pretrain.method
+        modality = federation.spec.modality
         preset = "vectors" if takes_signals(self.encoder) else federation.augment
-        augment = config.augment.suited_to(federation.shape, preset)
+        usual: Values = {"preset": preset or modality.usual_views(federation.shape)}
+        if method.feature_views and usual["preset"] in ("natural", "grey"):
+            usual = FOR_A_PUBLISHED_ENCODER
+        augment = config.augment.completed(
+            usual, modality.augments, modality.described(federation.spec.form)
+        )
         plan = replace(self, config=replace(config, augment=augment))
         if not method.feature_views:
             return replace(plan, network=_pretraining_network(config, federation, self.encoder))
@@ -160,7 +172,7 @@ class RunPlan:
                     "sub-folders, from labels.csv, or from the column that data.label names."
                 )
             is_frozen = bool(config.pretrain or self.encoders) and not stage.train_encoder
-            self._require_served(self._working(stage.method), is_frozen)
+            self._require_served(stage.method, is_frozen)
             for method in (stage.method, stage.alone()):
                 require_examples(method, nn.Identity() if is_frozen else self.encoder, labeled)
         if config.report.tensorboard:
@@ -181,20 +193,36 @@ class RunPlan:
                 f"{method.name} takes values as they are, but some were clipped when the sites "
                 "were loaded. Load them with clip=False, or with clip=True to accept that."
             )
-        if inputs.task != "classes" or self.config.covers_all:
+        if not TASKS[inputs.task].has_classes or self.config.covers_all:
             inputs = features_of(inputs, self.encoder) if is_frozen else inputs
             encoder = nn.Identity() if is_frozen else self.encoder
             method.suited_to(inputs).network(encoder, inputs.features, inputs.classes)
 
     @property
     def inputs(self) -> Inputs:
-        model = self.config.model  # a real site is told only the digest of the weights
-        return inputs_of(self.federation, bool(model and (model.weights or model.digest)))
+        model, stage = self.config.model, self.config.personalize
+        is_published = self.about.is_published or bool(model and model.is_published)
+        inputs = inputs_of(self.federation.spec, is_published)
+        if self.late:
+            return replace(inputs, folds=self.late.inputs.folds)
+        if isinstance(self._folds, int) and self._folds:
+            return replace(inputs, folds=self._folds)
+        return replace(inputs, folds=stage.method.usual_folds) if stage else inputs
 
     @property
-    def folds(self) -> int | None:
-        """The folds that each site's training labels are dealt into, if any."""
+    def folds(self) -> int:
+        """The folds that the scores are cross-validated in. It is 0 if they are not."""
+        return self.inputs.folds if self._folds else 0
+
+    @property
+    def _folds(self) -> int | str:
         return self.config.split.folds if self.config.split else self.federation.intake.folds
+
+    def stored(self, data: str, origin: Values | None = None, **more: Any) -> StoredPlan:
+        """Returns the plan as a run folder keeps it. The arguments are those of `Config.plan`."""
+        intake = self.federation.intake
+        hold_out = {"folds": intake.folds, "by_record": intake.by_record}
+        return self.config.plan(data, origin, agreement=intake.agreement, hold_out=hold_out, **more)
 
     def pretraining(self) -> StagePlan:
         """The first stage."""
@@ -221,7 +249,7 @@ class RunPlan:
             inputs = features_of(inputs, encoders.network())
             encoder, standardize = nn.Identity(), None
         inputs = replace(inputs, trains_encoder=bool(list(encoder.parameters())))
-        method = self._working(stage.method).suited_to(inputs)
+        method = stage.method.suited_to(inputs)
         network = networks.classifier(
             encoder,
             inputs.shape,
@@ -238,16 +266,13 @@ class RunPlan:
         return replace(
             self.about,
             on_features=stage.inputs.kind == "features",
+            folds=stage.inputs.folds,
             has_head=len(stage.network) > 1 and not isinstance(stage.network[-1], ToLogits),
             method=described(stage.method) if self._uses_own_network(stage.method) else None,
         )
 
-    def _working(self, method: Method) -> Method:
-        return coverage.covered(method) if self.config.covers_all else method
-
     def _uses_own_network(self, method: Method) -> bool:
-        # Runs of format 1 always had a linear head.
-        return networks.has_own_network(method) and self.config.began > 1
+        return networks.has_own_network(method) and _adapts_model(self.config)
 
     def _stage(
         self,
@@ -260,15 +285,12 @@ class RunPlan:
         runtime = self.config.runtime
         if self.config.covers_all:  # the sites' own means would leave without noise
             standardize = standardize or Standardize.nothing()
-        form = secure_form(method) if self.is_secure else method
-        if form is None:
-            raise InputError(f"On these inputs {stage.method.name} cannot run under secure sums.")
         return StagePlan(
-            form,
+            method,
             network.to(runtime.find_device(), runtime.dtype),
             inputs,
             method.rounds_needed(stage.rounds),
-            stage.participation,
+            stage.share_of_sites,
             runtime,
             standardize=standardize,
         )
@@ -277,14 +299,6 @@ class RunPlan:
 def in_form_for(model: Model, federation: Federation) -> Federation:
     """A published encoder takes colour images."""
     return federation.in_colour() if model.is_for_colour else federation
-
-
-def _with_published_reading(config: Config) -> Config:
-    """Puts the framing that published weights bring into [data], so that config.toml has it."""
-    if not (config.data and config.model and config.model.weights) or config.began == 1:
-        return config
-    framing = reading_for(config).model_dump(include={"size", "crop", "interpolation"})
-    return replace(config, data=config.data.model_copy(update=framing))
 
 
 def _try_users_model(
@@ -312,3 +326,7 @@ def _pretraining_network(
         )
     method, classes = config.pretrain.method, len(federation.classes)
     return networks.with_heads(encoder, method, federation.shape, classes, config.runtime.seed)
+
+
+def _adapts_model(config: Config) -> bool:
+    return config.stored is None or config.stored.adapts_model

@@ -13,7 +13,6 @@ from fedkin.data.names import name_key
 from fedkin.errors import InputError, suggest
 from fedkin.privacy import Policy
 from fedkin.privacy.statement import KINDS
-from fedkin.runs.coverage import covered
 
 # What runs release beside their methods' own fields, as (field, kind).
 PUBLIC = (("counts", "statistic"), ("size", "statistic"))
@@ -21,14 +20,8 @@ SCALING = (("mean", "statistic"), ("variance", "statistic"))
 SCORES = (("score_sums", "statistic"), ("scores", "statistic"))
 
 
-def planned_releases(
-    config: Config, handshake: Ledger, methods: Mapping[str, Method] | None = None
-) -> list[tuple[str, str, str]]:
-    """Each stage, field and kind, from the declarations of the functions that sites will run.
-
-    Args:
-        methods: By stage, those that will do the work, where the inputs are known.
-    """
+def planned_releases(config: Config, handshake: Ledger) -> list[tuple[str, str, str]]:
+    """Each stage, field and kind, from the declarations of the functions that sites will run."""
     asked = [(entry["field"], entry["kind"]) for _, entry in handshake.entries()]
     if not (asked or config.covers_all or (config.data and config.data.schema)):
         asked.append(("classes", "names"))
@@ -36,9 +29,8 @@ def planned_releases(
     planned = [("handshake", field, kind) for field, kind in [*asked, *PUBLIC, *exact]]
     for name, stage in (("pretrain", config.pretrain), ("personalize", config.personalize)):
         if stage:
-            method = covered(stage.method) if config.covers_all else stage.method
             scores = SCORES if name == "personalize" and not config.covers_all else ()
-            own = [*_declared((methods or {}).get(name, method)), *scores]
+            own = [*_declared(stage.method), *scores]
             planned += [(name, field, kind) for field, kind in own]
     return list(dict.fromkeys(planned))
 
@@ -87,11 +79,15 @@ def require_allowed(
     """``epsilon`` is what the protected fields would cost: infinite without noise, 0 for none."""
     if policy.scope == "all" and not covers_all:
         raise InputError(f'{site}\'s policy requires privacy.scope = "all", with an epsilon.')
+    # Only a simulation can pool, and it is asked to by name. So the default does not stop it.
+    rules_out_pooling = policy.max_epsilon or (
+        "forbid" in policy.model_fields_set and policy.forbid
+    )
     for stage, field, kind in planned:
-        if kind in policy.forbid or (kind == "data" and (policy.forbid or policy.max_epsilon)):
+        if kind in policy.forbid or (kind == "data" and rules_out_pooling):
             raise InputError(
                 f"{site}'s policy forbids this run: under {stage}, '{field}' sends "
-                f"{KINDS[kind]}. Choose another method, or change [policy]."
+                f"{KINDS[kind]}. Choose another method, or change policy.forbid."
             )
     if (cap := policy.max_epsilon) and epsilon > cap:
         spends = "send its matrix without noise" if epsilon == math.inf else f"spend {epsilon:.3g}"

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fedkin.metrics import Metrics, Sums
+from fedkin.metrics.base import Metrics, Sums
 from fedkin.store.values import read_values, write_values
 
 Source = Literal["folds", "validation", "test"]
@@ -88,7 +88,7 @@ def write_held_out(folder: Path, by_site: Mapping[str, HeldOut]) -> None:
 
 
 def read_held_out(folder: Path) -> dict[str, HeldOut]:
-    """Reads what `write_held_out` stored. A server's folder has none, nor has one of format 1."""
+    """Reads what `write_held_out` stored. A folder may have none, as a server's does not."""
     if not (folder / HELD_OUT).exists():
         return {}
     values = read_values(folder / HELD_OUT)

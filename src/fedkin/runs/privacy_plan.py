@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,34 +15,28 @@ from fedkin.core import Key
 from fedkin.core.releases import Protection
 from fedkin.core.state import digest
 from fedkin.data import Federation
+from fedkin.data.dataset import Rows
+from fedkin.data.federation import SiteRows
 from fedkin.data.names import file_name, some
 from fedkin.errors import InputError
-from fedkin.privacy.account import Account, Allotment
-from fedkin.privacy.accountant import Budget
-from fedkin.privacy.mechanisms import DurableGaussianMechanism, GaussianMechanism, NoisePlan
-from fedkin.privacy.statement import OF_FORMAT_1
-from fedkin.runs import coverage
+from fedkin.privacy.account import Account
+from fedkin.privacy.budget import BudgetShare, epsilon_after
+from fedkin.privacy.mechanisms import DurableGaussianMechanism, GaussianMechanism
+from fedkin.runs.coverage import divided_budget
 from fedkin.runs.participation import participants, stage_key
 from fedkin.runs.policies import planned_releases, policies_for, require_allowed
 
 LEAST_TO_PRETRAIN = 2
-MakeMechanism = Callable[[str, NoisePlan, tuple[str, ...]], GaussianMechanism]
+MakeMechanism = Callable[[str, BudgetShare, tuple[str, ...]], GaussianMechanism]
 """Makes a site's mechanism. The names tell it from that site's others."""
-
-
-@dataclass(frozen=True)
-class Noise:
-    """This adds the noise of one run, by site. `Gate` says what the two fields are."""
-
-    mechanisms: Mapping[str, GaussianMechanism] = field(default_factory=dict)
-    accounts: Mapping[str, Account] | None = None
+Accounts = Mapping[str, Account]
 
 
 @dataclass(frozen=True)
 class PrivacyPlan:
     """Each site's privacy budget in one run, and the warnings about them."""
 
-    budgets: dict[str, Budget] = field(default_factory=dict)
+    shares: dict[str, list[BudgetShare]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
@@ -57,47 +51,50 @@ class PrivacyPlan:
 
         A real site is told its ``releases``, which depend on who else takes part.
         """
-        budgets = {}
+        shares = {}
         if config.covers_all:
-            coverage.require_covered(config)
+            shares = _shares_of_all(config, federation)
             _refuse_what_is_not_covered(config, federation, network)
         elif config.noise:
             releases = releases or release_counts(config, [len(s.train) for s in federation.sites])
-            budgets = _budgets(config, federation, network, releases)
-        _check_policies(config, federation, budgets)
-        return cls(budgets, _warnings(config, federation, budgets))
+            shares = _shares_for_matrices(config, federation, network, releases)
+        _check_policies(config, federation, shares)
+        return cls(shares, _warnings(config, federation, shares))
 
-    def noise(self, config: Config, federation: Federation, make: MakeMechanism) -> Noise:
-        """Returns what adds the sites' noise."""
-        if not config.covers_all:
-            return Noise({site: make(site, budget, ()) for site, budget in self.budgets.items()})
+    def accounts(self, config: Config, make: MakeMechanism) -> Accounts:
+        """Opens each site's account."""
 
-        def mechanism(site: str, allotment: Allotment) -> GaussianMechanism:
-            return make(site, allotment, (allotment.stage, allotment.field))
+        def mechanism(site: str, share: BudgetShare) -> GaussianMechanism:
+            return make(site, share, () if share.is_matrix else (share.stage, share.field))
 
-        return Noise(accounts=coverage.accounts(config, federation, mechanism))
+        return {
+            site: Account(config.privacy, [mechanism(site, share) for share in own])
+            for site, own in self.shares.items()
+        }
 
-    def simulated_noise(self, config: Config, federation: Federation, out: Path | None) -> Noise:
-        """Returns noise from the seed, or from the secrets in `privacy.secrets`."""
+    def simulated_accounts(
+        self, config: Config, federation: Federation, out: Path | None
+    ) -> Accounts:
+        """Opens accounts whose noise comes from the seed, or from `privacy.secrets`."""
         by_record, key = federation.intake.by_record, Key(config.runtime.seed, "noise")
 
-        def from_seed(site: str, plan: NoisePlan, place: tuple[str, ...]) -> GaussianMechanism:
+        def from_seed(site: str, share: BudgetShare, place: tuple[str, ...]) -> GaussianMechanism:
             spent = [config.noise.spent] if config.noise and config.noise.spent else []
             names = map(str, [site, *place, *spent])  # a child run must not repeat its parent's
-            return GaussianMechanism(plan, Key(*key.names, *names), by_record)
+            return GaussianMechanism(share, Key(*key.names, *names), by_record)
 
-        if not (config.privacy and config.privacy.secrets):
-            return self.noise(config, federation, from_seed)
+        if not config.privacy.secrets:
+            return self.accounts(config, from_seed)
         root = Path(config.privacy.secrets).expanduser().resolve()
         if out is not None and root.is_relative_to(out.resolve()):
             raise InputError("privacy.secrets must lie outside the run folder, which is shared.")
-        purpose = digest({}, [config.identity(), federation.digest()])
+        purpose = config.plan(federation.digest()).noise
 
-        def from_secret(site: str, plan: NoisePlan, place: tuple[str, ...]) -> GaussianMechanism:
+        def from_secret(site: str, share: BudgetShare, place: tuple[str, ...]) -> GaussianMechanism:
             folder = root.joinpath(f"{file_name(site)}-{digest({}, site)[:8]}", *place)
-            return DurableGaussianMechanism(plan, folder, purpose, by_record)
+            return DurableGaussianMechanism(share, folder, purpose, by_record)
 
-        return self.noise(config, federation, from_secret)
+        return self.accounts(config, from_secret)
 
 
 def protection_for(config: Config) -> Protection:
@@ -129,39 +126,51 @@ def release_counts(config: Config, sizes: Sequence[int]) -> list[int]:
     return [releases[site] for site in range(len(sizes))]
 
 
-def _budgets(
+def _shares_of_all(config: Config, federation: Federation) -> dict[str, list[BudgetShare]]:
+    divided = divided_budget(config)
+
+    def at(site: SiteRows, share: BudgetShare) -> BudgetShare:
+        rows = site.train if share.stage == "pretrain" else site.labeled
+        return replace(share, units=_units(config, federation, rows), records=len(rows))
+
+    return {site.name: [at(site, share) for share in divided] for site in federation.sites}
+
+
+def _shares_for_matrices(
     config: Config, federation: Federation, network: nn.Module | None, releases: Sequence[int]
-) -> dict[str, Budget]:
-    privacy, protection, groups = config.privacy, protection_for(config), federation.groups
-    assert privacy and network
-    _require_unit(config, federation)
+) -> dict[str, list[BudgetShare]]:
+    privacy, protection = config.privacy, protection_for(config)
+    assert network
     _refuse_coupled_records(network, federation.shape)
-
-    budgets = {}
+    shares = {}
     for site, count in zip(federation.sites, releases, strict=True):
-        if (units := len(site.train)) < LEAST_TO_PRETRAIN:
+        if len(site.train) < LEAST_TO_PRETRAIN:
             continue
-        if privacy.unit == "group" and groups is not None:
-            units = len(np.unique(groups[site.train]))
-        records = min(units, protection.records or units)
-        budgets[site.name] = budget = Budget.plan(privacy, protection.bound, records, max(1, count))
-        if not budget.releases:
+        units = _units(config, federation, site.train)
+        units = min(units, protection.records or units)
+        share = BudgetShare.for_matrix(privacy, protection, units, max(1, count))
+        if not share.releases:
             raise InputError(
-                f"At {site.name}, one release with sigma {budget.sigma:g} costs epsilon "
-                f"{budget.epsilon(1):.3g}, which is over privacy.epsilon. Raise one of them."
+                f"At {site.name}, one release with sigma {share.sigma:g} costs epsilon "
+                f"{share.epsilon(1, privacy.delta):.3g}, which is over privacy.epsilon. Raise one "
+                "of them."
             )
-    return budgets
+        shares[site.name] = [share]
+    return shares
 
 
-def _require_unit(config: Config, federation: Federation) -> None:
-    if config.privacy and config.privacy.unit == "group" and federation.groups is None:
+def _units(config: Config, federation: Federation, rows: Rows) -> int:
+    """Counts what is protected among some rows: records, or groups."""
+    if config.privacy.unit == "record":
+        return len(rows)
+    if federation.groups is None:
         raise InputError('privacy.unit is "group", but the data has no groups. Set data.group.')
+    return len(np.unique(federation.groups[rows]))
 
 
 def _refuse_what_is_not_covered(
     config: Config, federation: Federation, network: nn.Module | None
 ) -> None:
-    _require_unit(config, federation)
     if network is not None and list(network.parameters()):
         _refuse_coupled_records(network, federation.shape)
     if not all(entry.get("public") for _, entry in federation.intake.ledger.entries()):
@@ -183,26 +192,34 @@ def _refuse_coupled_records(network: nn.Module, shape: tuple[int, ...]) -> None:
         )
 
 
-def _check_policies(config: Config, federation: Federation, budgets: dict[str, Budget]) -> None:
+def _check_policies(
+    config: Config, federation: Federation, shares: dict[str, list[BudgetShare]]
+) -> None:
     """Refuses a run that would break a site's policy."""
-    if not config.policy:
-        return
     policies = policies_for(config, federation.names)
     planned = planned_releases(config, federation.intake.ledger)
     for site in federation.sites:
-        budget, epsilon = budgets.get(site.name), 0.0
-        if config.covers_all and config.noise:
-            epsilon = config.noise.epsilon or 0
-        elif config.is_protectable and len(site.train) >= LEAST_TO_PRETRAIN:
-            epsilon = budget.epsilon(budget.releases) if budget else math.inf
+        epsilon = 0.0
+        if config.covers_all:
+            epsilon = config.privacy.epsilon or 0
+        elif (
+            policies[site.name].max_epsilon
+            and config.is_protectable
+            and len(site.train) >= LEAST_TO_PRETRAIN
+        ):
+            cost = sum(share.cost for share in shares.get(site.name, ()))
+            epsilon = epsilon_after(cost, config.privacy.delta) if cost else math.inf
         require_allowed(site.name, policies[site.name], planned, epsilon, config.covers_all)
 
 
-def _warnings(config: Config, federation: Federation, budgets: dict[str, Budget]) -> list[str]:
-    if config.privacy is None or not config.noise:
+def _warnings(
+    config: Config, federation: Federation, shares: dict[str, list[BudgetShare]]
+) -> list[str]:
+    if not config.noise:
         return []
     warnings, delta = [], config.privacy.delta
-    records = {site: budget.records for site, budget in budgets.items()}
+    matrices = {site: own[0] for site, own in shares.items() if own[0].is_matrix}
+    records = {site: share.units for site, share in matrices.items()}
     if config.covers_all:
         records = {site.name: len(site.train) for site in federation.sites}
     if loose := [site for site, count in records.items() if delta * count > 1]:
@@ -211,14 +228,14 @@ def _warnings(config: Config, federation: Federation, budgets: dict[str, Budget]
             "records outright could meet that. Lower privacy.delta."
         )
     # The whole matrix has a trace of at most mu.
-    if drowned := [site for site, budget in budgets.items() if budget.sigma > budget.mu / 20]:
+    if drowned := [site for site, share in matrices.items() if share.sigma > share.mu / 20]:
         warnings.append(
             f"The noise will drown the matrices of {some(drowned)}. "
             "Raise pretrain.share_records if the site has more, or train for fewer rounds."
         )
-    if config.began == 1:
-        warnings.append(f"{OF_FORMAT_1} See `fedkin audit`.")
-    elif federation.intake.remake and not federation.intake.by_record:
+    if config.stored and config.stored.warnings:
+        warnings += config.stored.warnings
+    elif federation.intake.source and not federation.intake.by_record:
         warnings.append(
             "These sites were altered after loading, so epsilon takes their held-out split as "
             "given. Load them with by_record=True."

@@ -112,12 +112,11 @@ class Recorder:
                     self.ledger.clear()
             raise
 
-    def remember(self, stage: str, compute: Callable[[], Values]) -> Values:
-        """A finished stage's scores, which are computed once for the same settings."""
+    def remember(self, name: str, source: Any, compute: Callable[[], Values]) -> Values:
+        """Returns values that the run folder keeps, for as long as ``source`` is the same."""
         folder = self.folder
-        settings = self.config.evaluate.model_dump(mode="json")
         return self.processes.once(
-            lambda: folder.remember(stage, settings, compute) if folder else compute()
+            lambda: folder.remember(name, source, compute) if folder else compute()
         )
 
     def warn(self, message: str) -> None:

@@ -1,6 +1,5 @@
 """What a run hands back: its scores, its encoder, and a model for each site."""
 
-import copy
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -16,13 +15,14 @@ from fedkin.errors import InputError, suggest
 from fedkin.metrics.temperature import Temperature
 from fedkin.models import Model
 from fedkin.models.adapted import Adapted
-from fedkin.models.catalog import count_features
 from fedkin.models.trained import Trained, digest_of
 from fedkin.runs import networks, stored_method, summary, user_modules
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.predictions import HeldOut, read_held_out, write_held_out
-from fedkin.store import files, format_1
-from fedkin.store.models import ENCODER, MODELS, SHARED, read_trained, write_trained
+from fedkin.runs.stage_plan import features_of, inputs_of
+from fedkin.store import files
+from fedkin.store.models import ENCODER, MODELS, SHARED, StoredModels, trained_as_bytes
+from fedkin.store.reading import read_results
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Pretrained:
     def for_federation(
         self, federation: Federation, device: torch.device, dtype: torch.dtype
     ) -> tuple[Federation, Trained, ModelMetadata]:
-        if len(self._about.shape) == 3 and self._about.shape[0] == 3:
+        if self._about.spec.size and self._about.shape[0] == 3:
             federation = federation.in_colour()
         if list(federation.shape) != self._about.shape:
             raise InputError(
@@ -46,7 +46,10 @@ class Pretrained:
         if not self._encoders.is_shared and federation.names != self._about.sites:
             raise InputError("Each site trained its own encoder, so the sites must be the same.")
         about = ModelMetadata.of(federation, None)
-        about = replace(about, model=self._about.model, adapter=self._about.adapter)
+        earlier = self._about
+        about = replace(
+            about, model=earlier.model, adapter=earlier.adapter, is_published=earlier.is_published
+        )
         if (about.columns, about.ranges) != (self._about.columns, self._about.ranges):
             raise InputError("The encoder was trained on other columns, or on other rows' scaling.")
         return federation, self._encoders.to(device, dtype), about
@@ -148,7 +151,7 @@ class Result:
             (SHARED, self._shared),
         ):
             if trained:
-                write_trained(folder / name, trained, asdict(self._about))
+                files.replace_file(folder / name, trained_as_bytes(trained, asdict(self._about)))
         if self._predicted:
             write_held_out(folder, self._predicted)
         # Last, because its presence says that the run is complete.
@@ -157,74 +160,75 @@ class Result:
 
 def read_result(folder: Path, model: nn.Module | Model | None) -> Result:
     try:
-        report = files.read_json(folder / "results.json")
+        report = read_results(folder)
     except InputError:
         raise
     except (OSError, ValueError) as error:
         raise InputError(f"{folder} does not hold a finished run: {error}.") from error
-
-    def described(stored: Values) -> ModelMetadata:
-        return ModelMetadata(**{name: value for name, value in stored.items() if name != "format"})
-
-    def source(about: ModelMetadata) -> Model | nn.Module:
-        settings = None if about.model is None else Model(**about.model | {"weights": None})
-        if settings and settings.is_built_in:
-            return settings
-        own = model if model is not None else user_modules.recall(str(report.get("weights_digest")))
-        if own is None:
-            raise InputError(
-                f"{folder} was trained with your own module, and a run folder holds no code. Name "
-                "it with --model module:callable, or in Python pass one like it as model=."
-            )
-        return own
-
-    bases: list[nn.Module] = []  # the one that is built, since that can take a second
-
-    def encoder(stored: Values) -> nn.Module:
-        about = described(stored)
-        if not bases:
-            shape = tuple(about.shape)
-            bases.append(networks.new_encoder(source(about), shape, 0, stored["format"]))
-        base = copy.deepcopy(bases[0])
-        if about.adapter is None:
-            return base
-        method = stored_method.rebuilt(about.adapter, stored["format"])
-        features = count_features(base, tuple(about.shape))
-        network = networks.on_features(method, features, len(about.classes), seed=0)
-        return Adapted(base, network.get_submodule("encoder"))
-
-    def classifier(stored: Values) -> nn.Module:
-        about = described(stored)
-        base, shape = encoder(stored), tuple(about.shape)
-        if about.on_features:
-            base, shape = nn.Identity(), (count_features(base, shape),)
-        method = None
-        if about.method:
-            user_modules.load_method(str(report.get("weights_digest")))
-            method = stored_method.rebuilt(about.method, stored["format"])
-        return networks.classifier(
-            base, shape, len(about.classes), 0, not about.has_head, method, about.link
-        )
-
-    encoders = models = shared = None
     is_server = report.get("deployment", {}).get("role") == "server"
-    if ("pretrain" in report and not is_server) or (folder / ENCODER).exists():
-        encoders, stored = read_trained(folder / ENCODER, encoder)
-    if "personalize" in report:
-        models = None if is_server else read_trained(folder / MODELS, classifier)[0]
-        shared, stored = read_trained(folder / SHARED, classifier)
-    if not (encoders or shared):
+    needed = {
+        ENCODER: ("pretrain" in report and not is_server) or (folder / ENCODER).exists(),
+        MODELS: "personalize" in report and not is_server,
+        SHARED: "personalize" in report,
+    }
+    stored = {name: StoredModels.read(folder / name) for name in needed if needed[name]}
+    if not stored:
         raise InputError(f"{folder} is the server's folder, and each site kept its own encoder.")
-    if stored["format"] == 1:  # its model files hold no digest of their own
-        found = digest_of(encoders, shared if is_server else models)
+    result = result_from(report, stored, model, read_held_out(folder))
+    if not all(each.has_digest for each in stored.values()):
+        found = digest_of(result._encoders, result._shared if is_server else result._models)
         if found != report.get("weights_digest", found):
             raise InputError(
                 f"A model file in {folder} is damaged: the weights are not those that "
                 "results.json records. Copy the folder again."
             )
-    about = described(stored)
-    about = replace(about, reading=format_1.reading_as_trained(folder, about.reading, about.shape))
-    result = Result(report, about, encoders, models, shared, read_held_out(folder))
-    result._source = source(result._about)
     result._folder = folder
+    return result
+
+
+def result_from(
+    report: Values,
+    stored: Mapping[str, StoredModels],
+    model: nn.Module | Model | None,
+    held_out: Mapping[str, HeldOut] | None = None,
+) -> Result:
+    """Builds the networks of a finished run's files, by name. ``model`` is the user's own."""
+    last, weights_digest = list(stored.values())[-1], str(report.get("weights_digest"))
+    about = ModelMetadata(**last.about)
+    shape, classes = tuple(about.shape), len(about.classes)
+    source: Model | nn.Module | None = None
+    if about.model is not None:
+        source = Model(**about.model | {"weights": None})
+    if not (isinstance(source, Model) and source.is_built_in):
+        source = model if model is not None else user_modules.recall(weights_digest)
+    if source is None:
+        raise InputError(
+            f"{last.path.parent} was trained with your own module, and a run folder holds no code. "
+            "Name it with --model module:callable, or in Python pass one like it as model=."
+        )
+
+    inputs = replace(inputs_of(about.spec, about.is_published), folds=about.folds)
+    encoder = networks.new_encoder(source, shape, seed=0)
+    if about.adapter:
+        of_base = features_of(inputs, encoder)
+        method = stored_method.rebuilt(about.adapter, of_base)
+        network = networks.on_features(method, of_base.features, classes, seed=0)
+        encoder = Adapted(encoder, network.get_submodule("encoder"))
+    trained = {}
+    if SHARED in stored:
+        base, own = encoder, None
+        if about.on_features:
+            base, inputs = nn.Identity(), features_of(inputs, encoder)
+        if about.method:
+            user_modules.load_method(weights_digest)
+            own = stored_method.rebuilt(about.method, inputs)
+        for name in stored.keys() - {ENCODER}:
+            trained[name] = stored[name].into(
+                networks.classifier(
+                    base, inputs.shape, classes, 0, not about.has_head, own, about.link
+                )
+            )
+    encoders = stored[ENCODER].into(encoder) if ENCODER in stored else None
+    result = Result(report, about, encoders, trained.get(MODELS), trained.get(SHARED), held_out)
+    result._source = source
     return result

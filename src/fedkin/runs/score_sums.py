@@ -7,14 +7,15 @@ from torch import Tensor
 
 from fedkin.core import Inputs
 from fedkin.core.state import Values, under
-from fedkin.metrics import Metrics, Sums, metrics_for
+from fedkin.metrics.base import Metrics, Sums
 from fedkin.runs.predictions import SitePredictions
+from fedkin.tasks import TASKS
 
 BASELINES = ("alone", "isolated")
 
 
 def metrics_of(inputs: Inputs) -> Metrics:
-    return metrics_for(inputs.task, inputs.class_names)
+    return TASKS[inputs.task].metrics(inputs.class_names)
 
 
 def own_sums(site: SitePredictions) -> Sums:

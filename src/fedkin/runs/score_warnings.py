@@ -7,7 +7,7 @@ from torch import Tensor
 from fedkin.core import Inputs
 from fedkin.core.state import Values
 from fedkin.data.names import some
-from fedkin.metrics import Metrics, Sums
+from fedkin.metrics.base import Metrics, Sums
 
 GIVEN_AWAY = 0.15
 """A column gives the answer away if its loss is below this share of guessing's."""

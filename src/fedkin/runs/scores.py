@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from statistics import fmean
 
 from fedkin.core.state import Values, under
-from fedkin.metrics import LOWER_IS_BETTER, Metrics, Sums
+from fedkin.metrics.base import LOWER_IS_BETTER, Metrics, Sums
 from fedkin.runs.predictions import SitePredictions
 from fedkin.runs.score_sums import own_sums, scores_of
 

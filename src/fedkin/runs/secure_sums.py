@@ -6,7 +6,6 @@ from fedkin.config import Config
 from fedkin.config.schema import EVERY_SITE, STAGES
 from fedkin.core.calls import LEAST_IN_A_SUM
 from fedkin.errors import InputError
-from fedkin.methods.secure import secure_form
 
 LEAST_EXAMPLES = 2  # with these, a site can train by any method
 
@@ -39,10 +38,15 @@ def obstacle_in_settings(config: Config) -> str | None:
     """Returns an obstacle that is known before any site is asked."""
     for name in STAGES:
         stage = getattr(config, name)
-        if stage and stage.participation < 1:
+        if stage is None:
+            continue
+        method = stage.method
+        if stage.share_of_sites < 1:
             return f"they need every site in every round, and {name}.participation is below 1"
-        if stage and secure_form(stage.method) is None:
-            return f"the method {stage.method.name} needs what single sites send"
+        if method.needs_single_replies or method.pools_data:
+            return f"the method {method.name} needs what single sites send"
+        if method.needs_single_replies is None and config.secure == "auto":
+            return f"the method {method.name} does not declare needs_single_replies = False"
     return None
 
 

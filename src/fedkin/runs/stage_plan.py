@@ -9,6 +9,7 @@ from fedkin.config.runtime import Runtime
 from fedkin.core import Inputs, Key, Method
 from fedkin.data import Augment, Federation
 from fedkin.data.corruption import Marginals
+from fedkin.data.inputs import InputSpec
 from fedkin.errors import InputError
 from fedkin.models.adapted import feature_parts
 from fedkin.models.trained import Standardize
@@ -31,8 +32,8 @@ class StagePlan:
     """The scaling of the inputs. None leaves it to the sites to agree on one."""
     untrained: nn.Sequential | None = None
     """What training alone starts from, where ``network`` has been trained by other sites."""
-    holds_server: bool = False
-    """Whether each round's change to the server's models is undone, as for a late site."""
+    is_joined: bool = False
+    """Whether a late site runs it from the finished model, by `Method.join`."""
     called: str | None = None
     """The name of a stage that follows personalization: that of a fold, or of scoring."""
 
@@ -50,14 +51,17 @@ class StagePlan:
         return examples_needed(self.method, self.network)
 
 
-def inputs_of(federation: Federation, is_published: bool = False) -> Inputs:
-    """The form of a federation's examples."""
-    inputs = Inputs("vectors", federation.shape, len(federation.classes), is_published)
-    task = federation.intake.reading.task
-    inputs = replace(inputs, class_names=tuple(federation.classes), task=task)
-    if federation.intake.columns:
-        return replace(inputs, kind="table", columns=federation.intake.columns.layout())
-    return replace(inputs, kind="images") if len(federation.shape) == 3 else inputs
+def inputs_of(spec: InputSpec, is_published: bool = False) -> Inputs:
+    """The form of the examples that the sites agreed on."""
+    return Inputs(
+        spec.modality.name,
+        spec.shape,
+        len(spec.classes),
+        is_published,
+        class_names=spec.classes,
+        task=spec.options.task,
+        columns=spec.columns.layout() if spec.columns else (),
+    )
 
 
 def features_of(inputs: Inputs, encoder: nn.Module) -> Inputs:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedkin.config.checking import build
-from fedkin.core import Method, Objective
+from fedkin.core import Inputs, Method, Objective
 from fedkin.core.state import Values
+from fedkin.core.sum_method import SumMethod
 from fedkin.errors import InputError
 
 
@@ -23,12 +24,13 @@ def described(method: Method) -> Values:
     }
 
 
-def rebuilt(stored: Values, format: int) -> Method:
+def rebuilt(stored: Values, inputs: Inputs) -> Method:
     """The inverse of `described`. It imports nothing: the classes must be loaded already."""
     own = stored["objective"]
     objective: Objective = build(_loaded(Objective, own["class"]), own["settings"], "personalize")
     settings = stored["settings"] | {"objective": objective}
-    return build(_loaded(Method, stored["class"]), settings, "personalize").as_of(format)
+    method = build(_loaded(Method, stored["class"]), settings, "personalize")
+    return method.reading(inputs) if isinstance(method, SumMethod) else method
 
 
 def class_name(kind: type) -> str:

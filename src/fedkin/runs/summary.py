@@ -2,7 +2,7 @@
 
 from fedkin.core.state import Values
 from fedkin.privacy.guarantee import EXACT_SCORES, OWN_MODEL
-from fedkin.privacy.statement import NOT_COVERED, OF_FORMAT_1
+from fedkin.privacy.statement import NOT_COVERED
 from fedkin.report import coefficients
 from fedkin.report.change import since_parent
 from fedkin.report.scores import (
@@ -58,8 +58,7 @@ def text(report: Values) -> str:
             f"Privacy of the correlation matrices: epsilon at most {worst['epsilon']:.3f}, at "
             f"delta {worst['delta']:g}. {NOT_COVERED} See `fedkin audit`."
         )
-        if report["format"] == 1:
-            parts.append(OF_FORMAT_1)
+        parts += filter(None, [section.get("caveat")])
     return "\n\n".join(parts)
 
 

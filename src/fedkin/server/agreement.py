@@ -10,12 +10,15 @@ import torch
 
 from fedkin.core.releases import SiteFunction
 from fedkin.core.state import Values
-from fedkin.core.tasks import TASKS
 from fedkin.data import Federation, SiteRows
 from fedkin.data.account import without_places
 from fedkin.data.classes import agree_on_classes, class_indices
 from fedkin.data.inputs import InputSpec
 from fedkin.data.load_info import LoadInfo
+from fedkin.data.modalities import modality_of
+from fedkin.data.modalities.base import Form, Modality
+from fedkin.data.modalities.tables import Tables
+from fedkin.data.readers.decoder import Decoder
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.columns import Columns
 from fedkin.errors import InputError, Misfit
@@ -24,6 +27,7 @@ from fedkin.server.columns import agree_on_columns
 from fedkin.server.comparing import few_labels, unshared_values
 from fedkin.server.scaling import agree_on_ranges
 from fedkin.site.handshake import class_names, example_counts, example_form
+from fedkin.tasks import TASKS
 
 NO_SCHEMA = (
     'privacy.scope = "all" needs data.schema, since a class or a category that a site named could '
@@ -71,11 +75,11 @@ class Agreement:
         spellings = {site: reply["classes"] for site, reply in asking.ask(class_names).items()}
         notes: list[str] = []
         warnings: list[str] = []
-        if classes is None and options.task != "classes":
+        if classes is None and not TASKS[options.task].has_classes:
             classes = TASKS[options.task].strata if earlier or any(spellings.values()) else ()
         if classes is None:
             known = earlier.classes if earlier else ()
-            classes, notes = agree_on_classes(list(spellings.values()), known, options.format)
+            classes, notes = agree_on_classes(list(spellings.values()), known, options.decoder)
             if not classes and any(own["labeled"] for own in counts.values()):
                 raise InputError(
                     f"No site names a class, since the values of '{options.label}' are too rare to "
@@ -87,26 +91,36 @@ class Agreement:
         forms = {site: reply["form"] for site, reply in replies.items() if reply["form"]}
         columns = ranges = None
         if earlier:
-            _require_one_kind({"the run": "table" if earlier.columns else earlier.shape} | forms)
+            _require_one_kind({"the run": earlier.form} | forms)
             shape, columns, ranges = earlier.shape, earlier.columns, earlier.ranges
-        elif _require_one_kind(forms) == "a table":
+        elif isinstance(modality := _require_one_kind(forms), Tables):
             columns, on_columns, doubts = agree_on_columns(_Among(asking, forms), options)
             shape = (columns.features,)
             notes += on_columns
             warnings += doubts
         else:
-            shape = _common_shape(list(forms.values()), options)
-            if wild and options.format > 1:
+            shape = modality.common_shape(list(forms.values()), options)
+            if wild:
                 ranges = agree_on_ranges(asking, [at for at in wild if at < shape[0]], options)
 
         sites = {
-            site: counts[site] | {"classes": _by_class(own, classes, options.format)}
+            site: counts[site] | {"classes": _by_class(own, classes, options.decoder)}
             for site, own in spellings.items()
         }
-        if not earlier and options.task == "classes":
+        if not earlier and TASKS[options.task].has_classes:
             warnings += few_labels(sites)
         spec = InputSpec(classes, shape, options, columns, ranges or None)
         return cls(spec, sites, notes, warnings)
+
+    def stored(self) -> Values:
+        """Returns it as JSON, for a plan."""
+        spec = {"inputs": self.spec.briefing(), "reading": self.spec.options.stored()}
+        return spec | {"sites": self.sites, "notes": self.notes, "warnings": self.warnings}
+
+    @classmethod
+    def from_stored(cls, stored: Values, options: ReadOptions) -> "Agreement":
+        spec = InputSpec.from_briefing(stored["inputs"], options)
+        return cls(spec, stored["sites"], stored["notes"], stored["warnings"])
 
     @property
     def federation(self) -> Federation:
@@ -117,13 +131,13 @@ class Agreement:
             torch.from_numpy(none),
             spec.classes,
             tuple(SiteRows(site, none, none, none, none) for site in self.sites),
-            "table" if spec.columns else None,
             intake=LoadInfo(
                 spec.options,
                 spec.columns,
                 notes=self.notes,
                 warnings=self.warnings,
                 ranges=spec.ranges,
+                agreement=self.stored(),
             ),
         )
 
@@ -178,30 +192,29 @@ def _declared(
     replies = asking.ask(example_form)
     forms = {site: reply["form"] for site, reply in replies.items() if reply["form"]}
     if earlier:
-        _require_one_kind({"the run": "table" if earlier.columns else earlier.shape} | forms)
+        _require_one_kind({"the run": earlier.form} | forms)
         return earlier
-    is_table, schema = _require_one_kind(forms) == "a table", options.schema
+    modality, schema = _require_one_kind(forms), options.schema
+    is_table = isinstance(modality, Tables)
     if schema is None and (is_table or classes is None):
         raise InputError(NO_SCHEMA)
-    if options.task != "classes":
+    if not TASKS[options.task].has_classes:
         classes = TASKS[options.task].strata
     elif classes is None:
         classes = schema.classes if schema else ()
     if not is_table:
-        return InputSpec(classes, _common_shape(list(forms.values()), options), options)
+        return InputSpec(classes, modality.common_shape(list(forms.values()), options), options)
     if not (schema and schema.columns):
         raise InputError("The sites have tables, and data.schema declares no column.")
     columns = Columns([each.agreed(options.clip is not False) for each in schema.columns])
     return InputSpec(classes, (columns.features,), options, columns)
 
 
-def _require_one_kind(forms: Mapping[str, Any]) -> str:
-    """Returns, in words, the one kind of data that all have."""
+def _require_one_kind(forms: Mapping[str, Form]) -> Modality:
+    """Returns the one kind of data that all have."""
 
-    def described(form: Any) -> str:
-        if form == "table":
-            return "a table"
-        return f"images of {form[1]} x {form[2]}" if len(form) == 3 else f"vectors of {form[0]}"
+    def described(form: Form) -> str:
+        return modality_of(form).described(form)
 
     kinds = {described(form): name for name, form in forms.items()}
     if len(kinds) != 1:
@@ -209,19 +222,14 @@ def _require_one_kind(forms: Mapping[str, Any]) -> str:
         counts = Counter(map(described, forms.values()))
         odd = kinds[min(reversed(counts), key=counts.__getitem__)] if kinds else ""
         raise Misfit(odd, f"The sites need one kind of data, but {found or 'none has any'}.")
-    return next(iter(kinds))
+    return modality_of(next(iter(forms.values())))
 
 
-def _common_shape(shapes: Sequence[Sequence[int]], options: ReadOptions) -> tuple[int, ...]:
-    """Images are in colour if any site's are."""
-    if len(shapes[0]) == 1:
-        return tuple(shapes[0])
-    return (options.channels or max(shape[0] for shape in shapes), *shapes[0][1:])
-
-
-def _by_class(spellings: Mapping[str, int], classes: Sequence[str], format: int) -> dict[str, int]:
+def _by_class(
+    spellings: Mapping[str, int], classes: Sequence[str], decoder: Decoder
+) -> dict[str, int]:
     counts: Counter[str] = Counter()
-    indices = class_indices(list(spellings), classes, format)
+    indices = class_indices(list(spellings), classes, decoder)
     for spelling, index in zip(spellings, indices, strict=True):
         counts[classes[index]] += spellings[spelling]
     return dict(sorted(counts.items()))

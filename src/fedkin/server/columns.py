@@ -36,7 +36,7 @@ def agree_on_columns(asking: Asks, settings: ReadOptions) -> tuple[Columns, list
     warnings: list[str] = []
     for key in in_order(names):
         at_sites = {site: own[key] for site, own in found.items() if key in own}
-        kinds[key] = _agreed_kind(names[key], at_sites, settings.format)
+        kinds[key] = _agreed_kind(names[key], at_sites)
         warnings += _about_ids(key, kinds[key], at_sites, settings)
     numeric = [key for key in kinds if kinds[key] == "number"]
     others = [key for key in kinds if kinds[key] == "names"]
@@ -50,8 +50,6 @@ def agree_on_columns(asking: Asks, settings: ReadOptions) -> tuple[Columns, list
         filled = {site: _filled(own) for site, own in told.items()}
         if kinds[key] == "number":
             known = moments_at_sites(key, moments)
-            if settings.format == 1:
-                filled = {site: own.size for site, own in known.items()}
             column = scaling_of(key, moments, settings) | {"empty": 1 - sum(filled.values()) / rows}
             if not known:
                 notes.append(f"'{name}' is not scaled: at each site it rests on too few records.")
@@ -61,7 +59,7 @@ def agree_on_columns(asking: Asks, settings: ReadOptions) -> tuple[Columns, list
                 warnings += shifted_codes(f"the column '{name}'", two_codes(known))
         else:
             counts = {site: each["categories"].get(key, {}) for site, each in summaries.items()}
-            if not any(counts.values()) and settings.format > 1:
+            if not any(counts.values()):
                 kinds[key] = "rare"
                 continue
             column = _categories(name, counts, filled, rows)
@@ -78,7 +76,7 @@ def agree_on_columns(asking: Asks, settings: ReadOptions) -> tuple[Columns, list
         )
     notes += _about_lacking({key: names[key] for key in kinds if kinds[key] not in LEFT_OUT}, found)
     agreed = Columns(columns)
-    if settings.format > 1 and agreed.features > MOST_FEATURES:
+    if agreed.features > MOST_FEATURES:
         widest = sorted(columns, key=lambda column: -len(column.get("categories", ())))
         raise InputError(
             f"The columns make {agreed.features:,} features, and the limit is {MOST_FEATURES:,}. "
@@ -87,10 +85,10 @@ def agree_on_columns(asking: Asks, settings: ReadOptions) -> tuple[Columns, list
     return agreed, notes, warnings
 
 
-def _agreed_kind(name: str, at_sites: Mapping[str, Values], format: int) -> str:
+def _agreed_kind(name: str, at_sites: Mapping[str, Values]) -> str:
     """Returns number, names, or a key of `LEFT_OUT`."""
     sites = {own["kind"]: site for site, own in at_sites.items()}
-    if format > 1 and _are_mostly_ids(at_sites):
+    if _are_mostly_ids(at_sites):
         return "id"
     if "number" in sites and (other := next((k for k in ("names", "date") if k in sites), None)):
         kinds = Counter(own["kind"] for own in at_sites.values())
@@ -100,13 +98,11 @@ def _agreed_kind(name: str, at_sites: Mapping[str, Values], format: int) -> str:
             f"{sites[other]}. Correct one, map one to the other in data.recode, or list the "
             "column in data.categorical or data.ignore.",
         )
-    if format == 1 and "id" in sites:
-        return "id"
     # A site with text in a column of numbers is asked for numbers, and then names the cell.
     in_turn = ("date", "names", "number", "amounts", "codes", "id", "text", "empty")
     kind = next(kind for kind in in_turn if kind in sites)
     kind = {"codes": "number", "amounts": "names", "text": "id"}.get(kind, kind)
-    is_rare = format > 1 and kind not in LEFT_OUT and not any(map(_filled, at_sites.values()))
+    is_rare = kind not in LEFT_OUT and not any(map(_filled, at_sites.values()))
     return "rare" if is_rare else kind
 
 

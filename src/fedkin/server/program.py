@@ -12,11 +12,11 @@ from torch import Tensor
 from fedkin.core import Method, SGDMethod, Weights, per_site
 from fedkin.core.calls import ENDING, ByName
 from fedkin.core.state import Values
-from fedkin.metrics import Sums
+from fedkin.metrics.base import Sums
 from fedkin.models.adapted import adapted
 from fedkin.models.trained import Trained
 from fedkin.objectives import Supervised
-from fedkin.runs import folds, scores_format_1
+from fedkin.runs import folds
 from fedkin.runs.participation import participants
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.privacy_plan import release_counts
@@ -131,10 +131,7 @@ class ServerProgram:
             "schedule": per_site(self._schedule(stage)),
         }
         self.backend.tell("personalized", self._final_message(rounds, section) | for_scoring)
-        if self.plan.config.began == 1:
-            scores = scores_format_1.scores_section(self._finish())
-        else:
-            scores = self._score(replace(stage, standardize=rounds.standardize))
+        scores = self._score(replace(stage, standardize=rounds.standardize))
         self.sections["personalize"] = section | with_summary(scores, summary, rounds.left_out)
 
     def _score(self, stage: StagePlan) -> Values:
@@ -205,14 +202,14 @@ class ServerProgram:
         }
 
     def _final_message(self, rounds: Rounds, section: Values) -> Values:
-        """What a site needs in order to end a stage. It learns nothing of the other sites."""
-        members = set(self.plan.federation.names)
+        """What a site needs in order to end a stage. Only secure sums pass on who was "idle"."""
 
         def own_section(site: str) -> Values:
-            reason = rounds.left_out.get(site) if site in members else "it came after the run"
+            reason = rounds.left_out.get(site)
             return section | {"left_out": {site: reason} if reason else {}}
 
-        return {"handout": rounds.handout(), "section": ByName(own_section)}
+        idle = sorted(rounds.left_out)
+        return {"handout": rounds.handout(), "section": ByName(own_section), "idle": idle}
 
     def _schedule(self, stage: StagePlan) -> Tensor:
         """The rounds that each site is drawn for: [sites, rounds]."""

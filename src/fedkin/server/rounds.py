@@ -10,7 +10,7 @@ from fedkin.core import PerSite, State, Weights
 from fedkin.core.calls import Call
 from fedkin.core.state import Values, under
 from fedkin.data.corruption import Marginals
-from fedkin.models.trained import Standardize, Trained, trainable_weights, without_frozen
+from fedkin.models.trained import Standardize, Trained, trainable_weights
 from fedkin.runs.participation import participants
 from fedkin.runs.stage_plan import StagePlan
 from fedkin.server.backend import Backend
@@ -59,10 +59,8 @@ class Rounds:
         """Runs the next round, and returns what it logged."""
         started = time.perf_counter()
         sites = self.selected(self.participants(self.round + 1), self.round + 1)
-        held = vars(self.state).items() if self.stage.holds_server else ()
-        models = {name: value.clone() for name, value in held if isinstance(value, Weights)}
-        self.state = self.method.round(self.state, sites)
-        vars(self.state).update(models)
+        run = self.method.join if self.stage.is_joined else self.method.round
+        self.state = run(self.state, sites)
         self.round += 1
         self.bytes_sent += sites.bytes_sent
         self.train_seconds += time.perf_counter() - started
@@ -96,7 +94,6 @@ class Rounds:
         }
 
     def restore(self, snapshot: Values) -> None:
-        snapshot = without_frozen(snapshot, self.stage.network)
         self.round = snapshot["round"]
         self.train_seconds = snapshot["train_seconds"]
         self.bytes_sent = Counter(snapshot["bytes_sent"])

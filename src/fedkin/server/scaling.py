@@ -34,7 +34,7 @@ def scaling_of(key: str, replies: Mapping[str, Values], settings: ReadOptions) -
     if not at_sites:  # no site may tell, or the only one with values has dropped out
         return {"mean": 0.0, "deviation": 1.0}
     wild = any(key in own.get("wild", ()) for own in replies.values())
-    far = _wild_sites(at_sites) if settings.format > 1 else set()
+    far = _wild_sites(at_sites)
     sizes, means, variances = np.array([own for s, own in at_sites.items() if s not in far]).T
     mean = np.average(means, weights=sizes)
     deviation = np.sqrt(np.average(variances + (means - mean) ** 2, weights=sizes))

@@ -11,7 +11,8 @@ from fedkin.core import Inputs
 from fedkin.core.calls import SCORING, Call
 from fedkin.core.releases import SiteFunction
 from fedkin.core.state import Values
-from fedkin.metrics import Sums, temperature
+from fedkin.metrics import temperature
+from fedkin.metrics.base import Sums
 from fedkin.runs import score_sums, score_warnings
 from fedkin.runs.predictions import SitePredictions
 from fedkin.runs.recorder import Recorder

@@ -31,12 +31,11 @@ def with_terms(call: Call, members: list[int], summation: Summation, names: list
     if not all(_is_common(value, group) for value in call.payload.values() for group in groups):
         raise _unfit(call, "all sites of one total must get the same payload")
 
-    wholes = [int(sum(own[site] for site in group)) for group in groups]
     terms = SumTerms(
         groups=[[names[site] for site in group] for group in groups],
         by_size=by_size,
-        divisors=[max(1, whole) if summation.is_mean else 1 for whole in wholes],
-        examples=max(1, int(sum(sizes[site] for site in members))),
+        is_mean=summation.is_mean,
+        sizes={names[site]: sizes[site] for site in members},
     )
     return replace(call, terms=terms)
 
@@ -71,7 +70,8 @@ def require_open(call: Call) -> None:
     if hidden := call.hidden_fields:
         raise RunError(
             f"{call.function.__qualname__} is asked for each site's own '{hidden[0]}', which "
-            "secure sums hide. Use sites.sum or sites.mean, or set privacy.secure = false."
+            "secure sums hide. Use sites.sum or sites.mean, or else declare needs_single_replies = "
+            'True and set privacy.secure = "auto".'
         )
     if any(isinstance(value, PerSite) for value in call.payload.values()):
         raise _unfit(call, "sites.ask must give all sites the same payload")

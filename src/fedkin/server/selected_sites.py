@@ -48,6 +48,10 @@ class SelectedSites:
         return self._stage.inputs
 
     @property
+    def is_secure(self) -> bool:
+        return self._backend.is_secure
+
+    @property
     def public(self) -> Site | None:
         return self._public.site(self.round) if self._public else None
 

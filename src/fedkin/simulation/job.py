@@ -11,24 +11,21 @@ from fedkin.core.state import Values, digest, pack
 from fedkin.data import Federation
 from fedkin.data.splits.inherited import StoredSplit
 from fedkin.errors import InputError
+from fedkin.local.backend import run_locally
 from fedkin.models import Model
 from fedkin.models.trained import digest_of
+from fedkin.models.users.frozen import frozen_names
 from fedkin.privacy.guarantee import EXACT_SCORES
 from fedkin.runs import inputs
 from fedkin.runs.code_digest import code_digest
 from fedkin.runs.finishing import report_of, write_result
 from fedkin.runs.parent import Parent
 from fedkin.runs.plan import RunPlan
-from fedkin.runs.privacy_plan import Noise
 from fedkin.runs.processes import joining
 from fedkin.runs.recorder import Recorder
-from fedkin.runs.result import Pretrained, Result
-from fedkin.server.agreement import data_section
-from fedkin.server.program import ServerProgram
+from fedkin.runs.result import Pretrained, Result, read_result
 from fedkin.simulation import loading
-from fedkin.simulation.backend import SimulatedBackend
 from fedkin.simulation.observer import SimulationObserver
-from fedkin.site.run import SiteRun
 from fedkin.store.folder import RunFolder, claim
 from fedkin.store.splits import write_split
 
@@ -42,28 +39,32 @@ def run_job(
     known: Values | None = None,
     parent: Parent | None = None,
 ) -> Result:
-    """Runs or resumes the configured stages. Bad input is refused before ``out`` is touched.
+    """Runs or resumes decided settings. Bad input is refused before ``out`` is touched.
 
     The runs of a comparison share ``known``, so that each baseline is trained once.
     """
     with joining(config.runtime.find_device()) as processes:
         earlier = model._about if isinstance(model, Pretrained) else None
-        federation = loading.suited_to(federation, config, earlier)
+        federation = loading.for_run(federation, config, earlier)
         if known is None:
             inputs.announce(federation)
-        if processes.size > 1 and config.privacy and config.privacy.secrets:
+        if processes.size > 1 and config.privacy.secrets:
             raise InputError("privacy.secrets needs one process. Run without torchrun.")
         plan = RunPlan.of(config, federation, model)
         if parent:
             plan = parent.continued(plan)
-        noise = plan.privacy.simulated_noise(plan.config, plan.federation, out)
+        accounts = plan.privacy.simulated_accounts(plan.config, plan.federation, out)
         with _folder(out if processes.is_first else None, plan, parent) as folder:
+            if out and config.stored and config.stored.is_final:
+                return read_result(out, plan.encoder if plan.about.is_users_model else None)
+            if folder:
+                folder.decide(folder.plan, plan.config.as_table(), frozen_names(plan.encoder))
             recorder = Recorder(plan.config, folder, show_progress and processes.is_first, known)
             for warning in plan.privacy.warnings:
                 recorder.warn(warning)
             if parent and folder:
                 parent.pass_on_spending(folder.ledgers)
-            server, sites = simulate(plan, recorder, noise)
+            server, sites = run_locally(plan, recorder, accounts, SimulationObserver)
             if plan.config.covers_all:
                 server.sections["privacy"] |= {"outside": EXACT_SCORES}
             if parent:
@@ -79,33 +80,19 @@ def run_job(
         return result
 
 
-def simulate(plan: RunPlan, recorder: Recorder, noise: Noise) -> tuple[ServerProgram, SiteRun]:
-    """Runs the server's program with the plan's own sites, and returns both as they end."""
-    federation = plan.federation
-    if recorder.ledger and recorder.processes.is_first:
-        recorder.ledger.extend(loading.handshake_ledger(federation, plan.config.covers_all))
-    recorder.record()
-    setup: dict[str, Values] = {}
-    sites = SiteRun(plan, federation, recorder, setup, lambda: noise)
-    backend = SimulatedBackend(sites.answering, setup, plan.is_secure)
-    data = data_section(federation)
-    server = ServerProgram(plan, data, backend, recorder, SimulationObserver(sites))
-    server.run()
-    return server, sites
-
-
 def _folder(
     out: Path | None, plan: RunPlan, parent: Parent | None
 ) -> AbstractContextManager[RunFolder | None]:
     if out is None:
         return nullcontext()
     config, federation = plan.config, plan.federation
-    identity = config.identity() | (parent.identity() if parent else {})
+    origin = parent.identity() if parent else {}
     # Settings describe a new built-in model whole. Any other is known by its starting weights.
     if plan.encoders:
-        identity["the pretrained encoder"] = digest_of(plan.encoders)[:12]
+        origin["the pretrained encoder"] = digest_of(plan.encoders)[:12]
     elif plan.about.is_users_model or (config.model and config.model.weights):
-        identity["the model's first weights"] = digest(*pack({"": Weights.of(plan.encoder)}))[:12]
+        origin["the model's first weights"] = digest(*pack({"": Weights.of(plan.encoder)}))[:12]
     is_given_as_object = plan.about.is_users_model and config.model is None
     code = code_digest(config, plan.encoder if is_given_as_object else None)
-    return claim(out, config.as_table(), identity, federation.digest(), federation.names, code)
+    stored = plan.stored(federation.digest(), origin, code=code)
+    return claim(out, stored, config.as_table(), federation.names)

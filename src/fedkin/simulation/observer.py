@@ -7,7 +7,7 @@ import torch
 
 from fedkin.core import Key
 from fedkin.core.state import Values, digest, pack
-from fedkin.metrics import Sums
+from fedkin.metrics.base import Sums
 from fedkin.models.trained import Trained
 from fedkin.runs.score_sums import all_sums
 from fedkin.server.program import Observer
@@ -47,7 +47,11 @@ class SimulationObserver(Observer):
         assert encoders
         rank = self._scores.rank(encoders)
         self._check_for_collapse(rank)
-        measured = self._recorder.remember("pretrain", partial(self._final_scores, encoders))
+        measured = self._recorder.remember(
+            "checkpoints/pretrain/scores",
+            self._config.evaluate.model_dump(mode="json"),
+            partial(self._final_scores, encoders),
+        )
         few_shot = measured["few_shot"]
         if few_shot is not None and few_shot < measured["untrained"]["few_shot"]:
             self._recorder.warn(

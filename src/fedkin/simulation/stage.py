@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from fedkin.config.runtime import Runtime
 from fedkin.core import Method
 from fedkin.core.state import Values
+from fedkin.core.sum_method import SumMethod
 from fedkin.data import Augment, Federation
+from fedkin.local.backend import LocalBackend
 from fedkin.models.trained import Standardize, Trained, trainable_weights
-from fedkin.privacy.mechanisms import GaussianMechanism
+from fedkin.privacy.account import Account
 from fedkin.runs.stage_plan import StagePlan, inputs_of, require_examples
 from fedkin.server.rounds import Rounds
 from fedkin.server.selected_sites import SelectedSites
-from fedkin.simulation.backend import SimulatedBackend
 from fedkin.site import scoring
 from fedkin.site.gate import Gate, Shapes
 from fedkin.site.runtime import SiteRuntime
@@ -27,7 +28,7 @@ class Simulation(Rounds):
     Args:
         on_features: Whether the federation's inputs are an encoder's features.
         views: The features of fixed views, as in `StageData`, for a method with `feature_views`.
-        mechanisms: What adds each site's noise to the method's protected field.
+        accounts: Each site's privacy account.
         is_secure: Whether sums are secure ones.
 
     The other arguments are those of `StagePlan`.
@@ -46,11 +47,11 @@ class Simulation(Rounds):
         standardize: Standardize | None = None,
         on_features: bool = False,
         views: Tensor | None = None,
-        mechanisms: Mapping[str, GaussianMechanism] | None = None,
+        accounts: Mapping[str, Account] | None = None,
         is_secure: bool = False,
     ) -> None:
         runtime, uses_labels = runtime or Runtime(), method.objective.uses_labels
-        inputs = inputs_of(federation)
+        inputs = method.inputs if isinstance(method, SumMethod) else inputs_of(federation.spec)
         stage = StagePlan(
             method,
             network.to(runtime.find_device(), runtime.dtype),
@@ -63,14 +64,14 @@ class Simulation(Rounds):
         )
         data = replace(StageData.of(federation, uses_labels, method.uses_unlabeled), views=views)
         require_examples(method, network, list(map(len, data.train)))
-        gate = Gate({}, None, Shapes(trainable_weights(network), stage.inputs))
-        if mechanisms and (protection := method.protection(rounds)):
-            gate = replace(gate, protected=protection.field, mechanisms=mechanisms)
+        if uses_labels:
+            data = data.in_folds(data.dealt(stage.inputs.folds, stage.key))
+        gate = Gate({}, None, Shapes(trainable_weights(network), stage.inputs), accounts or {})
         self.rounds = rounds
         self.names = federation.names
         self.sites = SiteRuntime(stage, data, gate)
         public = None if uses_labels else federation.public
-        backend = SimulatedBackend(lambda name: self.sites, is_secure=is_secure)
+        backend = LocalBackend(lambda name: self.sites, is_secure=is_secure)
         super().__init__(stage, backend, public, data.marginals)
 
     def all_sites(self) -> SelectedSites:

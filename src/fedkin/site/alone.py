@@ -8,7 +8,7 @@ from torch import Tensor
 from fedkin.core.calls import Call
 from fedkin.core.state import Values
 from fedkin.methods import Local
-from fedkin.models.trained import Trained, trainable_weights, without_frozen
+from fedkin.models.trained import Trained, trainable_weights
 from fedkin.runs.stacking import from_everywhere, stacked
 from fedkin.site import scoring
 from fedkin.site.gate import check_reply
@@ -62,4 +62,4 @@ class TrainingAlone:
     def restore(self, snapshot: Values) -> None:
         self.round = snapshot["round"]
         self.train_seconds = snapshot["train_seconds"]
-        self.runtime.restore(without_frozen(snapshot, self.stage.network))
+        self.runtime.restore(snapshot)

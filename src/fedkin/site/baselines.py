@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fedkin.core import PerSite, Weights
 from fedkin.core.state import Values, digest, pack
+from fedkin.data.modalities import modality_of
 from fedkin.models.trained import Standardize, Trained, trainable_weights
-from fedkin.runs.familiar import coarse
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.recorder import Recorder
 from fedkin.runs.stage_plan import StagePlan
@@ -69,7 +69,7 @@ class Thumbnail(nn.Module):
     """This stands in for the encoder of a site that has none: its examples, with images small."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return coarse(inputs).to(inputs.dtype)
+        return modality_of(inputs.shape[1:]).points(inputs).to(inputs.dtype)
 
     @classmethod
     def encoder(cls) -> Trained:

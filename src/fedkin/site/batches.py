@@ -13,6 +13,7 @@ from fedkin.core.devices import send
 from fedkin.data import Augment
 from fedkin.data.corruption import Marginals
 from fedkin.data.dataset import Rows
+from fedkin.data.modalities import modality_of
 from fedkin.data.streams import Generator, RecordGenerator
 from fedkin.models.trained import Standardize
 from fedkin.site.protected_records import ProtectedRecords
@@ -68,12 +69,7 @@ class BatchLoader:
     def view_of(self, records: Tensor, rng: Generator) -> Tensor:
         """One standardised view of each record."""
         augment = self.augment
-        if records.ndim == 4 and self.holds_bytes:
-            records = augment.distort(records, rng)
-        elif records.ndim == 4:  # floats may lie outside 0 to 1, which colour changes assume
-            low = records.amin((1, 2, 3), keepdim=True).clamp(max=0)
-            span = records.amax((1, 2, 3), keepdim=True).clamp(min=1) - low
-            records = augment.distort((records - low) / span, rng) * span + low
+        records = modality_of(records.shape[1:]).distorted(records, augment, rng, self.holds_bytes)
         view = self.standardize.in_place(records, were_bytes=False)
         if augment.corruption:
             marginals = self.data.marginals or Marginals.standard(view.shape[1])

@@ -9,7 +9,6 @@ from fedkin.core.releases import NAMES, SUMMARY
 from fedkin.core.state import Values
 from fedkin.data.names import column_key
 from fedkin.data.outliers import is_wild
-from fedkin.data.readers.tables import format_1
 from fedkin.data.readers.tables.grid import Floats, Rows
 from fedkin.data.readers.tables.kinds import kind_of
 from fedkin.data.readers.tables.limits import MOST_CATEGORIES
@@ -45,10 +44,9 @@ def column_kinds(site: TableSite, categorical: list[str]) -> Values:
             column["kind"] = "text" if screening.kinds[key] == "text" else "id"
         else:
             column["kind"] = "names" if key in categorical else _kind(site, key, filled)
-        if table.settings.format > 1:
-            is_told = len(filled) >= min(screening.min_count, len(train))
-            column["filled"] = len(filled) if is_told else 0
-            column |= {"withheld": True} if key in screening.identifiers else {}
+        is_told = len(filled) >= min(screening.min_count, len(train))
+        column["filled"] = len(filled) if is_told else 0
+        column |= {"withheld": True} if key in screening.identifiers else {}
         columns[key] = column
     return {"columns": columns}
 
@@ -73,7 +71,7 @@ def moments_of(table: Table, train: Rows, keys: list[str], screening: Screening)
         values = values[~np.isnan(values)]
         if key in screening.identifiers or len(values) < screening.min_count:
             continue
-        if table.settings.format > 1 and (is_far := is_wild(values)).any():
+        if (is_far := is_wild(values)).any():
             wild.append(key)
             values = values[~is_far]
         if _rests_on(values, screening.min_count):
@@ -108,8 +106,6 @@ def _kind(site: TableSite, key: str, filled: Rows) -> str:
         return "empty"
     if key in map(column_key, (*(settings.numeric or ()), *(settings.dates or ()))):
         return "number"
-    if settings.format == 1:
-        return format_1.kind_of(key, cells, filled)
     return site.screening.kinds.get(key) or kind_of(cells, filled)
 
 

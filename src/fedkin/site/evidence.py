@@ -85,7 +85,7 @@ class Evidence:
         """What a site has without the others, or None if that is what the run used."""
         plan, run = self._plan, self._run
         pretrain = plan.config.pretrain
-        if plan.config.began == 1 or run.encoders is None:
+        if run.encoders is None:
             return None
         if base := base_of(run.encoders):
             return base

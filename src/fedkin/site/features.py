@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkin.core.text import printable
 from fedkin.data import Augment
 from fedkin.data.dataset import Rows
 from fedkin.models.trained import Trained
-from fedkin.report.text import printable
 from fedkin.runs.features import Features
 from fedkin.runs.processes import ProcessGroup
 from fedkin.site.stage_data import StageData

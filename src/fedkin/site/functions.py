@@ -17,8 +17,8 @@ from fedkin.runs.score_sums import all_sums, flattened, no_sums
 BY_CHANNEL = statistic(sized=lambda method, inputs: inputs.shape[:1], precise=True)
 BY_TEMPERATURE = statistic(lambda method: temperature.LOG_TEMPERATURES.shape, precise=True)
 ALL_SUMS = statistic(sized=lambda method, inputs: flattened(no_sums(inputs)).shape, precise=True)
-OwnScores = list[float] | Values | None
-"""A site's `own_sums`, or its `SiteMetrics` in a run of format 1."""
+OwnScores = list[float] | None
+"""A site's `own_sums`."""
 
 
 @on_site(releases={"size": SIZE})

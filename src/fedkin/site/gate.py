@@ -15,7 +15,7 @@ from fedkin.core.state import Values, digest, pack
 from fedkin.errors import NotFinite, RunError
 from fedkin.privacy import Policy
 from fedkin.privacy.account import Account
-from fedkin.privacy.mechanisms import GaussianMechanism, RequestDigest
+from fedkin.privacy.mechanisms import RequestDigest
 
 
 @dataclass(frozen=True)
@@ -43,28 +43,17 @@ class Gate:
     ledger: Ledger | None
     shapes: Shapes | None = None
     """None outside training, where replies are JSON."""
-    protected: str | None = None
-    """The field that leaves only with noise."""
-    mechanisms: Mapping[str, GaussianMechanism] = field(default_factory=dict)
-    """What adds that noise, by site."""
-    accounts: Mapping[str, Account] | None = None
-    """By site, if one epsilon covers everything. Then only public fields leave without noise."""
+    accounts: Mapping[str, Account] = field(default_factory=dict)
+    """By site. A field that has a share of their budget leaves only with noise."""
+    is_fully_private: bool = False
+    """Whether only public fields may leave without noise."""
 
     def protects(self, call: Call) -> bool:
         return bool(self._noised(call))
 
     def secret_of(self, name: str) -> Key:
         """The key from which a site samples the records behind a protected release."""
-        return (self.mechanisms if self.accounts is None else self.accounts)[name].key
-
-    def counters(self, stage: str) -> dict[str, GaussianMechanism]:
-        """What counts a stage's protected releases, under names for a checkpoint."""
-        return dict(self.mechanisms) | {
-            f"{name}/{allotment.field}": mechanism
-            for name, account in (self.accounts or {}).items()
-            for allotment, mechanism in account.mechanisms.items()
-            if allotment.stage == stage
-        }
+        return self.accounts[name].key
 
     def open(self, call: Call) -> None:
         """Begins a call, before any of its replies."""
@@ -73,11 +62,10 @@ class Gate:
 
     def allows(self, call: Call, site: int, name: str) -> bool:
         """Whether the site's privacy budget allows it to answer."""
-        request = _digest_of(call, site)
-        if self.accounts is None:
-            return not self.protects(call) or self.mechanisms[name].allows(request)
+        if not (fields := self._noised(call)):
+            return True
         self._require_allowed(call, [name])
-        summed, fields = _sharing(call, name), self._noised(call)
+        request, summed = _digest_of(call, site), _sharing(call, name)
         return all(self.accounts[name].allows(call.stage, f, request, summed) for f in fields)
 
     def release(
@@ -88,12 +76,8 @@ class Gate:
         check_reply(call, names, reply, self.shapes)
         for noised in self._noised(call):
             [site], [name], [exact] = sites, names, reply[noised]
-            request = _digest_of(call, site)
-            if self.accounts is None:
-                noisy, _ = self.mechanisms[name].release(request, exact)
-            else:
-                summed = _sharing(call, name)
-                noisy = self.accounts[name].release(call.stage, noised, request, summed, exact)
+            request, summed = _digest_of(call, site), _sharing(call, name)
+            noisy = self.accounts[name].release(call.stage, noised, request, summed, exact)
             reply = {**reply, noised: noisy[None].to(exact)}
         if self.ledger:
             self.ledger.record(call, names, reply, self.spent(call, names[0]))
@@ -101,16 +85,15 @@ class Gate:
 
     def spent(self, call: Call, name: str) -> dict[str, Values]:
         """The mechanism of each protected field, with what it has cost the site so far."""
-        if self.accounts is None:
-            return {each: self.mechanisms[name].spent() for each in self._noised(call)}
         summed = _sharing(call, name)
         return {f: self.accounts[name].entry(call.stage, f, summed) for f in self._noised(call)}
 
     def _noised(self, call: Call) -> list[str]:
         """The fields that may leave only with noise."""
-        if self.accounts is None:
-            return [name for name in call.releases if name == self.protected]
-        return [name for name, release in call.releases.items() if not release.is_public]
+        if self.is_fully_private:
+            return [name for name, release in call.releases.items() if not release.is_public]
+        account = next(iter(self.accounts.values()), None)  # all have shares for the same fields
+        return [name for name in call.releases if account and name in account.in_stage(call.stage)]
 
     def _require_allowed(self, call: Call, names: Sequence[str]) -> None:
         kinds = {release.kind for release in call.releases.values()}
@@ -119,10 +102,10 @@ class Gate:
                 raise RunError(
                     f"{_where(call)} sends {min(forbidden)}, which {name}'s policy forbids."
                 )
-        for noised in () if self.accounts is None else self._noised(call):
-            account = (self.accounts or {}).get(names[0])
-            is_bounded = call.releases[noised].sensitivity is not None
-            if not (is_bounded and account and account.mechanism(call.stage, noised)):
+        for noised in self._noised(call):
+            account = self.accounts.get(names[0])
+            is_bounded = call.releases[noised].sensitivity is not None or not self.is_fully_private
+            if not (is_bounded and account and noised in account.in_stage(call.stage)):
                 raise RunError(
                     f"{_where(call)} sends '{noised}', which has no bound or no budget. Under "
                     'privacy.scope = "all" it cannot leave.'

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fedkin.core import Inputs, Key
 from fedkin.data.dataset import Rows
-from fedkin.metrics import Metrics
+from fedkin.metrics.base import Metrics
 from fedkin.site.stage_data import StageData
 
 FEWEST, MOST = 30, 20_000

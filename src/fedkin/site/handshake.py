@@ -13,6 +13,7 @@ from fedkin.core.state import Values
 from fedkin.data.classes import spelling_counts
 from fedkin.data.dataset import Rows
 from fedkin.data.federation import PARTS, SiteRows
+from fedkin.data.modalities import modality_in
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.table import Table
 from fedkin.data.vectors import as_table, wild_features
@@ -62,15 +63,9 @@ class SiteFiles:
 
 @on_site(releases={"form": PUBLIC})
 def example_form(site: SiteFiles) -> Values:
-    """The form is None for an empty site. Images are grey unless a training one has colour."""
-    records = site.records
-    if isinstance(records.store, Table):
-        return {"form": "table"}
-    shape = list(records.store.shape[1:])
-    is_grey = records.has_colour is not None and not records.has_colour[site.rows.train].any()
-    if is_grey and not site.screening.is_declared:
-        shape[0] = 1
-    return {"form": shape if len(records) else None}
+    """Releases the kind and shape of the examples. It is None for an empty site."""
+    deciding = None if site.screening.is_declared else site.rows.train
+    return {"form": modality_in(site.records).form_of(site.records, deciding)}
 
 
 @on_site(releases={"classes": NAMES})

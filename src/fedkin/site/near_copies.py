@@ -9,7 +9,6 @@ from torch import Tensor
 from fedkin.data import Federation
 from fedkin.data.dataset import Rows
 from fedkin.data.splits.holdout import linked
-from fedkin.runs.familiar import coarse
 from fedkin.runs.features import Features
 
 NEAR = 0.4
@@ -52,7 +51,8 @@ def kept_together(
     for site, (records, _) in zip(federation.sites, federation.intake.files, strict=True):
         rows = np.concatenate([site.labeled, site.validation, site.test])
         if FEWEST <= len(rows) <= MOST:
-            points = encoder.of(inputs, rows) if encoder else coarse(inputs[torch.from_numpy(rows)])
+            modality = federation.spec.modality
+            points = encoder.of(inputs, rows) if encoder else modality.points(inputs[rows])
             copies[rows] = rows[copy_of_each(points, federation.labels[rows])]
         is_copy = np.isin(copies[site.test], copies[site.labeled])
         dropped, leaked = 0, int(is_copy.sum())

@@ -8,7 +8,7 @@ import torch
 from fedkin.core import PerSite, Weights
 from fedkin.core.calls import copy_for
 from fedkin.core.state import Values
-from fedkin.metrics import Metrics
+from fedkin.metrics.base import Metrics
 from fedkin.models.trained import Trained
 from fedkin.runs.predictions import Predictions, SitePredictions, Source
 from fedkin.site.runtime import SiteRuntime

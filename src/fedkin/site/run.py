@@ -12,26 +12,18 @@ from fedkin.core import PerSite, Weights
 from fedkin.core.calls import ENDING, SCORING, json_for
 from fedkin.core.state import Values
 from fedkin.data import Federation
+from fedkin.data.dataset import Rows
 from fedkin.errors import Refusal
 from fedkin.models.adapted import adapted, base_of
-from fedkin.models.trained import (
-    Standardize,
-    Trained,
-    digest_of,
-    fitting,
-    trainable_weights,
-    without_frozen,
-)
-from fedkin.privacy.account import Account
+from fedkin.models.trained import Standardize, Trained, digest_of, fitting, trainable_weights
 from fedkin.runs import folds
 from fedkin.runs.features import Features
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.policies import policies_for, policy_for
 from fedkin.runs.predictions import HeldOut, SitePredictions
-from fedkin.runs.privacy_plan import Noise
+from fedkin.runs.privacy_plan import Accounts
 from fedkin.runs.recorder import Recorder
 from fedkin.runs.score_sums import flattened, own_sums
-from fedkin.runs.scores_format_1 import SiteMetrics
 from fedkin.runs.stage_plan import StagePlan
 from fedkin.site.evidence import Evidence
 from fedkin.site.features import SiteEmbedding
@@ -49,7 +41,7 @@ class SiteRun:
 
     Args:
         setup: Those messages, by name, as they arrive.
-        noise: Makes what adds each site's noise, if the run has [privacy].
+        accounts: Opens each site's privacy account, if the run has noise.
         shows_embedding: Whether embedding shows its progress even though the rounds do not.
     """
 
@@ -59,17 +51,18 @@ class SiteRun:
         federation: Federation,
         recorder: Recorder,
         setup: Mapping[str, Values],
-        noise: Callable[[], Noise] = Noise,
+        accounts: Callable[[], Accounts] = dict,
         shows_embedding: bool = False,
     ) -> None:
         self.plan = plan
         self.federation = federation
         self.recorder = recorder
         self.setup = setup
-        self._make_noise = noise
+        self._open_accounts = accounts
         self._shows_embedding = shows_embedding or recorder.show_progress
-        self._policies = policies_for(plan.config, federation.names) if plan.config.policy else {}
+        self._policies = policies_for(plan.config, federation.names)
         self._runtimes: dict[str, SiteRuntime] = {}
+        self._folds: Rows | None = None
 
     def answering(self, stage: str) -> SiteRuntime | JsonRuntime:
         """What answers the server's calls in a stage, or at the end."""
@@ -87,27 +80,25 @@ class SiteRun:
             plan = self.stage_plan(stage)
             shapes = Shapes(trainable_weights(plan.network), plan.inputs)
             gate, config = replace(self._gate(), shapes=shapes), self.plan.config
-            protection = plan.method.protection(plan.rounds)
-            if config.covers_all:
-                gate = replace(gate, accounts=self.noise.accounts)
-            elif stage == "pretrain" and config.noise and protection:
-                gate = replace(gate, protected=protection.field, mechanisms=self.noise.mechanisms)
+            if config.covers_all or (stage == "pretrain" and config.noise):
+                gate = replace(gate, accounts=self.accounts)
             for earlier in self._runtimes.values():  # so that many folds need no more memory
                 earlier.loader.standardized = None
             self._runtimes[stage] = SiteRuntime(plan, self._data(plan), gate)
         return self._runtimes[stage]
 
     @cached_property
-    def noise(self) -> Noise:
-        return self._make_noise()
+    def accounts(self) -> Accounts:
+        return self._open_accounts()
 
     def _gate(self) -> Gate:
-        accounts: dict[str, Account] | None = {} if self.plan.config.covers_all else None
-        return Gate(self._policies, self.recorder.ledger, accounts=accounts)
+        return Gate(
+            self._policies, self.recorder.ledger, is_fully_private=self.plan.config.covers_all
+        )
 
     def stage_plan(self, stage: str) -> StagePlan:
         """The stage's plan, whose network has the first weights that the server sent."""
-        if (fold := folds.fold_of(stage)) is not None and fold < (self.plan.folds or 0):
+        if (fold := folds.fold_of(stage)) is not None and fold < self.plan.folds:
             return replace(self.stage_plan("personalize"), called=stage)
         if stage not in STAGES or getattr(self.plan.config, stage) is None:
             raise Refusal(f"the run has no stage {stage}")
@@ -142,7 +133,10 @@ class SiteRun:
         if "encoder" not in self.setup:
             return None
         settings = self.plan.config.runtime
-        given = Trained.from_values(self.plan.encoder.to(settings.dtype), self.setup["encoder"])
+        try:
+            given = Trained.from_values(self.plan.encoder.to(settings.dtype), self.setup["encoder"])
+        except ValueError as error:
+            raise Refusal("the request holds a misshapen model") from error
         held = trainable_weights if "frozen" in self.setup["encoder"] else Weights.of
         fitting(given.first().weights, held(self.plan.encoder))
         return given.to(settings.find_device(), settings.dtype)
@@ -156,7 +150,7 @@ class SiteRun:
     def fold_stages(self) -> list[str]:
         """The stages in which the server had the sites train without a fold."""
         count = self.setup[SCORING]["folds"] if SCORING in self.setup else 0
-        return [folds.stage_name(fold) for fold in range(min(count, self.plan.folds or 0))]
+        return [folds.stage_name(fold) for fold in range(min(count, self.plan.folds))]
 
     @property
     def temperature(self) -> float:
@@ -193,11 +187,6 @@ class SiteRun:
         """What gives each site's own row of scores."""
         if not self.plan.config.personalize:
             return [None] * len(self.federation)
-        if self.plan.config.began == 1:
-            by_site = zip(self.predictions, self.federation.sites, strict=True)
-            return [
-                SiteMetrics.of(own, len(s.labeled)).model_dump(mode="json") for own, s in by_site
-            ]
         return [flattened(own_sums(own)).tolist() for own in self.predictions]
 
     @cached_property
@@ -210,7 +199,6 @@ class SiteRun:
         if isinstance(handout, PerSite):
             return handout
         network = self._network(stage)
-        handout = without_frozen({"handout": handout}, network)["handout"]
         fitting(handout, trainable_weights(network))
         return handout.map(lambda tensor: tensor.to(self.plan.config.runtime.find_device()))
 
@@ -264,12 +252,16 @@ class SiteRun:
         return known["features"][1]
 
     def in_stage(self, labeled: StageData, stage: StagePlan) -> StageData:
-        """The labeled data, with a fold held out if the stage names one."""
-        if (fold := folds.fold_of(stage.name)) is None:
-            return labeled
-        assert self.plan.folds
-        keys = [stage.key / "scoring" / name for name in self.federation.names]
-        return labeled.without_fold(fold, self.plan.folds, keys, stage.least)
+        """The labeled data in the run's folds, of which one is held out if the stage names it."""
+
+        def deal() -> Values:
+            return {"folds": torch.from_numpy(labeled.dealt(stage.inputs.folds, stage.key))}
+
+        if self._folds is None:
+            source = [stage.inputs.folds, list(map(len, labeled.train))]
+            self._folds = self.recorder.remember("folds", source, deal)["folds"].numpy()
+        labeled, fold = labeled.in_folds(self._folds), folds.fold_of(stage.name)
+        return labeled if fold is None else labeled.without_fold(fold, stage.least)
 
     def near_copies(self, site: int) -> Tensor:
         """How many of a site's held-out images were dropped as near-copies, and how many not."""
@@ -282,7 +274,7 @@ class SiteRun:
     @cached_property
     def _near_copies(self) -> tuple[Federation, Tensor]:
         config, federation = self.plan.config, self.federation
-        if config.began == 1 or not any(own.files for own, _ in federation.intake.files):
+        if not any(own.files for own, _ in federation.intake.files):
             return federation, torch.zeros(len(federation), 2, dtype=torch.float64)
         # Only an encoder that no site's data has changed gives every site the same answer.
         given = self.plan.inputs.is_published and self.encoders

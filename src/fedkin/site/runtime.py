@@ -13,6 +13,7 @@ from fedkin.core.calls import Call, copy_for, delivered
 from fedkin.core.releases import declaration_of
 from fedkin.core.state import Values, from_bytes, to_bytes, under
 from fedkin.models.trained import Standardize, Trained, trainable_weights
+from fedkin.privacy.mechanisms import GaussianMechanism
 from fedkin.runs.participation import progress
 from fedkin.runs.processes import ProcessGroup
 from fedkin.runs.stacking import SiteValues, from_everywhere, stacked
@@ -126,21 +127,31 @@ class SiteRuntime:
         counts = self.processes.exchange({"views": self.loader.views_trained}, self.device)
         return sum(each["views"] for each in counts)
 
-    def releases(self) -> dict[str, int]:
-        """How many protected releases each site has made."""
-        counters = self.gate.counters(self.stage.name)
-        own = {name: mechanism.releases for name, mechanism in counters.items()}
+    def releases(self) -> dict[str, list[int]]:
+        """How many protected releases each site has made of each of the stage's fields."""
+        own = {
+            site: [each.releases for each in mechanisms] for site, mechanisms in self._mechanisms()
+        }
         counts = self.processes.exchange({"releases": own}, self.device)
-        for name, mechanism in counters.items():  # each process has counted only its own sites
-            mechanism.releases = max(each["releases"][name] for each in counts)
-        return {name: mechanism.releases for name, mechanism in counters.items()}
+        for each in counts:  # each process has counted only its own sites
+            self._count_at_least(each["releases"])
+        return {
+            site: [each.releases for each in mechanisms] for site, mechanisms in self._mechanisms()
+        }
+
+    def _mechanisms(self) -> Iterator[tuple[str, list[GaussianMechanism]]]:
+        for site, account in self.gate.accounts.items():
+            yield site, list(account.in_stage(self.stage.name).values())
+
+    def _count_at_least(self, releases: Mapping[str, list[int]]) -> None:
+        for site, mechanisms in self._mechanisms():
+            for mechanism, count in zip(mechanisms, releases.get(site, ()), strict=True):
+                mechanism.releases = max(mechanism.releases, count)
 
     def privacy_spent(self) -> dict[str, Values]:
         """What each site's protected releases have cost, by the end of this stage."""
-        counts, gate = self.releases(), self.gate
-        if gate.accounts is None:
-            return {name: own.budget.spent(counts[name]) for name, own in gate.mechanisms.items()}
-        return {name: account.spent() for name, account in gate.accounts.items()}
+        self.releases()
+        return {name: account.spent() for name, account in self.gate.accounts.items()}
 
     def snapshot(self) -> Values:
         """The sites' part of a checkpoint."""
@@ -152,8 +163,7 @@ class SiteRuntime:
 
     def restore(self, snapshot: Values) -> None:
         self.loader.views_trained = snapshot["views_trained"] if self.processes.is_first else 0
-        for name, mechanism in self.gate.counters(self.stage.name).items():
-            mechanism.releases = max(mechanism.releases, snapshot["releases"][name])
+        self._count_at_least(snapshot["releases"])
         self.private.restore(under("sites/", snapshot))
 
     def _side_by_side(self, members: Sequence[int], width: int) -> Iterator[list[int]]:

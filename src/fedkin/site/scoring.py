@@ -7,11 +7,12 @@ from fedkin.core import PerSite, Site, Weights
 from fedkin.core.state import Values
 from fedkin.runs.scores import percent
 from fedkin.site.runtime import SiteRuntime
+from fedkin.tasks import TASKS
 
 
 def curve_point(runtime: SiteRuntime, handout: Weights | PerSite, round: int) -> Values:
     """The pooled accuracy of the models that the sites would have if training ended now."""
-    if runtime.stage.inputs.task != "classes":
+    if not TASKS[runtime.stage.inputs.task].has_classes:
         return {}
     counts = {"test": [0, 0], "validation": [0, 0]}
     held_out = runtime.loader.data.held_out

@@ -17,7 +17,7 @@ from fedkin.core.state import Values
 from fedkin.data.dataset import Rows, numbered
 from fedkin.data.splits.holdout import folds_of
 from fedkin.site.autograd import AutogradModel, ProximalStep, Seeds
-from fedkin.site.batches import BatchLoader, RowBatch, SiteGenerators, draw_batches
+from fedkin.site.batches import NO_LABELS, BatchLoader, RowBatch, SiteGenerators, draw_batches
 
 # Passes over a site's data take as many examples at a time as hold about this many values.
 CHUNK_VALUES = 1 << 18
@@ -125,17 +125,23 @@ class SiteBatch:
         counts = [np.bincount(self._loader.labels[rows], minlength=classes) for rows in self._rows]
         return send(np.stack(counts), self._loader.standardize.mean)
 
-    def fold(self, number: int, folds: int) -> tuple["SiteBatch", "SiteBatch"]:
+    def folds(self) -> Tensor:
+        self._refuse_if_protected("folds")
+        self._only_member()
+        return torch.from_numpy(self._folds_of(0))
+
+    def fold(self, number: int, folds: int | None = None) -> tuple["SiteBatch", "SiteBatch"]:
         self._refuse_if_protected("fold")
-        groups, rest, held = self._loader.data.groups, [], []
-        for rows, key in zip(self._rows, self._site_keys, strict=True):
-            own_groups = None if groups is None else groups[rows]
-            is_held = (
-                folds_of(self._loader.labels[rows], own_groups, folds, key / "folds") == number
-            )
+        rest, held = [], []
+        for at, rows in enumerate(self._rows):
+            is_held = self._folds_of(at, folds) == number
             rest.append(rows[~is_held])
             held.append(rows[is_held])
         return replace(self, _part=rest), replace(self, _part=held)
+
+    def with_state(self, state: Values) -> "SiteBatch":
+        self._only_member()
+        return replace(self, state=PrivateState(state, torch.tensor([0])))
 
     def groups(self) -> Tensor:
         self._refuse_if_protected("groups")
@@ -185,6 +191,15 @@ class SiteBatch:
     ) -> Tensor:
         descent = ProximalStep(lr, steps, toward, pull, weight_decay)
         return self._network.descend(weights, batch.inputs, batch.labels, _seeds_of(batch), descent)
+
+    def _folds_of(self, at: int, count: int | None = None) -> Rows:
+        data, rows = self._loader.data, self._rows[at]
+        if count is not None:
+            groups = None if data.groups is None else data.groups[rows]
+            return folds_of(self._loader.labels[rows], groups, count, self._site_keys[at] / "folds")
+        if data.folds is None:
+            raise TypeError(NO_LABELS)
+        return data.folds[rows]
 
     def _protected_records(
         self, member: int, secret: Key, limit: int | None, fresh: bool

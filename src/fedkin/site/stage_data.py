@@ -1,6 +1,5 @@
 """The data that sites can reach in one stage."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,6 +41,9 @@ class StageData:
     targets: Tensor | None = None
     """For a number or survival, what a batch gives as its labels. They stay on the CPU."""
 
+    folds: Rows | None = None
+    """For personalization: the fold of each training example, wherever it is in the store."""
+
     @classmethod
     def of(cls, federation: Federation, labeled: bool, unlabeled: bool = False) -> "StageData":
         """What pretraining reads, or what personalization does if ``labeled``."""
@@ -65,25 +67,34 @@ class StageData:
         parts = [self.train, *self.held_out.values(), *filter(None, [self.unlabeled])]
         return [by_site[site] for by_site in parts]
 
-    def without_fold(self, fold: int, folds: int, keys: Sequence[Key], least: int) -> "StageData":
+    def dealt(self, folds: int, key: Key) -> Rows:
+        """Deals each site's training examples into folds, and returns them in the sites' order."""
+        assert self.labels is not None
+        labels, by_site = self.labels.cpu().numpy(), [np.arange(0)]
+        for name, rows in zip(self.names, self.train, strict=True):
+            groups = None if self.groups is None else self.groups[rows]
+            by_site.append(scoring_folds(labels[rows], groups, folds, key / "scoring" / name))
+        return np.concatenate(by_site)
+
+    def in_folds(self, dealt: Rows) -> "StageData":
+        """Returns the data with the folds that `dealt` gave."""
+        folds = np.zeros(len(self.inputs), dtype=np.int64)
+        folds[np.concatenate(self.train)] = dealt
+        return replace(self, folds=folds)
+
+    def without_fold(self, fold: int, least: int) -> "StageData":
         """Makes one fold of each site's training examples its only test examples.
 
         A site keeps them all if it would have fewer than ``least`` to train on.
         """
+        assert self.folds is not None
         train, test = [], []
-        for rows, strata, key in zip(self.train, self.strata(), keys, strict=True):
-            groups = None if self.groups is None else self.groups[rows]
-            is_held = scoring_folds(strata, groups, folds, key) == fold
+        for rows in self.train:
+            is_held = self.folds[rows] == fold
             is_held &= (~is_held).sum() >= least
             train.append(rows[~is_held])
             test.append(rows[is_held])
         return replace(self, train=train, held_out={"test": test})
-
-    def strata(self) -> list[Rows]:
-        """Returns the class of each site's training examples."""
-        assert self.labels is not None
-        labels = self.labels.cpu().numpy()
-        return [labels[rows] for rows in self.train]
 
     def pooled_for(self, method: Method, participation: float) -> tuple[Method, "StageData"]:
         """Moves all training data to one extra site, which takes the steps of all the others.

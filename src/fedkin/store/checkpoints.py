@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 import safetensors.torch
@@ -11,6 +12,7 @@ from safetensors import SafetensorError
 from fedkin.core.state import Values, digest, pack, unpack
 from fedkin.errors import InputError
 from fedkin.store import files
+from fedkin.store.upgrade.state import upgraded_checkpoint
 
 KEPT = 2
 log = logging.getLogger("fedkin")
@@ -22,9 +24,10 @@ class Checkpoints:
     ``origin`` holds the digests of the settings and data that they belong to.
     """
 
-    def __init__(self, folder: Path, origin: dict[str, str]) -> None:
+    def __init__(self, folder: Path, origin: dict[str, str], frozen: Collection[str] = ()) -> None:
         self.folder = folder
         self.origin = origin
+        self._frozen = frozen
 
     def save(self, round: int, values: Values) -> None:
         tensors, layout = pack(values)
@@ -76,7 +79,8 @@ class Checkpoints:
             raise ValueError("its contents do not match its digest")
         if any(manifest["digests"][name] != value for name, value in self.origin.items()):
             raise ValueError("it comes from other settings or data")
-        return unpack(tensors, manifest["layout"], device)
+        values = unpack(tensors, manifest["layout"], device)
+        return upgraded_checkpoint(values, manifest["format"], self._frozen)
 
     def _saved(self) -> list[Path]:
         found = (path for path in self.folder.glob("round-*") if path.name[6:].isdecimal())

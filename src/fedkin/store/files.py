@@ -9,12 +9,10 @@ from typing import Any
 
 from fedkin.errors import InputError, RunError
 
-FORMAT = 2
+FORMAT = 3
 """The version of everything that is stored. Files of every earlier format still open."""
 
 PARTIAL = ".partial"
-AT_A_SITE = {"role": "site"}
-"""What run.json holds as the settings, in a real site's folder."""
 
 
 @contextmanager

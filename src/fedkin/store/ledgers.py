@@ -10,6 +10,8 @@ from fedkin.core.state import Values
 from fedkin.data.names import file_name
 from fedkin.errors import InputError
 from fedkin.store import files
+from fedkin.store.reading import read_plan
+from fedkin.store.upgrade.models import read_image_folders, upgraded_entry
 
 MOST_SYNCED_SINGLY = 256
 INHERITED = "parent/"  # begins the stage of a release that an earlier run made
@@ -51,13 +53,17 @@ class Ledgers:
         run = self.folder.parent
         if (run / "server.json").exists():
             return "This is what the server used. Each site keeps its own record of what it sent."
-        if files.read_json(run / "run.json")["settings"] == files.AT_A_SITE:
+        if (plan := read_plan(run)) and plan.is_at_a_site:
             return "This is the site's own record, written before each reply left."
         return (
             "All sites ran in one process, which recorded what they would have sent. The encoder's "
             "probes and the report's map read their data together, as only a simulation can, and "
             "are not in this record."
         )
+
+    def are_of_image_folders(self) -> bool | None:
+        """Whether the run read folders of images, or None if that cannot be told."""
+        return read_image_folders(self.folder.parent)
 
     def path(self, site: str) -> Path:
         return self.folder / f"{self._numbers[site]:03}-{file_name(site)}.jsonl"
@@ -98,7 +104,7 @@ class Ledgers:
         path = self.path(site)
         for text in path.read_bytes().splitlines() if path.exists() else []:
             try:
-                entry = files.checked_format(json.loads(text), path)
+                entry = upgraded_entry(files.checked_format(json.loads(text), path))
             except InputError:
                 raise
             except ValueError:  # torn by a crash; the resumed run wrote it again

@@ -9,7 +9,7 @@ from fedkin.core.state import Values
 from fedkin.store import files
 
 
-class Metrics:
+class MetricsLog:
     """The metrics are a run's log of its rounds, which a resumed run rewinds."""
 
     def __init__(self, path: Path) -> None:

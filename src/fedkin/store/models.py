@@ -1,51 +1,60 @@
 """Finished models: the encoder, the sites' own, and the server's."""
 
-from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors import SafetensorError
 from torch import nn
 
-from fedkin.core import Weights
 from fedkin.core.state import Values, digest, from_bytes, pack, to_bytes
 from fedkin.errors import InputError
-from fedkin.models.huggingface import stable_names
-from fedkin.models.trained import Standardize, Trained
+from fedkin.models.trained import Trained
 from fedkin.store import files
+from fedkin.store.upgrade.models import upgraded_metadata
 
 ENCODER = "encoder.safetensors"
 MODELS = "models.safetensors"
 SHARED = "shared.safetensors"
 
 
-def write_trained(path: Path, trained: Trained, about: Values) -> None:
-    """Stores models with what is needed to use them, and a digest that shows any damage."""
+def trained_as_bytes(trained: Trained, about: Values) -> bytes:
+    """Returns models with what is needed to use them, and a digest that shows any damage."""
     values = trained.values() | {"about": {"format": files.FORMAT} | about}
-    files.replace_file(path, to_bytes(values | {"digest": digest(*pack(values))}))
+    return to_bytes(values | {"digest": digest(*pack(values))})
 
 
-def read_trained(path: Path, architecture: Callable[[Values], nn.Module]) -> tuple[Trained, Values]:
-    """Reads a model. ``architecture`` builds its network from what `write_trained` was told."""
-    try:
-        values = from_bytes(path.read_bytes(), "cpu")
-        about = files.checked_format(values["about"], path)
-        stored_digest = values.pop("digest", None)
-        if stored_digest and stored_digest != digest(*pack(values)):
-            raise ValueError("it is damaged. Copy it again, or repeat the run's command")
-        weights = values["weights"]
-        standardize = Standardize(values["mean"], values["deviation"])
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-        raise InputError(f"Cannot read {path}: {error}.") from error
-    module = architecture(about).to(standardize.mean.dtype)
-    held = dict([*weights.items(), *values.get("frozen", Weights({})).items()])
-    stored = {name: tensor.shape[1:] for name, tensor in held.items()}
-    names = stable_names(module)
-    needed = {names.get(name, name): t.shape[1:] for name, t in Weights.of(module).items()}
-    if stored != needed:
-        name = min(name for name in stored | needed if stored.get(name) != needed.get(name))
-        raise InputError(
-            f"The model does not have the architecture stored in {path}: see '{name}'."
-        )
-    return Trained.from_values(module, values), about
+class StoredModels(NamedTuple):
+    """The contents of a model's file."""
+
+    values: Values
+    about: Values
+    """The fields of `ModelMetadata`."""
+    has_digest: bool
+    path: Path
+
+    @classmethod
+    def read(cls, path: Path, content: bytes | None = None) -> "StoredModels":
+        """Reads the file, or else the ``content`` that a server sent of it."""
+        try:
+            values = from_bytes(path.read_bytes() if content is None else content, "cpu")
+            stored_digest = values.pop("digest", None)
+            about = files.checked_format(values["about"], path)
+            if stored_digest and stored_digest != digest(*pack(values)):
+                raise ValueError("it is damaged. Copy it again, or repeat the run's command")
+            if lacking := {"weights", "mean", "deviation"} - values.keys():
+                raise ValueError(f"it has no {min(lacking)}")
+            return cls(values, upgraded_metadata(about, path.parent), bool(stored_digest), path)
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+            raise InputError(f"Cannot read {path}: {error}.") from error
+
+    def into(self, architecture: nn.Module) -> Trained:
+        try:
+            return Trained.from_values(architecture.to(self.values["mean"].dtype), self.values)
+        except InputError:
+            raise
+        except ValueError as error:
+            raise InputError(
+                f"The model does not have the architecture stored in {self.path}: see '{error}'."
+            ) from None

@@ -91,9 +91,9 @@ def test_every_use_of_the_models_agrees(tmp_path, target):
 def test_the_stored_forest_is_scikit_learns(monkeypatch):
     from sklearn.tree import DecisionTreeRegressor
 
-    from fedkin.core.tasks import TASKS
     from fedkin.methods.tables import forest
     from fedkin.methods.tables.examples import Examples
+    from fedkin.tasks import TASKS
 
     rng = np.random.default_rng(0)
     features, new = rng.normal(size=(300, 4)), rng.normal(size=(50, 3)).astype(np.float32)

@@ -14,9 +14,9 @@ from fedkin.data.load_info import SourceInfo
 from fedkin.data.names import label_in, some
 from fedkin.data.readers.arrays import INPUTS, LABELS
 from fedkin.data.readers.formats import reading
-from fedkin.data.readers.images import format_1
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.limits import require_at_most
+from fedkin.tasks import TASKS
 
 LARGEST_UNPACKED = 64 << 30  # bytes
 
@@ -42,12 +42,12 @@ def read_npz(
             held = archive.first_of("test", "")
             account += archive.account(held)
     with reading(train, "NumPy arrays"):
-        if settings.group and settings.format > 1 and own.groups is None:
+        if settings.group and settings.infers_layout and own.groups is None:
             names = dict.fromkeys(_group_names(settings))
             raise ValueError(f"it has no array {some(names)} (data.group)")
         data = _joined(own, held, settings)
     unlabeled = int((data.labels == UNLABELED).sum())
-    if own.labels is not None and unlabeled and settings.task == "classes":
+    if own.labels is not None and unlabeled and TASKS[settings.task].has_classes:
         reason = "a label of -1, NaN or a word such as NA counts as no label"
         account.append(Finding("changed", "cell", reason, train.name, unlabeled))
     return data, account
@@ -58,7 +58,7 @@ def _joined(own: Part, held: Part | None, settings: ReadOptions) -> Dataset:
         *own[:2],
         test=held and held[:2],
         groups=own.groups,
-        channels_last=format_1.has_channels_last(own.inputs) if settings.format == 1 else None,
+        channels_last=guess(own.inputs) if (guess := settings.decoder.has_channels_last) else None,
         task=settings.task,
     )
     if held is None or own.groups is None or held.groups is None:
@@ -72,7 +72,7 @@ def _joined(own: Part, held: Part | None, settings: ReadOptions) -> Dataset:
 
 def _group_names(settings: ReadOptions) -> tuple[str, ...]:
     asked = [settings.group.lower()] if settings.group else []
-    return (*asked, "group", "groups") if settings.format > 1 else ()
+    return (*asked, "group", "groups") if settings.infers_layout else ()
 
 
 @contextmanager
@@ -108,7 +108,7 @@ class _Archive:
         if inputs is None:
             return None
         labels = _as_column(self._find(LABELS, part))
-        if labels is not None and labels.dtype.kind == "U" and self.settings.format > 1:
+        if labels is not None and labels.dtype.kind == "U" and self.settings.infers_layout:
             labels = [each if label_in(str(each)) else None for each in labels.tolist()]
         return Part(inputs, labels, _as_column(self._find(_group_names(self.settings), part)))
 
@@ -142,7 +142,7 @@ class _Archive:
                 f"'{name}' holds Python objects, which are not safe to load. "
                 "Save it after .astype(str) or .astype(float)"
             ) from None
-        if array.dtype.kind == "c" and self.settings.format > 1:
+        if array.dtype.kind == "c" and self.settings.infers_layout:
             raise ValueError(f"'{name}' is complex. Save its size, or its two parts as channels")
         if array.dtype.kind == "S":
             return np.char.decode(array)

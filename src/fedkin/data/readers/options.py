@@ -7,12 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from fedkin.core.settings import Count, Formerly, Settings
-from fedkin.core.tasks import TaskName
+from fedkin.core.settings import Count, Settings
+from fedkin.data.readers.decoder import DEFAULT_DECODER, Decoder
 from fedkin.data.schema import Schema
-
-NEWEST_FORMAT = 2
-
+from fedkin.tasks import TASKS
 
 # pydantic's models have a deprecated method of this name.
 warnings.filterwarnings("ignore", 'Field name "schema"', UserWarning)
@@ -32,15 +30,15 @@ class ReadOptions(Settings):
     """1 for grey, 3 for colour. Default: 1 if no training image has colour."""
     bits: Annotated[int, Field(ge=1, le=16)] | None = None
     """The depth that 16-bit files really hold. Default: the least that fits each image."""
-    bands: Annotated[tuple[Count, ...] | None, Formerly(None)] = None
+    bands: tuple[Count, ...] | None = None
     """One band of TIFF files to read as grey, or three as red, green and blue, counted from 1."""
     label: str | None = None
     """The label column of a table or a labels file. Default: "label"."""
-    task: Annotated[TaskName, Formerly("classes")] = "classes"
+    task: str = "classes"
     """What the label is: one of some "classes", a "number", or for "survival" a time."""
     event: str | None = None
     """For survival: the column that is 1 if the event was seen at that time, and 0 if not."""
-    schema: Annotated[Schema | None, Formerly(None)] = None  # type: ignore[assignment]
+    schema: Schema | None = None  # type: ignore[assignment]
     """A TOML file that declares the classes and a table's columns, so that no site names any."""
     group: str | None = None
     """A column, such as the patient, whose rows stay on one side of a held-out split."""
@@ -69,41 +67,46 @@ class ReadOptions(Settings):
     sheet: str | None = None
     """The sheet to read, in workbooks that have several."""
 
-    _format: int = PrivateAttr(NEWEST_FORMAT)
+    _decoder: Decoder = PrivateAttr(DEFAULT_DECODER)
 
     @property
-    def format(self) -> int:
-        """The format in which the run began. Readers keep to that format's rules."""
-        return self._format
+    def decoder(self) -> Decoder:
+        return self._decoder
 
-    def as_of(self, format: int) -> Self:
-        """A copy that reads files as a run that began in ``format`` did."""
-        earlier = super().as_of(format)
-        earlier._format = format
-        return earlier
+    @property
+    def infers_layout(self) -> bool:
+        """Whether files are checked for a doubtful layout, and their parts and groups inferred."""
+        return self._decoder.layout is None
+
+    def decoded_by(self, decoder: Decoder) -> Self:
+        options = self.model_copy()
+        options._decoder = decoder
+        return options
 
     def stored(self) -> dict[str, Any]:
-        """The options as JSON, with their format."""
-        return self.model_dump(mode="json") | {"format": self.format}
-
-    @classmethod
-    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
-        """Reads what `stored` gave. Format 1 stored no format."""
-        given = {name: value for name, value in stored.items() if name != "format"}
-        return cls(**given).as_of(stored.get("format", 1))
+        """The options as JSON, with the name of their decoder."""
+        return self.model_dump(mode="json") | {"decoder": self.decoder.name}
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())  # `recode` is a dict, which has no hash
 
     @model_validator(mode="after")
     def _event_with_survival(self) -> Self:
-        if self.task == "survival" and not self.event:
+        has_event = "event" in TASKS[self.task].columns
+        if has_event and not self.event:
             raise ValueError("survival needs event, the column that says if the event was seen")
-        if self.event and self.task != "survival":
+        if self.event and not has_event:
             raise ValueError('event is only for task = "survival"')
         if self.event and self.event.casefold() == (self.label or "label").casefold():
             raise ValueError("label names the column of times, so event must name another")
         return self
+
+    @field_validator("task")
+    @classmethod
+    def _known_task(cls, name: str) -> str:
+        if name not in TASKS:
+            raise ValueError(f"it must be {' or '.join(map(repr, TASKS))}")
+        return name
 
     @field_validator("missing", "recode", mode="before")
     @classmethod

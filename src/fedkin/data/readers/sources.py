@@ -14,8 +14,9 @@ from fedkin.data.load_info import LoadInfo, SourceInfo
 from fedkin.data.pixels import with_channels
 from fedkin.data.readers import built_in, digits
 from fedkin.data.readers.arrays import from_torch, in_frame
+from fedkin.data.readers.decoder import Decoder
 from fedkin.data.readers.options import ReadOptions
-from fedkin.data.readers.paths import fingerprint, read_paths
+from fedkin.data.readers.paths import fingerprint, read_paths, site_paths
 from fedkin.data.readers.records import Records, copies_among
 from fedkin.data.readers.tables.files import refuse_unknown_columns
 from fedkin.data.readers.tables.table import Table
@@ -57,7 +58,7 @@ def read_source(source: Source, settings: ReadOptions) -> Dataset:
         source = source if isinstance(source, Dataset) else from_torch(source)
         data = in_frame(source, settings)
 
-    if settings.group and data.groups is None and settings.format > 1:
+    if settings.group and data.groups is None and settings.infers_layout:
         raise InputError(f"data.group is '{settings.group}', but the data set has no groups.")
     if data.inputs.ndim == 4:
         channels = settings.channels or data.inputs.shape[1]
@@ -69,10 +70,10 @@ def read_source(source: Source, settings: ReadOptions) -> Dataset:
     return replace(data, origin=replace(origin, intake=intake, source=source))
 
 
-def as_of(data: Dataset, format: int) -> Dataset:
-    """Reads a data set again by the rules of ``format``, unless its caller has altered it."""
+def decoded_by(data: Dataset, decoder: Decoder) -> Dataset:
+    """Reads a data set again with that decoder, unless its caller has altered it."""
     origin = data.origin
-    if origin is None or origin.source is None or origin.intake.reading.format == format:
+    if origin is None or origin.source is None or origin.intake.reading.decoder == decoder:
         return data
     settings = origin.intake.reading
     fresh = read_source(origin.source, settings)
@@ -82,7 +83,7 @@ def as_of(data: Dataset, format: int) -> Dataset:
         and np.array_equal(fresh.labels, data.labels)
         and np.array_equal(np.asarray(fresh.groups), np.asarray(data.groups))
     )
-    return read_source(origin.source, settings.as_of(format)) if is_unaltered else data
+    return read_source(origin.source, settings.decoded_by(decoder)) if is_unaltered else data
 
 
 def _from_records(records: Records, path: Path, settings: ReadOptions) -> Dataset:
@@ -93,8 +94,8 @@ def _from_records(records: Records, path: Path, settings: ReadOptions) -> Datase
     notes: list[str] = []
     classes, indices = records.classes, records.indices
     if classes is None or indices is None:
-        classes, notes = agree_on_classes([spelling_counts(records.labels)], (), settings.format)
-        indices = class_indices(records.labels, classes, settings.format)
+        classes, notes = agree_on_classes([spelling_counts(records.labels)], (), settings.decoder)
+        indices = class_indices(records.labels, classes, settings.decoder)
     intake = LoadInfo(
         fingerprint=fingerprint({"": records}),
         skipped={path.name: records.skipped},
@@ -146,3 +147,11 @@ def find_path(source: str | os.PathLike[str]) -> Path:
         f"'{path}' is not a built-in data set, a path, or a folder in FEDKIN_DATA. "
         + suggest(str(path), BUILT_IN)
     )
+
+
+def read_sites(root: Path, settings: ReadOptions) -> dict[str, Records]:
+    """Reads a folder that holds one sub-folder or one file for each site."""
+    paths = site_paths(root)
+    read = read_paths(list(paths.values()), root, settings)
+    refuse_unknown_columns(read, settings)
+    return dict(zip(paths, read, strict=True))

@@ -1,7 +1,7 @@
 """Setting examples aside for testing and tuning: by class, and never splitting a group."""
 
 from collections import Counter, defaultdict
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 import scipy
@@ -14,16 +14,19 @@ from fedkin.data.federation import SiteRows
 
 DEFAULT_TEST_SHARE = 0.25
 
+Folds = Literal["auto", 0] | Annotated[int, Field(ge=2, le=20)]
+
 
 class HoldOut(Settings):
     """These settings say what each site sets aside."""
 
     test: BelowOne | None = None
     """The share of each site's labeled examples held out for testing, after pooling any test set
-    that the data has. Default: that test set, or else 0.25, or none with `folds`."""
-    folds: Annotated[int, Field(ge=2, le=20)] | None = None
-    """Cross-validate in this many folds of the training labels. They calibrate the probabilities,
-    and score each site that has no test set. The final model learns from all of them."""
+    that the data has. Default: that test set, or else none, or 0.25 without `folds`."""
+    folds: Folds = "auto"
+    """Cross-validate in this many folds of the training labels, or in none for 0. They calibrate
+    the probabilities, and score each site that has no test set. The final model learns from all of
+    them. "auto" is 5, or 3 for the methods on tables and dp-linear."""
     validation: BelowOne = 0.0
     """The share of each site's labeled training examples held out for tuning."""
     labels_per_site: Count | None = None

@@ -11,7 +11,7 @@ from fedkin.data.federation import SiteRows
 from fedkin.data.names import column_key, in_order, tidy
 from fedkin.data.readers.tables.table import Table
 from fedkin.data.splits.by_record import places_of, site_rows
-from fedkin.data.splits.holdout import HoldOut, apart_from, grouped, linked
+from fedkin.data.splits.holdout import Folds, HoldOut, apart_from, grouped, linked
 from fedkin.data.splits.partitions import IID, Column, Counts, Partition, apportion
 from fedkin.errors import InputError, suggest
 
@@ -22,6 +22,8 @@ Shares = dict[str, tuple[Rows, Rows]]
 class Split(HoldOut):
     """These settings say how one data set becomes simulated sites."""
 
+    folds: Folds = 0
+    """As for sites with their own data. Default: none, since such experiments have a test set."""
     sites: Count = 10
     """The number of sites."""
     by: Partition | Column = IID()

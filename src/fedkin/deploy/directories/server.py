@@ -99,15 +99,9 @@ class ServerDirectory(Directory):
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged: {error}.") from error
 
-    def keys(self) -> dict[str, bytes]:
-        """Returns the keys of the sites that are not revoked, as Flower names them."""
-        return {
-            site: certificates.as_registered(
-                certificates.from_text(entry["key"], self.folder / "sites.json")
-            )
-            for site, entry in self.register().items()
-            if not entry["revoked"]
-        }
+    def keys(self) -> dict[str, str]:
+        """Returns the keys of the sites that are not revoked."""
+        return {site: own["key"] for site, own in self.register().items() if not own["revoked"]}
 
     def add_site(self, name: str, key_file: Path) -> str:
         """Registers a site and returns its key as text. A revoked site needs a new key."""

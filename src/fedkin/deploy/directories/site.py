@@ -1,7 +1,6 @@
 """The folder of `fedkin site init`: a site's settings and its key."""
 
 import ssl
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -150,12 +149,3 @@ class SiteDirectory(Directory):
 
     def private_key(self) -> Any:
         return certificates.read_private_key(self.folder / "site.key")
-
-    def last_node(self) -> int | None:
-        """Returns the number that the server last gave this site."""
-        with suppress(OSError, ValueError, KeyError):
-            return int(files.read_json(self.folder / "node.json")["node"])
-        return None
-
-    def remember_node(self, node: int) -> None:
-        files.replace_file(self.folder / "node.json", files.json_bytes({"node": node}))

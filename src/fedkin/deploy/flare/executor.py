@@ -1,6 +1,8 @@
 """A site's side of a run, as a FLARE executor."""
 
+import functools
 import logging
+import sys
 from pathlib import Path
 
 from nvflare.apis.executor import Executor
@@ -8,7 +10,6 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 
-from fedkin.data.names import file_name
 from fedkin.deploy.directories.site import SiteDirectory
 from fedkin.deploy.flare import BYTES
 from fedkin.deploy.messages import Reply, ReplyStatus
@@ -31,20 +32,49 @@ class FedkinExecutor(Executor):  # type: ignore[misc]
     def execute(
         self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal
     ) -> Shareable:
+        folder = Path(fl_ctx.get_workspace().get_site_config_dir(), "fedkin")
         try:
-            self._worker = self._worker or _worker_of(fl_ctx)
-        except InputError as error:
-            log.error("%s", error)
-            reason = "its fedkin folder is not set up. Its own log says why"
+            keep_the_log_in(folder)
+            self._worker = self._worker or _worker_in(folder)
+        except Exception as error:  # FLARE would log it, where the server can read it
+            print(f"fedkin cannot use {folder}: {error}", file=sys.stderr)
+            reason = "its fedkin folder is not set up. Its FLARE client's terminal says why"
             refusal = Reply(ReplyStatus(request=None, outcome="refused", reason=reason))
             return Shareable({BYTES: refusal.to_bytes()})
         return Shareable({BYTES: self._worker.answer(bytes(shareable[BYTES]))})
 
 
-def _worker_of(context: FLContext) -> Worker:
-    home = SiteDirectory(Path(context.get_workspace().get_site_config_dir(), "fedkin"))
+def keep_the_log_in(folder: Path) -> None:
+    """Sends all but FLARE's own messages to site.log, and none of them to FLARE's log.
+
+    A job can fetch FLARE's log, and a message about a file may quote its cells. This is done
+    before every request, since FLARE's admin can reconfigure logging while a job runs.
+    """
+    root = logging.getLogger()
+    log.handlers, log.propagate = [_site_log(folder)], False
+    log.setLevel(logging.INFO)
+    for handler in root.handlers:
+        if handler is not _site_log(folder):
+            handler.addFilter(_is_flares)
+    root.addHandler(_site_log(folder))
+
+
+@functools.cache
+def _site_log(folder: Path) -> logging.Handler:
+    (folder / "site.log").touch(mode=0o600)
+    handler = logging.FileHandler(folder / "site.log", encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    handler.addFilter(lambda record: not _is_flares(record))
+    return handler
+
+
+def _is_flares(record: logging.LogRecord) -> bool:
+    return record.name.startswith("nvflare")
+
+
+def _worker_in(folder: Path) -> Worker:
+    home = SiteDirectory(folder)
     if home.settings.path is None:
         raise InputError(f"{home.path} must name the site's folder or table, as path.")
-    data = home.folder / Path(home.settings.path).expanduser()
-    out = home.folder / "runs" / file_name(context.get_job_id())
-    return Worker(home.conditions(data), out, home.folder / "state")
+    data = folder / Path(home.settings.path).expanduser()
+    return Worker(home.conditions(data), lambda run: folder / "runs" / run, folder / "state")

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,8 @@ CONTROLLER = "fedkin.deploy.flare.controller.FedkinController"
 EXECUTOR = "fedkin.deploy.flare.executor.FedkinExecutor"
 POLLING_SECONDS = 0.05
 
+NEVER = 1e9  # seconds
+
 
 def flare_job(
     config: PathLike,
@@ -28,11 +32,15 @@ def flare_job(
     overrides: Mapping[str, Any] | None = None,
     deadline: float = 900,
     quorum: int | None = None,
+    run: str | None = None,
+    parent: str | None = None,
 ) -> Path:
     """Writes a job for NVIDIA FLARE, as ``fedkin flare`` does, and returns its folder.
 
     Args:
-        sites: FLARE's names for them.
+        sites: FLARE's names for them. One that a finished run lacked joins it late.
+        run: The run's name at the server. Any job of this name resumes it. Default: a new name.
+        parent: The name of a finished run to build on.
 
     The other arguments are those of ``fedkin server run``.
 
@@ -56,17 +64,18 @@ def flare_job(
     Coordinator(settings, folder, lambda: names, deadline)  # refuses what real sites cannot run
 
     assert settings.data
-    table = settings.as_table()
-    # What was left unsaid may depend on the sites' data, or on published weights.
-    table["data"] = settings.data.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    table = settings.as_table(stated_only=True)  # the rest is the server's to decide
     table["data"]["sites"] = "."
-    table["augment"] = settings.augment.model_dump(
-        mode="json", exclude_unset=True, exclude_none=True
-    )
-    arguments = {"sites": names, "deadline": deadline, "quorum": quorum}
+    arguments = {
+        "sites": names,
+        "deadline": deadline,
+        "quorum": quorum,
+        "run": checked_name(run or f"run-{secrets.token_hex(4)}"),
+        "parent": parent and checked_name(parent),
+    }
     described = {
         "meta.json": {
-            "name": "fedkin",
+            "name": arguments["run"],
             "deploy_map": {"app": ["server", *names]},
             "min_clients": quorum or len(names),
             "resource_spec": {},
@@ -74,6 +83,8 @@ def flare_job(
         "app/config/config_fed_server.json": {
             "format_version": 2,
             "server": {"task_request_interval": POLLING_SECONDS},
+            # FLARE would give a site up sooner than the deadline does.
+            "dead_client_grace_period": NEVER,
             "workflows": [{"id": "fedkin", "path": CONTROLLER, "args": arguments}],
         },
         "app/config/config_fed_client.json": {
@@ -87,3 +98,12 @@ def flare_job(
         files.replace_file(folder / name, json.dumps(content, indent=2).encode())
     files.replace_file(folder / "app/config" / CONFIG, tomli_w.dumps(table).encode())
     return folder
+
+
+def checked_name(run: str) -> str:
+    """A run's name is that of a folder at the server, so it cannot be a path."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", run):
+        raise InputError(
+            f"A run's name has up to 64 letters, digits, - and _, unlike {run[:80]!r}."
+        )
+    return run

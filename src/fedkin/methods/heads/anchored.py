@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, one_hot
 
 PENALTIES = (100.0, 3.0, 0.3, 0.03)
 """The weights of the change's squared norm to choose from, against the sum of the losses."""
-FOLDS, ENOUGH_HELD_OUT, STEPS = 3, 300, 30
+ENOUGH_HELD_OUT, STEPS = 300, 30
 
 
 class OwnFit(NamedTuple):
@@ -18,14 +18,14 @@ class OwnFit(NamedTuple):
     """Each example's logits from a fit without it, or NaN."""
 
 
-def fit_by_folds(shared: Tensor, features: Tensor, labels: Tensor, groups: Tensor) -> OwnFit:
+def fit_by_folds(shared: Tensor, features: Tensor, labels: Tensor, folds: Tensor) -> OwnFit:
     """Fits with the penalty that does best on folds. Each row of features ends with a 1."""
-    folds = groups.to(labels.device) % FOLDS
+    folds = folds.to(labels.device)
     logits = features.new_full((len(PENALTIES), len(labels), shared.shape[1]), math.nan)
     is_scored = torch.zeros_like(folds, dtype=torch.bool)
-    for fold in range(FOLDS):
+    for fold in folds.unique():
         held = folds == fold
-        if held.all() or not held.any() or is_scored.sum() >= ENOUGH_HELD_OUT:
+        if held.all() or is_scored.sum() >= ENOUGH_HELD_OUT:
             break
         is_scored |= held
         for at, penalty in enumerate(PENALTIES):

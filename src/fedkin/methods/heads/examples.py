@@ -61,6 +61,13 @@ def class_weights(counts: Tensor) -> Tensor:
     return counts.sum() / counts.count_nonzero().clamp(min=1) / counts.clamp(min=1)
 
 
+def zero_head(features: int, classes: int) -> nn.Linear:
+    head = nn.Linear(features, classes)
+    nn.init.zeros_(head.weight)
+    nn.init.zeros_(head.bias)
+    return head
+
+
 def head_of(model: Weights) -> Tensor:
     """Returns a copy of the model's head, with the intercept last: [features + 1, classes]."""
     return torch.cat([model.params["head.weight"][0].T, model.params["head.bias"]])

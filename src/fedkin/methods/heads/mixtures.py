@@ -1,14 +1,12 @@
 """Weighing a few heads by their held-out log loss, from one table that adds over sites."""
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from fedkin.core import Site
 from fedkin.methods.heads.examples import Labeled, class_weights
 
 STEPS = 4
@@ -76,10 +74,3 @@ class Mixtures:
     def of_each_head(self, losses: Tensor) -> list[float]:
         """Returns the loss of each head by itself, at its best scale."""
         return losses[self.shares.argmax(0).tolist()].amin(1).tolist()
-
-
-def folds(site: Site) -> Iterator[tuple[Site, Site]]:
-    """Yields the site without each of four folds, and that fold. A small site has fewer folds."""
-    count = next((n for n in (4, 2) if site.fold(0, n)[1].sizes.any()), 1)
-    for number in range(count):
-        yield site.fold(number, count)

@@ -1,23 +1,24 @@
 """The base of the methods that fit a `TableHead` from sums alone."""
 
 from abc import abstractmethod
-from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
-from fedkin.core import Inputs, Key, Method, Site, Sites, State, Values, Weights
+from fedkin.core import Inputs, Key, Site, Sites, State, Values, Weights
 from fedkin.core.releases import ColumnLayout
 from fedkin.core.state import digest
-from fedkin.core.tasks import REACH_OF_90, TASKS, Array, Task
+from fedkin.core.sum_method import LoneSite, SumMethod
 from fedkin.errors import InputError
-from fedkin.methods.tables.examples import Examples, Total, as_array, over, summed, within
+from fedkin.methods.tables.examples import Examples, Total, as_array, over, summed
 from fedkin.models.tabular import TableHead
 from fedkin.objectives import Supervised
+from fedkin.tasks import TASKS
+from fedkin.tasks.base import Array, Task
+from fedkin.tasks.number import REACH_OF_90
 
 Model = dict[str, Array]
 """The tensors of one `TableHead`, by name."""
@@ -39,16 +40,14 @@ class Fitting:
     is_alone: bool = False
 
 
-class TableMethod(Method):
+class TableMethod(SumMethod):
     """This is the base of `glm`, `boosting` and their blend, which serve every task."""
 
     tasks: ClassVar[tuple[str, ...]] = tuple(TASKS)
     is_calibrated: ClassVar[bool] = True
-
+    usual_folds: ClassVar[int] = 3  # every exchange carries a model for each
     objective: Supervised = Supervised()
-    """The task's loss. The settings of gradient steps, and the rounds, change nothing here."""
-    inputs: Annotated[Inputs | None, Field(repr=False)] = None
-    """What `suited_to` was told. It is not for a user to set."""
+    """The task's loss."""
 
     @abstractmethod
     def head(self) -> TableHead:
@@ -62,54 +61,53 @@ class TableMethod(Method):
     def adapt(self, own: Examples, model: Model) -> Array:
         """Makes the model the site's own, in place. Returns the examples' held-out scores."""
 
-    def for_one_site(self) -> Self:
-        """Returns the settings by which a site trains alone."""
-        return self
-
-    def suited_to(self, inputs: Inputs) -> Method:
+    def suited_to(self, inputs: Inputs) -> Self:
         if type(self.objective).loss is not Supervised.loss:
             raise InputError(f"{self.name} minimises the task's own loss, and takes no other.")
-        return self.model_copy(update={"inputs": inputs})
+        return self.reading(inputs)
 
     @property
-    def form(self) -> Inputs:
-        assert self.inputs, "suited_to comes first"
-        return self.inputs
+    def versions(self) -> int:
+        """One model learns from all examples, and one more from all but each fold."""
+        return 1 + self.inputs.folds
 
     @property
     def task(self) -> Task:
-        return TASKS[self.form.task]
+        return TASKS[self.inputs.task]
 
     @property
     def width(self) -> int:
         """The number of scores for each example."""
-        return self.task.width(self.form.classes)
+        return self.task.width(self.inputs.classes)
 
     @property
     def columns(self) -> tuple[ColumnLayout, ...]:
         """A table's columns. Of other inputs, each feature is one."""
-        features = range(self.form.features)
-        return self.form.columns or tuple(ColumnLayout(f"feature {n + 1}", n) for n in features)
+        features = range(self.inputs.features)
+        return self.inputs.columns or tuple(ColumnLayout(f"feature {n + 1}", n) for n in features)
 
-    def network(self, encoder: nn.Module, features: int, classes: int) -> nn.Sequential:
-        if list(encoder.parameters()):
-            raise InputError(
-                f"{self.name} trains no encoder. Pretrain one or give model.weights, without "
-                'personalize.train_encoder, or set model.name = "linear".'
-            )
+    def layers(self, features: int, classes: int) -> dict[str, nn.Module]:
         head = self.head()
         head.register_buffer("is_finished", torch.tensor(False))
-        return nn.Sequential(OrderedDict(encoder=encoder, head=head))
+        return {"head": head}
 
     def start(self, model: Weights, sites: Sites) -> State:
         return State(model=model, notes={}, results={})
 
-    def round(self, state: State, sites: Sites) -> State:
-        model = _arrays(state.model)
-        if model["is_finished"]:  # a late site starts from the finished model
-            return state
-        fitting = Fitting(model, over(sites), sites.key("fit"), state.notes, state.results)
-        self._advance(fitting, sites.round)
+    def fit(self, state: State, sites: Sites) -> State:
+        model, is_alone = _arrays(state.model), isinstance(sites, LoneSite)
+        fitting = Fitting(
+            model, over(sites), sites.key("fit"), state.notes, state.results, is_alone
+        )
+        self.advance(fitting, sites.round)
+        if sites.round == self.rounds_needed(sites.round):
+            model["is_finished"] = np.array(True)
+            if self.task.has_unit:
+                # As in conformal prediction, the interval holds 90% of the held-out errors.
+                counts = fitting.total(self.errors, **model).error_counts
+                size = np.interp(0.9 * (counts[-1] + 1), counts[:-1], ERROR_SIZES)
+                size = min(size, ERROR_SIZES[counts[:-1].argmax()])  # with under 9, the largest
+                model["deviation"] = np.array(model["deviation"] * size / REACH_OF_90)
         return State(model=_weights(model, state.model), notes=fitting.notes, results=state.results)
 
     def summary(self, state: State) -> Values:
@@ -131,33 +129,17 @@ class TableMethod(Method):
         counts = np.sort(errors).searchsorted([*ERROR_SIZES * model["deviation"], np.inf], "right")
         return {"error_counts": counts}
 
-    def _advance(self, fitting: Fitting, round: int) -> None:
-        self.advance(fitting, round)
-        if round < self.rounds_needed(round):
-            return
-        model = fitting.model
-        model["is_finished"] = np.array(True)
-        if self.task.has_unit:
-            # As in conformal prediction, the interval holds 90% of the held-out errors.
-            counts = fitting.total(self.errors, **model).error_counts
-            size = np.interp(0.9 * (counts[-1] + 1), counts[:-1], ERROR_SIZES)
-            size = min(size, ERROR_SIZES[counts[:-1].argmax()])  # with under 9 errors, the largest
-            model["deviation"] = np.array(model["deviation"] * size / REACH_OF_90)
-
     def _personal(self, site: Site, model: Weights) -> tuple[Weights, Tensor]:
-        own = Examples.of(site, self.task)
+        own = Examples.of(site, self.inputs)
         name = digest(dict(model.items()))
         return own.once("personal", name, lambda: self._adapted(own, _arrays(model), model))
 
     def _alone(self, site: Site, like: Weights) -> tuple[Weights, Tensor]:
-        own, method = Examples.of(site, self.task), self.for_one_site()
+        own, method = Examples.of(site, self.inputs), self.for_one_site()
 
         def fitted() -> tuple[Weights, Tensor]:
-            model = _arrays(Weights.of(method.network(nn.Identity(), 0, 0)))
-            fitting = Fitting(model, within(own), Key("alone"), is_alone=True)
-            for round in range(1, 1 + method.rounds_needed(1)):
-                fitting.key = Key("alone", round)
-                method._advance(fitting, round)
+            first = Weights.of(method.network(nn.Identity(), 0, 0).double())
+            model = _arrays(LoneSite.of(method, site, first).fitted(method, first))
             # Parts that only sites together fit stay empty.
             empty = _arrays(Weights.of(self.network(nn.Identity(), 0, 0)))
             return method._adapted(own, empty | model, like)

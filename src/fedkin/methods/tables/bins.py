@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fedkin.core.releases import ColumnLayout
-from fedkin.core.tasks import Array
+from fedkin.tasks.base import Array
 
 PROBES = 64
 REFINEMENTS = 3

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkin.core import Site, Sites, Values, on_site, statistic
+from fedkin.core import Inputs, Site, Sites, Values, on_site, statistic
 from fedkin.core.fixed_point import FOR_STATISTICS, FixedPoint
 from fedkin.core.releases import Shape, SiteFunction
-from fedkin.core.tasks import Array, Expansion, Task
-from fedkin.models.tabular import FOLDS, VERSIONS
+from fedkin.tasks import TASKS
+from fedkin.tasks.base import Array, Expansion, Task
 
 Kept = TypeVar("Kept")
 
@@ -33,36 +33,38 @@ class Examples:
     targets: Array
     groups: Array
     """Numbers from 0 in random order, which are equal for examples that belong together."""
+
+    left_out_of: Array
+    """The version that each example is left out of."""
+    versions: int
     cache: dict[str, Any] = field(default_factory=dict)
     """Holds only what can be computed again."""
 
     @classmethod
-    def of(cls, site: Site, task: Task) -> "Examples":
+    def of(cls, site: Site, form: Inputs) -> "Examples":
         if "examples" not in site.cache:
             batches = list(site.records())
             inputs = as_array(torch.cat([batch.inputs[0].flatten(1) for batch in batches]))
             features = np.pad(inputs, ((0, 0), (1, 0)), constant_values=1)
             targets = as_array(torch.cat([batch.labels[0] for batch in batches]))
-            site.cache["examples"] = cls(task, features, targets, as_array(site.groups()))
+            groups, left_out_of = as_array(site.groups()), 1 + as_array(site.folds())
+            site.cache["examples"] = cls(
+                TASKS[form.task], features, targets, groups, left_out_of, 1 + form.folds
+            )
         return site.cache["examples"]
 
     def __len__(self) -> int:
         return len(self.groups)
 
     @functools.cached_property
-    def left_out_of(self) -> Array:
-        """The version that each example is left out of."""
-        return 1 + self.groups % FOLDS
-
-    @functools.cached_property
     def learnt_by(self) -> list[Array]:
         """The examples that each version learns from."""
-        return [np.flatnonzero(self.left_out_of != version) for version in range(VERSIONS)]
+        return [np.flatnonzero(self.left_out_of != version) for version in range(self.versions)]
 
     @functools.cached_property
     def learnt(self) -> tuple[Array, ...]:
         """The same as pairs of a version and an example."""
-        return np.nonzero(self.left_out_of != np.arange(VERSIONS)[:, None])
+        return np.nonzero(self.left_out_of != np.arange(self.versions)[:, None])
 
     def once(self, purpose: str, source: str | bytes, compute: Callable[[], Kept]) -> Kept:
         """Returns what ``compute`` gives, which is kept for as long as its source is the same."""
@@ -107,7 +109,7 @@ def summed(
         @functools.wraps(function)
         def at_site(method: Any, site: Site, **payload: Any) -> Values:
             given = {n: as_array(v[0]) if isinstance(v, Tensor) else v for n, v in payload.items()}
-            reply = function(method, Examples.of(site, method.task), **given)
+            reply = function(method, Examples.of(site, method.inputs), **given)
             return {n: torch.as_tensor(v, dtype=torch.float64)[None] for n, v in reply.items()}
 
         releases = {
@@ -119,21 +121,12 @@ def summed(
 
 
 def over(sites: Sites) -> Total:
-    """Returns the `Total` of all the sites. These methods are exact, so none sits a round out."""
+    """Returns `Sites.sum` for arrays."""
 
     def total(function: SiteFunction, /, **payload: Any) -> SimpleNamespace:
         sent = {n: torch.tensor(v) if isinstance(v, np.ndarray) else v for n, v in payload.items()}
-        fields = sites.everyone.sum(function, **sent).fields
+        fields = sites.sum(function, **sent).fields
         return SimpleNamespace(**{name: as_array(value) for name, value in fields.items()})
-
-    return total
-
-
-def within(own: Examples) -> Total:
-    """Returns the `Total` of one site that works alone. Nothing leaves it."""
-
-    def total(function: Any, /, **payload: Any) -> SimpleNamespace:
-        return SimpleNamespace(**function.__wrapped__(function.__self__, own, **payload))
 
     return total
 

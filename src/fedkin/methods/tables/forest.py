@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from fedkin.core import Key
-from fedkin.core.tasks import Array
 from fedkin.methods.tables.base import Model
 from fedkin.methods.tables.examples import Examples
 from fedkin.models.tabular import Forest
+from fedkin.tasks.base import Array
 
 TREES, LEAVES, DEPTH = 64, 128, 14
 FEWEST_GROUPS = 8

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from fedkin.core import Key, Values
-from fedkin.core.tasks import Array
 from fedkin.methods.tables import trees
 from fedkin.methods.tables.base import Fitting, TableMethod, as_shares
 from fedkin.methods.tables.examples import Examples, summed
-from fedkin.models.tabular import FOLDS
+from fedkin.tasks.base import Array
 
 MOST_CELLS = 20_000
 """A site shuffles a sample of its rows that has about this many cells."""
@@ -29,7 +28,7 @@ def rises(method: Any, own: Examples, **model: Array) -> Values:
         bins[1 + at, :, at] = all_bins[others, at]
 
     scores = np.zeros((1 + count, len(rows), method.width))
-    for version in range(1, 1 + FOLDS):
+    for version in range(1, own.versions):
         held = own.left_out_of[rows] == version
         linear, features = model["linear"][version], own.features[rows[held]]
         one_version = (part[version, None] for part in trees.finished(model))
@@ -44,7 +43,7 @@ def rises(method: Any, own: Examples, **model: Array) -> Values:
 
 def measure(fitting: Fitting, method: TableMethod) -> None:
     """Puts each column's share into the results."""
-    if method.form.columns and not fitting.is_alone:
+    if method.inputs.columns and not fitting.is_alone:
         shared = {name: value for name, value in fitting.model.items() if "forest" not in name}
         total = fitting.total(MethodType(rises, method), **shared).rises
         fitting.results["importance"] = as_shares([c.name for c in method.columns], total)

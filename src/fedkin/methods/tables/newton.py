@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedkin.core.tasks import Array, Expansion, Task
+from fedkin.tasks.base import Array, Expansion, Task
 
 MOST_STEPS = 60
 

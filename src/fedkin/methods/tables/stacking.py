@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import scipy
 
-from fedkin.core.tasks import Array
 from fedkin.methods.tables.examples import Examples
+from fedkin.tasks.base import Array
 
 STEPS, ROUNDING = 4, 1e-10
 Derivatives = Callable[[Array], tuple[Array, Array]]

@@ -8,9 +8,9 @@ import scipy
 
 from fedkin.core import Values
 from fedkin.core.releases import ColumnLayout
-from fedkin.core.tasks import Array, Task
 from fedkin.errors import InputError
 from fedkin.methods.tables.base import as_shares
+from fedkin.tasks.base import Array, Task
 
 INTERCEPT = "(intercept)"
 COLLINEAR = 1e-6
@@ -129,7 +129,7 @@ class Terms:
         if self.task.ratio:
             for name, source in (("ratio", "value"), ("ratio_low", "low"), ("ratio_high", "high")):
                 more[name] = float(np.exp(min(row[source], LARGEST_EXPONENT)))
-        if self.task.name == "classes" and len(self.classes) > 1:
+        if self.task.has_classes and len(self.classes) > 1:
             more |= {"class": self.classes[number], "against": self.classes[0]}
         return more
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from fedkin.core.tasks import Array
 from fedkin.methods.tables.base import Model
 from fedkin.methods.tables.examples import Examples
-from fedkin.models.tabular import VERSIONS, Binning
+from fedkin.models.tabular import Binning
+from fedkin.tasks.base import Array
 
 PARTS = ("trees.columns", "trees.masks", "trees.leaves")
 NODES_AT_ONCE = 1 << 16  # more would fall out of a CPU's cache
@@ -60,7 +60,7 @@ def finished(model: Model) -> tuple[Array, Array, Array]:
 def tree_scores(own: Examples, bins: Array, model: Model) -> Array:
     """Returns `leaf_sums` for every version. It goes on from the trees of the last call."""
     columns, masks, leaves = finished(model)
-    nothing = np.zeros((VERSIONS, len(own), leaves.shape[-1]))
+    nothing = np.zeros((own.versions, len(own), leaves.shape[-1]))
     known, scores = own.cache.get("trees", (leaves[:, :0], nothing))
     if not np.array_equal(known, leaves[:, : known.shape[1]]):
         known, scores = leaves[:, :0], nothing
@@ -75,7 +75,7 @@ def growing_nodes(bins: Array, model: Model, step: int) -> Array:
     columns, masks, _ = (model[part] for part in PARTS)
     depth = masks.shape[2].bit_length()
     growing = (step - np.arange(depth)).clip(0, masks.shape[1] - 1)
-    nodes = np.zeros((VERSIONS, depth, len(bins)), dtype=np.int64)
+    nodes = np.zeros((len(model["trees.masks"]), depth, len(bins)), dtype=np.int64)
     for level in range(1, depth):
         deeper = growing[level:]
         nodes[:, level:] = descended(nodes[:, level:], bins, columns[:, deeper], masks[:, deeper])

@@ -1,7 +1,5 @@
 """The parts of a user's module that were frozen in eval mode, and that stay so in training."""
 
-from collections.abc import Iterator
-
 from torch import nn
 
 MARK = "stays_in_eval"
@@ -25,14 +23,13 @@ def set_training(module: nn.Module, training: bool) -> None:
             layer.training = False
 
 
-def frozen_names(module: nn.Module) -> Iterator[str]:
+def frozen_names(module: nn.Module) -> list[str]:
     """Names the tensors that training cannot change, among them marked BatchNorm statistics."""
-    for name, parameter in module.named_parameters():
-        if not parameter.requires_grad:
-            yield name
+    names = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
     for prefix, layer in module.named_modules():
         if hasattr(layer, MARK) and getattr(layer, "track_running_stats", False):
-            yield from (name for name, _ in layer.named_buffers(prefix, recurse=False))
+            names += [name for name, _ in layer.named_buffers(prefix, recurse=False)]
+    return names
 
 
 def has_drifting_statistics(module: nn.Module) -> bool:

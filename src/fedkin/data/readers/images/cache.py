@@ -68,8 +68,8 @@ def cached(
 ) -> Cached:
     """Decodes the new and changed ones of the files that ``stamps`` names below ``root``."""
     decoding = [str(root.resolve()), size, settings.crop, settings.interpolation, settings.bits]
-    if settings.bands or settings.format == 1:
-        decoding.append(f"bands {settings.bands}, format {settings.format}")
+    if settings.bands or settings.decoder.name:
+        decoding.append(f"bands {settings.bands}, decoder {settings.decoder.name}")
     folder = (
         cache_folder() / "images" / hashlib.sha256(json.dumps(decoding).encode()).hexdigest()[:24]
     )

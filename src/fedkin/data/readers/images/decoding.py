@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from fedkin.data.readers.images import dicom, format_1, tiff
+from fedkin.data.readers.images import dicom, tiff
 from fedkin.data.readers.images.limits import SEVERAL_FRAMES, TooLarge, refuse_too_large
 from fedkin.data.readers.images.masks import looks_like_a_mask
 from fedkin.data.readers.images.samples import Rendered, Samples, render
@@ -101,10 +101,10 @@ def quiet_decoders() -> Iterator[None]:
 def _rendered(encoded: bytes, settings: ReadOptions) -> Rendered:
     """Pillow reads ordinary images. It would clip deep grey, and drop deep colour's low bytes."""
     if dicom.is_dicom(encoded):
-        return dicom.as_shown(encoded, is_format_1=settings.format == 1)
-    if settings.format == 1:
+        return dicom.as_shown(encoded, settings.decoder.dicom_header)
+    if settings.decoder.samples:
         read_in_full = partial(_samples, encoded, None)
-        samples = format_1.samples_as_read(_opened(encoded), settings.bits, read_in_full)
+        samples = settings.decoder.samples(_opened(encoded), settings.bits, read_in_full)
     else:
         samples = _samples(encoded, settings.bands)
     if samples:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedkin.data.readers.images import format_1
+from fedkin.data.readers.decoder import Step
 from fedkin.data.readers.images.limits import SEVERAL_FRAMES, TooLarge, refuse_too_large
 from fedkin.data.readers.images.samples import Rendered
 from fedkin.errors import needing_extra
@@ -31,17 +31,17 @@ def is_dicom(encoded: bytes) -> bool:
     return encoded[128:132] == b"DICM" or encoded[:2] in (b"\x02\x00", b"\x08\x00", b"\x00\x08")
 
 
-def as_shown(encoded: bytes, is_format_1: bool) -> Rendered:
+def as_shown(encoded: bytes, edit_header: Step | None = None) -> Rendered:
     with needing_extra("dicom", "Reading DICOM"):
         import pydicom
     try:
         data = pydicom.dcmread(io.BytesIO(encoded), force=True)
-        if is_format_1:
-            format_1.forget_dicom_fields(data)
+        if edit_header:
+            edit_header(data)
         stored = _pixels(data)
         if stored.ndim == 3 or data.PhotometricInterpretation == "PALETTE COLOR":
             return Rendered(_image(_colours(data, stored)))
-        return _grey(data, stored, is_format_1)
+        return _grey(data, stored, is_table_checked=edit_header is None)
     except (_Reason, TooLarge):
         raise
     except Exception:  # pydicom's own messages can quote the header
@@ -82,7 +82,7 @@ def _colours(data: Any, stored: NDArray[Any]) -> NDArray[np.float64]:
     return colours / (255 if colours.max() <= 255 else np.iinfo(colours.dtype).max)
 
 
-def _grey(data: Any, stored: NDArray[Any], is_format_1: bool) -> Rendered:
+def _grey(data: Any, stored: NDArray[Any], is_table_checked: bool) -> Rendered:
     """Applies the rescale, the window or lookup table, and any inversion, in that order (C.11)."""
     from pydicom import pixels
 
@@ -95,7 +95,7 @@ def _grey(data: Any, stored: NDArray[Any], is_format_1: bool) -> Rendered:
         shown = _windowed(values, window)
     elif data.get("VOILUTSequence"):
         bits = data.VOILUTSequence[0].LUTDescriptor[2]
-        if not is_format_1 and (used := _bits_in_table(data)) < bits:
+        if is_table_checked and (used := _bits_in_table(data)) < bits:
             bits = used
             changes = ("their lookup table holds fewer bits than it declares, and is scaled up",)
         shown = pixels.apply_voi(values.round().astype(np.int64), data) / (2.0**bits - 1)

@@ -24,6 +24,7 @@ from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.sheets import OTHER_SPREADSHEETS, SUFFIXES
 from fedkin.errors import InputError
+from fedkin.tasks import TASKS
 
 USUAL_SIZE = 32
 TABLES = (*SUFFIXES, *OTHER_SPREADSHEETS)
@@ -88,7 +89,7 @@ def _annotations(
     labels_files = _labels_files(listing)
     annotations, account = annotate(list(listing.images), labels_files, settings)
     has_labels = any(annotation.label for annotation in annotations.values())
-    if settings.group and has_labels and not labels_files and settings.format > 1:
+    if settings.group and has_labels and not labels_files and settings.infers_layout:
         raise InputError(
             f"data.group is '{settings.group}', but nothing in {listing.folder} says which group "
             f"an image is in. Add a labels.csv with the columns 'file' and '{settings.group}'."
@@ -147,7 +148,7 @@ def _records(
 
 
 def _targets(annotations: Sequence[Annotation], settings: ReadOptions) -> np.ndarray | None:
-    if settings.task == "classes":
+    if TASKS[settings.task].has_classes:
         return None
     targets = np.full((len(annotations), 2) if settings.event else len(annotations), np.nan)
     for at, annotation in enumerate(annotations):

@@ -8,13 +8,18 @@ from typing import Any, NamedTuple
 
 from fedkin.data.account import Finding
 from fedkin.data.names import PARTS, column_key, name_key, some, value_key
-from fedkin.data.readers.images import format_1
 from fedkin.data.readers.images.matching import Finder, file_column
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.labels import labels_in
 from fedkin.data.readers.tables.sheets import Sheet, read_sheet
 from fedkin.data.readers.tables.targets import event_key, targets_in
 from fedkin.errors import InputError
+from fedkin.tasks import TASKS
+
+USUAL_FILE_COLUMNS = (
+    *("file", "filename", "file name", "path", "filepath", "file path"),
+    *("image", "image id", "id"),
+)
 
 LABEL_COLUMNS = ("label", "labels", "class")
 LABEL_HEADING = re.compile(r"(.+ )?labels?( ?(name|id))?|class ?(name|id|label)")
@@ -50,13 +55,13 @@ class LabelsFile:
 
 def read_labels(path: Path, files: Collection[str], settings: ReadOptions) -> LabelsFile:
     """Reads a labels file. ``files`` are the paths, from its folder, of the images below it."""
-    expected = list(format_1.FILE_COLUMNS)
-    if settings.format > 1:
+    expected = list(USUAL_FILE_COLUMNS)
+    if settings.infers_layout:
         expected += [column_key(settings.label or "label"), "image name", "imageid", "image index"]
     sheet = read_sheet(path, settings, expected=expected, may_be_ragged=True)
     finder = Finder(files)
     columns = _columns(sheet, finder, settings)
-    if settings.task == "classes":
+    if TASKS[settings.task].has_classes:
         labels, on_labels = labels_in(sheet, columns.label, settings)
         targets = [None] * len(labels)
     else:
@@ -107,18 +112,17 @@ def _why_unmatched(written: str, finder: Finder, sheet: Sheet, key: str) -> str:
 
 def _columns(sheet: Sheet, finder: Finder, settings: ReadOptions) -> Columns:
     label = _named(sheet, settings.label, LABEL_COLUMNS)
-    if not label and not settings.label and settings.format > 1:
+    if not label and not settings.label and settings.infers_layout:
         likely = [key for key in sheet.names if LABEL_HEADING.fullmatch(key)]
         label = likely[0] if len(likely) == 1 else ""
     group = _named(sheet, settings.group, ["group"])
     others = [key for key in sheet.names if key not in (label, "split", event_key(settings))]
-    if settings.format == 1:
-        file = format_1.file_column(others)
-    else:
+    if settings.infers_layout:
         file = file_column(sheet, others, finder)
-
+    else:
+        file = next((key for key in USUAL_FILE_COLUMNS if key in others), None)
     has = f"it has {some(sheet.names.values())}"
-    if file and file not in format_1.FILE_COLUMNS and finder.find(sheet.names[file]):
+    if file and file not in USUAL_FILE_COLUMNS and finder.find(sheet.names[file]):
         raise InputError(f"{sheet.path} has no header. Add a first row such as 'file,label'.")
     if not file and len(sheet.names) == 1:
         raise InputError(

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from fedkin.data.account import Finding
 from fedkin.data.names import PARTS, name_key, tidy
-from fedkin.data.readers.images import format_1
+from fedkin.data.readers.decoder import LiteralLayout
 from fedkin.data.readers.images.findings import about_files
 from fedkin.data.readers.images.labels import Annotation, LabelsFile, read_labels
 from fedkin.data.readers.options import ReadOptions
+from fedkin.tasks import TASKS
 
 NO_CLASS = frozenset({"", "unlabeled", "unlabelled"})
 PLAIN = ("images", "imgs", "img", "labeled", "labelled")
@@ -24,8 +25,8 @@ def annotate(
 
     ``labels_files`` are keyed by the folder that each stands in, outermost first.
     """
-    by_folder = _from_folders(images, settings.format)
-    if settings.task != "classes":  # a folder's name is no target
+    by_folder = _from_folders(images, settings.decoder.layout)
+    if not TASKS[settings.task].has_classes:  # a folder's name is no target
         by_folder = {name: own._replace(label=None) for name, own in by_folder.items()}
     annotations = dict(by_folder)
     account = []
@@ -38,7 +39,7 @@ def annotate(
             before = annotations[whole]
             row = listed.annotations.get(name, Annotation())
             labeled = row if listed.has_labels else before
-            group = row.group or (before.group if settings.format > 1 else None)
+            group = row.group or (before.group if settings.infers_layout else None)
             annotations[whole] = labeled._replace(group=group, part=row.part or before.part)
         by_file.update(below.values() if listed.has_labels else ())
         account += _against_folders(listed, {name: by_folder[w] for name, w in below.items()})
@@ -86,16 +87,18 @@ def _against_folders(listed: LabelsFile, by_folder: dict[str, Annotation]) -> li
     ]
 
 
-def _from_folders(files: Sequence[str], format: int) -> dict[str, Annotation]:
+def _from_folders(files: Sequence[str], literal: LiteralLayout | None) -> dict[str, Annotation]:
     """The first folder is the class, after any that says train or test, or only "images"."""
-    no_class = format_1.NO_CLASS if format == 1 else NO_CLASS
+    no_class = literal.no_class if literal else NO_CLASS
     with_images = {tuple(name.split("/")[:-1]) for name in files}
     below = defaultdict(set)
     for steps in with_images:
         for depth, step in enumerate(steps):
             below[steps[:depth]].add(name_key(step))
     below_each = {steps: names - no_class for steps, names in below.items()}
-    parts = {steps: _parts_among(names, format) for steps, names in below_each.items()}
+    parts = {
+        steps: PARTS if literal else _parts_among(names) for steps, names in below_each.items()
+    }
 
     def is_only_a_container(steps: tuple[str, ...]) -> bool:
         """Among other folders that hold images, "train", "valid" and "scans" are classes."""
@@ -117,13 +120,13 @@ def _from_folders(files: Sequence[str], format: int) -> dict[str, Annotation]:
         is_class = depth < len(steps) and name_key(steps[depth]) not in no_class
         label = tidy(steps[depth]) if is_class else None
         inner = steps[depth + 1 :]
-        if format > 1 and inner and below[steps[: depth + 1]] <= PARTS.keys():  # as in cat/test
+        if not literal and inner and below[steps[: depth + 1]] <= PARTS.keys():  # as in cat/test
             part = part or PARTS[name_key(inner[0])]
         by_folder["/".join(steps)] = Annotation(label, None, part)
     return {name: by_folder[name.rpartition("/")[0]] for name in files}
 
 
-def _parts_among(folders: Collection[str], format: int) -> Mapping[str, str]:
+def _parts_among(folders: Collection[str]) -> Mapping[str, str]:
     """Maps folders to their parts. "training_set" counts only beside "test_set" or the like."""
     found = {}
     rests = set()
@@ -133,4 +136,4 @@ def _parts_among(folders: Collection[str], format: int) -> Mapping[str, str]:
             found[folder] = part
             rests.add(tuple(word for word in words if word not in PARTS))
     are_alike = len(rests) == 1 and {"train"} < set(found.values())
-    return PARTS | found if are_alike and format > 1 else PARTS
+    return PARTS | found if are_alike else PARTS

@@ -91,8 +91,7 @@ def _files(folder: Path, part: str) -> list[Path]:
 
 def _read_shard(parquet: Any, name: str, settings: ReadOptions) -> Shard:
     schema, count = parquet.schema_arrow, parquet.metadata.num_rows
-    # Runs of format 1 heeded none of the settings that name columns.
-    asked = ReadOptions() if settings.format == 1 else settings
+    asked = settings if settings.infers_layout else ReadOptions()
     images = _image_columns(parquet, asked.ignore)
     if len(images) != 1:
         raise ValueError(

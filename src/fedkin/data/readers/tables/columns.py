@@ -14,7 +14,7 @@ from fedkin.data.account import Finding
 from fedkin.data.corruption import Marginals
 from fedkin.data.names import column_key, some
 from fedkin.data.outliers import sentinel_in
-from fedkin.data.readers.options import NEWEST_FORMAT, ReadOptions
+from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.grid import Floats, Rows
 from fedkin.data.readers.tables.limits import MOST_VALUES
 from fedkin.data.readers.tables.sheets import Sheet, read_sheet
@@ -71,8 +71,7 @@ class Columns:
     def sheet(self, path: Path, settings: ReadOptions) -> Sheet:
         """Reads all the cells of a file of new examples, whose header names these columns."""
         keys = {column_key(column["name"]) for column in self.columns}
-        # An older run reads values as it did, but must not lose a row by an older guess.
-        return read_sheet(path, settings, expected=keys, format_of_rows=NEWEST_FORMAT)
+        return read_sheet(path, settings, expected=keys)
 
     def read(self, path: Path, settings: ReadOptions) -> Table:
         """Reads these columns of a file of new examples, which needs no labels."""

@@ -15,7 +15,6 @@ import pyarrow.csv
 from fedkin.core.text import decode, encoding_of
 from fedkin.data.account import Finding
 from fedkin.data.readers.options import ReadOptions
-from fedkin.data.readers.tables import format_1
 from fedkin.data.readers.tables.grid import CELLS_AT_ONCE, Grid, Row
 from fedkin.data.readers.tables.limits import MOST_CHARACTERS, require_size
 
@@ -34,10 +33,8 @@ class Delimited:
     @classmethod
     def read(cls, path: Path, settings: ReadOptions) -> Self:
         raw = path.read_bytes()
-        if settings.format == 1:
-            encoding = format_1.encoding(raw, settings.encoding)
-        else:
-            encoding = settings.encoding or encoding_of(raw)
+        own = settings.decoder.encoding
+        encoding = own(raw, settings.encoding) if own else settings.encoding or encoding_of(raw)
         try:
             text = decode(raw, encoding).lstrip("\ufeff").rstrip("\x1a")
         except UnicodeDecodeError as error:

@@ -16,6 +16,7 @@ from fedkin.data.readers.tables.table import Table
 from fedkin.data.readers.tables.targets import event_key, targets_in
 from fedkin.data.readers.tables.totals import refuse_totals
 from fedkin.errors import InputError, suggest
+from fedkin.tasks import TASKS
 
 
 def read_tables(files: Mapping[Path, str | None], settings: ReadOptions) -> Records:
@@ -36,14 +37,14 @@ def read_tables(files: Mapping[Path, str | None], settings: ReadOptions) -> Reco
         if group and group not in sheet.columns:
             hint = suggest(group, list(sheet.names.values())[:100])
             raise InputError(f"{sheet.path} has no column '{settings.group}' (data.group). {hint}")
-        if settings.task == "classes":
+        if TASKS[settings.task].has_classes:
             own, on_labels = labels_in(sheet, label, settings)
         else:
             own, values, on_labels = targets_in(sheet, label, settings)
             targets.append(values)
         labels += own
         groups += groups_in(sheet, group)
-        is_taken = settings.format > 1 and "split" in named  # a setting gives it another use
+        is_taken = settings.infers_layout and "split" in named  # a setting gives it another use
         if stated := [] if is_taken else parts_in(sheet):
             without.add("split")
         parts += stated if stated and part is None else [part] * len(sheet.lines)
@@ -54,7 +55,7 @@ def read_tables(files: Mapping[Path, str | None], settings: ReadOptions) -> Reco
             if key in ignored
         ]
     table = Table.of(sheets, without, settings, targets=[label])
-    if settings.format > 1:
+    if settings.infers_layout:
         refuse_totals(table)
     headers = {key: name for sheet in sheets for key, name in sheet.names.items()}
     notes = [] if label in headers else [f"it has no column '{label}', and so no labels."]
@@ -80,7 +81,7 @@ def refuse_unknown_columns(read: Collection[Records], settings: ReadOptions) -> 
             if headers and column_key(name) not in headers:
                 hint = suggest(name, list(headers.values())[:100])
                 raise InputError(f"data.{setting}: no table has a column '{name}'. {hint}")
-    if settings.group and settings.format > 1 and not any(any(each.groups) for each in read):
+    if settings.group and settings.infers_layout and not any(any(each.groups) for each in read):
         raise InputError(
             f"data.group is '{settings.group}', but no example has a group. A table or a labels "
             "file needs a column of that name, and a .npz file an array 'group'."

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedkin.data.account import Finding
-from fedkin.data.names import NO_LABEL, PARTS, PLAIN_NUMBER, label_in, name_key, tidy, value_key
+from fedkin.data.names import NO_LABEL, PARTS, PLAIN_NUMBER, name_key, tidy, value_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.grid import Rows, about_cells, as_text
 from fedkin.data.readers.tables.sheets import Sheet
@@ -21,8 +21,8 @@ Names = list[str | None]
 def labels_in(sheet: Sheet, key: str, settings: ReadOptions) -> tuple[Names, list[Finding]]:
     """Returns each row's label or None, and the account of the words that were taken for none."""
     words, codes = _distinct(sheet, key)
-    if settings.format == 1:
-        return _spread(list(map(label_in, words)), codes), []
+    if settings.decoder.labels:
+        return _spread(list(map(settings.decoder.labels, words)), codes), []
     recoding = recoding_of(key, settings)
     nothing = {*NO_LABEL, *map(value_key, settings.missing or ())}
     is_nothing = empty_words(pa.array(words, pa.large_string()), settings)

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedkin.data.account import Finding
-from fedkin.data.readers.tables import format_1, header, limits
+from fedkin.data.readers.decoder import LiteralLayout
+from fedkin.data.readers.tables import header, limits
 from fedkin.data.readers.tables.grid import Grid, Row, Rows, as_mask, is_blank, left_out_rows
 from fedkin.data.readers.tables.numbers import matches
 
@@ -25,7 +26,7 @@ class Layout:
     path: Path
     expected: Collection[str]
     """The keys of some columns that it may have."""
-    format: int
+    literal: LiteralLayout | None = None
 
     def split(self, rows: Iterator[Row]) -> tuple[list[str], Iterator[Row], list[Finding]]:
         """Returns the header, the rows below it and any units, and the account of the rest."""
@@ -43,14 +44,14 @@ class Layout:
             raise ValueError("it is empty")
 
         head = [cells for _, cells in filled]
-        rules = format_1 if self.format == 1 else header
+        rules = self.literal or header
         at = header.header_position(head, self.expected, rules.starts_with_comment)
-        if self.format > 1 and header.is_undivided(head[at:]):
+        if not self.literal and header.is_undivided(head[at:]):
             raise ValueError(
                 "each row is one cell. Put commas, semicolons or tabs between the cells, "
                 "and no quotes around whole rows"
             )
-        if self.format > 1 and header.starts_with_values(head[at:], self.expected):
+        if not self.literal and header.starts_with_values(head[at:], self.expected):
             raise ValueError(f"row {filled[at][0]} holds values, not names. Add a header row")
         units = [filled[at + 1][0]] if rules.starts_with_units(head[at + 1 :]) else []
         last = max(filled[at][0], *units, 0)
@@ -72,7 +73,7 @@ class Layout:
         blank = _rows_among(columns, [[""]] * len(names))
         repeats = _rows_among(columns, [[heading] for heading in headings])
         notes = np.arange(0)
-        if self.format > 1:
+        if not self.literal:
             _refuse_another_header(columns, headings, grid.lines, repeats)
             notes = _notes(columns, repeats)
         account = [

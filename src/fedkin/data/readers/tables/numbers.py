@@ -30,7 +30,7 @@ class Readings:
     comma: Floats
 
     @classmethod
-    def of(cls, text: Any, is_format_1: bool = False) -> Self:
+    def of(cls, text: Any, currencies: str = r"\p{Sc}", has_lakhs: bool = True) -> Self:
         """Reads an Arrow array of text. 12% is 0.12, and a currency sign is passed over."""
         point, comma = np.full((2, len(text)), np.nan)
         has_no_word = ~matches(text, r"[a-df-zA-DF-Z]")
@@ -38,8 +38,8 @@ class Readings:
         scale = np.ones(len(text))
         if matches(text, r"[^0-9.,eE+-]|-$").any():
             scale[matches(text, "%$")] = 100
-            text = _bare(text, currencies="$€£¥" if is_format_1 else r"\p{Sc}")
-        point[has_no_word] = _parse(text, ".", has_lakhs=not is_format_1) / scale
+            text = _bare(text, currencies)
+        point[has_no_word] = _parse(text, ".", has_lakhs) / scale
         comma[has_no_word] = _parse(text, ",") / scale
         return cls(point, comma)
 

@@ -32,8 +32,8 @@ def read_parquet_table(path: Path, settings: ReadOptions) -> tuple[list[str], Gr
             continue
         if is_coded := pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
-        if settings.format == 1:
-            column = as_text(column)
+        if settings.decoder.parquet_column:
+            column = settings.decoder.parquet_column(column)
         elif name in class_names and pa.types.is_integer(column.type):
             numbers = pc.if_else(pc.less(column, 0), None, column)  # -1 is no label
             column = as_text(pa.array(class_names[name], pa.large_string()).take(numbers))

@@ -53,14 +53,12 @@ def read_sheet(
     settings: ReadOptions,
     expected: Collection[str] = (),
     may_be_ragged: bool = False,
-    format_of_rows: int | None = None,
 ) -> Sheet:
     """Reads a CSV, TSV, xlsx or Parquet file.
 
     ``expected`` holds the keys of columns that mark the header, should a title precede it.
-    ``format_of_rows`` names other rules than the settings' own for finding the header and units.
     """
-    layout = Layout(path, expected, format_of_rows or settings.format)
+    layout = Layout(path, expected, settings.decoder.layout)
     with reading(path, "a table"):
         limits.require_at_most(path.stat().st_size, limits.LARGEST_FILE, "bytes")
         with path.open("rb") as file:

@@ -9,7 +9,6 @@ import numpy as np
 from fedkin.data.account import Action, Finding
 from fedkin.data.names import some
 from fedkin.data.readers.options import ReadOptions
-from fedkin.data.readers.tables import format_1
 from fedkin.data.readers.tables.cells import Cells, Fault
 from fedkin.data.readers.tables.grid import Floats, Rows, about_cells
 from fedkin.data.readers.tables.numbers import is_among
@@ -68,11 +67,7 @@ class Table:
                 raise InputError(
                     f"{sheet.path} has no column '{names[min(lacking)]}', as the others do."
                 )
-            if settings.format == 1:
-                cells = format_1.read_cells(sheet, names, settings.decimal)
-                changes: list[Finding] = []
-            else:
-                cells, changes = read_cells(sheet, names, settings)
+            cells, changes = (settings.decoder.cells or read_cells)(sheet, names, settings)
             for key in targets:
                 cells[key], on_target = _target(sheet, key, settings)
                 changes += [] if names else on_target  # beside features, `labels_in` tells them

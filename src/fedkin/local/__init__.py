@@ -1,0 +1,1 @@
+"""The server's program beside its sites, with no network: for a simulation, or one site alone."""

@@ -1,0 +1,157 @@
+"""Sites that live in this process, or in the others that torchrun started."""
+
+from collections.abc import Callable
+
+import torch
+
+from fedkin.core.calls import Call
+from fedkin.core.ledger import bytes_sent
+from fedkin.core.state import Values
+from fedkin.models.trained import Standardize
+from fedkin.privacy.encoding import Encoded, encode
+from fedkin.runs.plan import RunPlan
+from fedkin.runs.privacy_plan import Accounts
+from fedkin.runs.recorder import Recorder
+from fedkin.runs.stacking import SiteValues, from_everywhere, stacked
+from fedkin.runs.stage_plan import StagePlan
+from fedkin.server import secure_summation
+from fedkin.server.agreement import data_section
+from fedkin.server.backend import Answers
+from fedkin.server.program import Observer, ServerProgram
+from fedkin.server.summation import Summation
+from fedkin.site.run import SiteRun
+from fedkin.site.runtime import JsonRuntime, SiteRuntime
+
+
+class LocalBackend:
+    """The `Backend` that calls the sites' runtime directly.
+
+    Args:
+        answering: Gives the runtime that answers in a stage.
+        setup: Where the sites read their setup messages.
+        is_secure: Whether sums add the integers that real sites would mask.
+    """
+
+    def __init__(
+        self,
+        answering: Callable[[str], SiteRuntime | JsonRuntime],
+        setup: dict[str, Values] | None = None,
+        is_secure: bool = False,
+    ) -> None:
+        self.is_secure = is_secure
+        self._answering = answering
+        self._setup = {} if setup is None else setup
+
+    def names(self, stage: str) -> list[str]:
+        return self._answering(stage).names
+
+    def begin(self, stage: StagePlan, message: Values) -> None:
+        self.tell(stage.name, message)
+
+    def tell(self, name: str, message: Values) -> None:
+        self._setup[name] = message
+
+    def scale(self, stage: str, standardize: Standardize) -> None:
+        self.tell(f"{stage}_scaling", dict(standardize.named_buffers()))
+        self._training(stage).scale_by(standardize)
+
+    def ask(self, call: Call, members: list[int]) -> Answers:
+        if self.is_secure and call.terms is None:
+            secure_summation.require_open(call)
+        sites = self._answering(call.stage)
+        parts = from_everywhere(sites.answer(call, members), sites.processes, sites.device)
+        return Answers.of(*stacked(parts, members))
+
+    def sum(self, call: Call, members: list[int], summation: Summation) -> Answers:
+        if self.is_secure:
+            return self._secure_sum(call, members, summation)
+        if self._answering(call.stage).processes.size == 1:
+            return self.ask(call, members).summed(call, summation)
+        sites = self._training(call.stage)
+        own = [site for site in members if site in sites.private.rows]
+        return _all_reduced(
+            call, Answers.of(*stacked(sites.answer(call, own), own)), summation, sites
+        )
+
+    def privacy_spent(self, stage: str) -> dict[str, Values]:
+        return self._training(stage).privacy_spent()
+
+    def snapshot(self, stage: str) -> Values:
+        return self._training(stage).snapshot()
+
+    def restore(self, stage: str, snapshot: Values) -> None:
+        self._training(stage).restore(snapshot)
+
+    def _secure_sum(self, call: Call, members: list[int], summation: Summation) -> Answers:
+        names = self.names(call.stage)
+        call = secure_summation.with_terms(call, members, summation, names)
+        assert call.terms
+        replies = self.ask(call, members)
+        sent = {name: bytes_sent(call, name, value) for name, value in replies.fields.items()}
+        if len(replies.sites) < len(members):  # one has spent its budget, so there is no sum
+            return Answers([], {}, sent)
+        rows = {names[site]: row for row, site in enumerate(members)}
+
+        def total(group: list[str]) -> Encoded:
+            own = [rows[site] for site in group]
+            fields = replies.fields
+            if len(own) < len(members):
+                fields = {name: value[torch.tensor(own)] for name, value in fields.items()}
+            return encode(call, group, fields)
+
+        groups = [total(group) if group else None for group in call.terms.groups]
+        return Answers(
+            members, secure_summation.totals(call, summation, groups, replies.fields), sent
+        )
+
+    def _training(self, stage: str) -> SiteRuntime:
+        runtime = self._answering(stage)
+        assert isinstance(runtime, SiteRuntime)
+        return runtime
+
+
+def _all_reduced(call: Call, own: Answers, summation: Summation, sites: SiteRuntime) -> Answers:
+    """The totals over all processes, each of which adds up the replies of its own sites."""
+    processes, device = sites.processes, sites.device
+    nothing = torch.zeros(0, dtype=torch.long)
+    # A process without members learns the fields' shapes from the others' empty stacks.
+    shown = {
+        f"field/{name}": value if call.releases[name].by_site else value[nothing]
+        for name, value in own.fields.items()
+    }
+    everywhere = processes.exchange(shown | {"sites": own.sites, "sent": own.sent}, device)
+    everywhere = [each for each in everywhere if each["sites"]]
+    answered = sorted(site for each in everywhere for site in each["sites"])
+    if not answered:
+        return own
+
+    by_site = [name for name, release in call.releases.items() if release.by_site]
+    parts: list[SiteValues] = [
+        (each["sites"], {name: each[f"field/{name}"] for name in by_site}) for each in everywhere
+    ]
+    fields = {name: everywhere[0][f"field/{name}"] for name in call.releases}
+    fields |= own.fields | stacked(parts, answered)[1]
+    held = [answered.index(site) for site in own.sites]
+    totals = summation.totals(call, answered, fields, held, processes.all_reduce)
+    sent = {name: sum(each["sent"][name] for each in everywhere) for name in call.releases}
+    return Answers(answered, totals, sent)
+
+
+def run_locally(
+    plan: RunPlan,
+    recorder: Recorder,
+    accounts: Accounts,
+    observer: Callable[[SiteRun], Observer] | None = None,
+) -> tuple[ServerProgram, SiteRun]:
+    """Runs the server's program with the plan's own sites, and returns both as they end."""
+    federation = plan.federation
+    if recorder.ledger and recorder.processes.is_first:
+        recorder.ledger.extend(federation.intake.ledger)
+    recorder.record()
+    setup: dict[str, Values] = {}
+    sites = SiteRun(plan, federation, recorder, setup, lambda: accounts)
+    backend = LocalBackend(sites.answering, setup, plan.is_secure)
+    watching = observer(sites) if observer else None
+    server = ServerProgram(plan, data_section(federation), backend, recorder, watching)
+    server.run()
+    return server, sites

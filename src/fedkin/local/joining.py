@@ -1,0 +1,267 @@
+"""A site that comes after the run: its nearest context, and its own model."""
+
+import copy
+import logging
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from fedkin.config import Config
+from fedkin.config.checking import build, only_for, section
+from fedkin.config.evaluate import Evaluate
+from fedkin.config.runtime import Runtime
+from fedkin.config.schema import EVERY_SITE
+from fedkin.config.stage import Personalize, resolve_stage
+from fedkin.core.state import Values
+from fedkin.core.sum_method import SumMethod
+from fedkin.data import Augment, Federation
+from fedkin.data.inputs import InputSpec
+from fedkin.data.names import name_key, tidy
+from fedkin.data.readers.paths import read_paths
+from fedkin.data.splits.holdout import HoldOut
+from fedkin.errors import InputError
+from fedkin.local.backend import run_locally
+from fedkin.local.federating import Terms, federate
+from fedkin.methods.auto import Auto
+from fedkin.methods.search import Search
+from fedkin.methods.tables.base import TableMethod
+from fedkin.models.embedding import embed
+from fedkin.models.trained import Trained
+from fedkin.models.users.frozen import frozen_names
+from fedkin.privacy import Policy
+from fedkin.privacy.settings import Privacy
+from fedkin.report.settings import Report
+from fedkin.runs import inputs, networks, stored_method, user_modules
+from fedkin.runs.deciding import decided
+from fedkin.runs.finishing import report_of, write_result
+from fedkin.runs.opening import OwnModel, PathLike, open_folder
+from fedkin.runs.plan import RunPlan
+from fedkin.runs.recorder import Recorder
+from fedkin.runs.result import Result
+from fedkin.runs.stage_plan import StagePlan, features_of, inputs_of, require_examples
+from fedkin.site.features import SiteEmbedding
+from fedkin.site.stage_data import StageData
+from fedkin.store.folder import claim, finished_folder, plan_to_resume
+from fedkin.store.joined import joined_folder
+from fedkin.store.reading import current_table
+
+log = logging.getLogger("fedkin")
+
+
+def join(
+    run: PathLike, data: PathLike, *, site: str, model: OwnModel = None, progress: bool = True
+) -> Result:
+    """Gives a late site its own model, as ``fedkin join`` does, and returns its result.
+
+    The site picks the server's model that fits its labels best. It then trains by the run's
+    method, while the server's side stays as it is.
+
+    Args:
+        data: The site's folder or table.
+        model: As for `predict`.
+
+    >>> import fedkin, numpy
+    >>> digits = fedkin.load("digits")
+    >>> first = fedkin.Dataset.from_arrays(digits.inputs[:600], digits.labels[:600])
+    >>> sites = fedkin.split(first, sites=3)
+    >>> result = fedkin.train(fedkin.CGPFL(), sites, model="linear", rounds=5, out="run")
+    >>> numpy.savez("late.npz", inputs=digits.inputs[-100:], labels=digits.labels[-100:])
+    >>> fedkin.join("run", "late.npz", site="late").sites
+    ['late']
+    """
+    folder, site, result = Path(run).expanduser(), tidy(site), open_folder(run, model)
+    about, encoders, shared = result._about, result._encoders, result._shared
+    if shared is None:
+        raise InputError("This run did not personalize, so it has no contexts to join.")
+    if about.on_features and not (encoders and encoders.is_shared):
+        raise InputError("Each site of this run has its own encoder, so there is none to join.")
+    if not site or name_key(site) in map(name_key, about.sites):
+        raise InputError(f"A late site needs a new name, and '{site}' is not one.")
+    out = joined_folder(folder, site)
+    config = decided(_settings(folder), plan_to_resume(out))
+    federation = _read(Path(data).expanduser(), site, about.spec, config)
+    inputs.announce(federation)
+    late = LateSite(result, config, federation)
+    origin = {"the run that it joins": result.report["weights_digest"][:12]}
+    plan, table = late.plan.stored(federation.digest(), origin), late.plan.config.as_table()
+    with claim(out, plan, table, [site]) as own_folder:
+        own_folder.decide(plan, table, frozen_names(shared.architecture.get_submodule("encoder")))
+        joined = late.train(Recorder(late.plan.config, own_folder, progress))
+    user_modules.pass_on(result.report["weights_digest"], joined.report["weights_digest"])
+    if config.report.html:
+        from fedkin.report.run import write_report
+
+        write_report(folder)
+    return joined
+
+
+class LateSite:
+    """One site's data, checked against a finished run, and its nearest context."""
+
+    def __init__(self, run: Result, config: Config, federation: Federation) -> None:
+        assert config.personalize and run._shared
+        self.run = run
+        labeled = [len(federation.sites[0].labeled)]
+        require_examples(config.personalize.method, run._shared.architecture, labeled)
+        self.context, self.plan = _plan(federation, run, config)
+
+    def train(self, recorder: Recorder, **more: Values) -> Result:
+        """Trains the site's model by the run's method. ``more`` goes into results.json."""
+        federation, encoders = self.plan.federation, self.run._encoders
+        [site] = federation.names
+        server, sites = run_locally(self.plan, recorder, {})
+        scores = server.sections["personalize"]
+        if "contexts" in scores:
+            scores["contexts"] = self.run.report["personalize"]["contexts"]
+            # The server's last models are the contexts'. Any before them belongs to none.
+            offset = self.run._shared.weights.width - scores["contexts"] if self.run._shared else 0
+            context = self.context - offset
+            scores["sites"][site]["context"] = context if context >= 0 else None
+        report = report_of(recorder, more | server.sections, encoders, sites.models)
+        about = replace(self.plan.about, temperature=sites.temperature)
+        joined = Result(report, about, encoders, sites.models, server.models, sites.held_out)
+        write_result(recorder, joined, federation)
+        return joined
+
+
+def for_one_site(config: Config) -> Config:
+    """A run's settings as a late site takes them: its second stage, with no one to hide among."""
+    assert config.personalize
+    stage = config.personalize.model_copy(update={"participation": 1.0})
+    if "contexts" in type(stage.method).model_fields:
+        stage = stage.model_copy(update={"method": stage.method.model_copy(update={"contexts": 1})})
+    alone = Privacy(secure=False)
+    return replace(config, pretrain=None, personalize=stage, privacy=alone, stated={}, stored=None)
+
+
+def _settings(run: Path) -> Config:
+    """The run's second stage, for one site. Code that the folder names is never imported."""
+    try:
+        table = current_table(tomllib.loads((run / "config.toml").read_text(encoding="utf-8")))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {run / 'config.toml'}: {error}.") from error
+    own = section(table, "personalize")
+    if ":" in str(own.get("method")):
+        raise InputError("A site can join only a run whose personalize.method is built in.")
+    stage = resolve_stage("personalize", {k: v for k, v in own.items() if k != "objective"}, {})
+    assert isinstance(stage, Personalize)
+    # Sites from Python have no [split], and their run's plan says how they were divided.
+    split = section(table, "split") or {"folds": finished_folder(run).plan.hold_out["folds"]}
+    config = Config(
+        runtime=build(Runtime, only_for(Runtime, table) | {"device": "auto"}, ""),
+        data=None,
+        split=build(HoldOut, only_for(HoldOut, split) | {"by_record": None}, "split"),
+        model=None,
+        augment=Augment(),
+        pretrain=None,
+        personalize=stage,
+        evaluate=build(Evaluate, section(table, "evaluate"), "evaluate"),
+        policy={EVERY_SITE: build(Policy, only_for(Policy, section(table, "policy")), "policy")},
+        report=build(Report, section(table, "report"), "report"),
+    )
+    return for_one_site(config)
+
+
+def _read(path: Path, site: str, spec: InputSpec, config: Config) -> Federation:
+    if not path.exists():
+        raise InputError(f"There is no data at {path}.")
+    [records] = read_paths([path], path, spec.options, spec.size)
+    assert config.split
+    terms = replace(Terms.of(config), earlier=spec)
+    return federate({site: records}, config.split, spec.options, config.runtime.seed, terms)
+
+
+def _plan(federation: Federation, result: Result, config: Config) -> tuple[int, RunPlan]:
+    """The nearest context, and the plan of training from it."""
+    about, runtime, classes = result._about, config.runtime, len(federation.classes)
+    assert result._shared and config.personalize
+    device = runtime.find_device()
+    data = StageData.of(federation, labeled=True)
+    inputs = replace(inputs_of(federation.spec, about.is_published), folds=about.folds)
+    encoders = None
+    encoder: nn.Module = nn.Identity()
+    if about.on_features and result._encoders:
+        encoders = result._encoders.to(device, runtime.dtype)
+        embedding = SiteEmbedding(encoders, runtime.precision == "bfloat16")
+        data = embedding.for_personalization(replace(data, held_out={}))
+        inputs = features_of(inputs, encoders.network())
+    elif result._encoders:
+        encoder = result._encoders.network()
+    else:
+        encoder = result._untrained(runtime.seed)
+    stage = config.personalize
+    if about.method:
+        stage = stage.model_copy(update={"method": stored_method.rebuilt(about.method, inputs)})
+    elif isinstance(stage.method, Auto):  # of its choices, only this has no network of its own
+        stage = stage.running(Search, is_strict=False)
+    config, method = replace(config, personalize=stage), stage.method
+    shared = result._shared.to(device, runtime.dtype)
+    context = _nearest(shared, data, len(about.classes))
+    given = shared.network(context)
+    assert isinstance(given, nn.Sequential)
+    has_new_class = classes > len(about.classes)
+    starts_afresh = has_new_class and isinstance(method, TableMethod)
+    if starts_afresh:
+        log.warning(
+            "The run's model has no class '%s', so this site's is fitted on its own rows alone. "
+            "To share what the others know, add the site's file to theirs and run again.",
+            federation.classes[-1],
+        )
+    elif has_new_class:
+        if not isinstance(getattr(given, "head", None), nn.Linear):
+            raise InputError(f"The model has no output for the class '{federation.classes[-1]}'.")
+        given.head = _with_more_classes(given.get_submodule("head"), classes)
+    fresh = networks.classifier(
+        encoder.float(),
+        inputs.shape,
+        classes,
+        runtime.seed,
+        not about.has_head,
+        method if about.method else None,
+        about.link,
+    )
+    late = StagePlan(
+        method,
+        (copy.deepcopy(fresh) if starts_afresh else given).to(device, runtime.dtype),
+        inputs,
+        method.rounds_needed(stage.rounds),
+        runtime=runtime,
+        standardize=shared.standardize,
+        untrained=fresh.to(device, runtime.dtype),
+        # A model that has never seen a class would hold the site back, so then its copy learns.
+        is_joined=not starts_afresh and (isinstance(method, SumMethod) or not has_new_class),
+    )
+    own = replace(about, sites=federation.names, classes=list(federation.classes))
+    base = encoders.network() if encoders else encoder
+    plan = RunPlan(config, federation, own, base, None, encoders, None, late=late)
+    return context, replace(plan, is_pretrained="pretrain" in result.report)
+
+
+def _nearest(candidates: Trained, data: StageData, known_classes: int) -> int:
+    """The model with the least loss on the site's training labels."""
+    assert data.labels is not None
+    rows = data.train[0]
+    rows = rows[data.labels.numpy()[rows] < known_classes]
+    if not len(rows):
+        raise InputError("The site has no class in common with the run, so no context is near it.")
+    if candidates.is_shared:
+        return 0
+    labels = data.labels[torch.from_numpy(rows)]
+    logits = (
+        embed(candidates.module(k), data.inputs, rows) for k in range(candidates.weights.width)
+    )
+    return int(torch.stack([cross_entropy(each, labels) for each in logits]).argmin())
+
+
+@torch.no_grad()
+def _with_more_classes(head: nn.Module, classes: int) -> nn.Linear:
+    """A new class starts as the average of the others."""
+    assert isinstance(head, nn.Linear)
+    wider = nn.Linear(head.in_features, classes, device=head.weight.device, dtype=head.weight.dtype)
+    for new, old in ((wider.weight, head.weight), (wider.bias, head.bias)):
+        new.copy_(old.mean(0).expand_as(new))[: len(old)] = old
+    return wider

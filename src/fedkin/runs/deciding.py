@@ -1,0 +1,110 @@
+"""What a run decides once: the defaults that follow from other settings, and `auto`'s method.
+
+A resumed run decides nothing again. It takes all of that from its stored plan.
+"""
+
+import logging
+from dataclasses import replace
+from typing import Literal
+
+from torch import nn
+
+from fedkin.config import Config
+from fedkin.config.stage import Personalize
+from fedkin.core.state import Values
+from fedkin.errors import InputError
+from fedkin.methods.auto import Auto, Situation
+from fedkin.models import Model
+from fedkin.models.published import RunsEncoder
+from fedkin.runs.metadata import ModelMetadata
+from fedkin.store.plans import StoredPlan
+from fedkin.store.reading import decoder_named
+from fedkin.tasks import TASKS
+
+FRAMING = ("size", "crop", "interpolation")
+
+
+log = logging.getLogger("fedkin")
+
+
+def decided(
+    config: Config, stored: StoredPlan | None = None, parent: StoredPlan | None = None
+) -> Config:
+    """Returns the settings by which a run's data is read and divided.
+
+    Args:
+        stored: The plan of the run that it resumes.
+        parent: That of the run whose encoder it takes.
+    """
+    if parent:
+        config = config.following(parent, ("data", "model", "pretrain"))
+    if stored:
+        decoder = decoder_named(stored.decoder) if stored.decoder else config.decoder
+        config = replace(config.following(stored), stored=stored, decoder=decoder)
+    if config.noise and config.privacy.scope is None:
+        raise InputError(
+            'Say what the noise covers. privacy.scope = "all" covers all that leaves a site. '
+            '"matrices" covers only FedSC\'s matrices, as in its paper, and no weights.'
+        )
+    if config.covers_all:  # this choice does not depend on the data
+        config = with_chosen_method(config, "", "classes", None)
+    if config.noise and config.split and not (stored and config.split.by_record is False):
+        if config.split.by_record is False:
+            raise InputError("[privacy] needs a split by record. Remove split.by_record.")
+        config = replace(config, split=config.split.model_copy(update={"by_record": True}))
+    if config.data and config.model and config.model.weights and not (stored or parent):
+        framing = framing_for(config.model) | config.data.model_dump(exclude_unset=True)
+        config = replace(
+            config,
+            data=config.data.model_copy(update={n: framing[n] for n in FRAMING if n in framing}),
+        )
+    return config
+
+
+def framing_for(model: Model) -> Values:
+    """Returns the settings of [data] that published weights bring, where a run has no others.
+
+    Their own crop would hide the edges, where a defect or a lesion may be. The encoder of an
+    earlier run must go on seeing what it saw.
+    """
+    published = model.published()
+    own = {n: v for n, v in published.preprocessing().items() if n in FRAMING} if published else {}
+    return own | {"crop": 0.0} if own and not isinstance(published, RunsEncoder) else own
+
+
+def with_chosen_method(
+    config: Config,
+    modality: str,
+    task: str,
+    model: Model | nn.Module | ModelMetadata | None,
+) -> Config:
+    """Puts the method that suits the data in place of `auto`.
+
+    Args:
+        model: What the run starts from. Metadata stands for an earlier run's encoder.
+    """
+    stage = config.personalize
+    if stage is None or not isinstance(stage.method, Auto):
+        return config
+    situation = Situation(modality, TASKS[task], _encoder(config, model), config.covers_all)
+    kind = stage.method.choice(situation)
+    if config.data is None and "rounds" in kind.ignores & stage.model_fields_set:
+        # `train` takes rounds for every method, so there they are no sign of a mistake.
+        log.info("%s needs no rounds, so they are set aside.", kind.name)
+        stage = Personalize.model_construct(stage.model_fields_set - {"rounds"}, **dict(stage))
+    return replace(config, personalize=stage.running(kind, is_strict=config.stored is None))
+
+
+def _encoder(
+    config: Config, model: Model | nn.Module | ModelMetadata | None
+) -> Literal["none", "trained", "frozen", "published"]:
+    assert config.personalize
+    trains = config.personalize.train_encoder
+    is_earlier = isinstance(model, ModelMetadata)
+    is_published = model.is_published if isinstance(model, ModelMetadata) else False
+    is_published |= bool(config.model and config.model.is_published)
+    if not trains and (is_published or is_earlier or config.pretrain or trains is False):
+        return "published" if is_published else "frozen"
+    if isinstance(model, nn.Module):
+        return "trained" if list(model.parameters()) else "none"
+    return "none" if isinstance(model, Model) and model.name == "linear" else "trained"

@@ -1,0 +1,112 @@
+"""What every task provides, from reading its targets to writing its answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedkin.metrics.base import Metrics
+
+Array = NDArray[Any]
+
+
+class Expansion(NamedTuple):
+    """An expansion is one site's summed loss at some scores, with its first two derivatives."""
+
+    loss: float
+    gradient: Array
+    """By each score: [examples, scores]."""
+    curvature: Array
+    """The Hessian's diagonal, or a bound on it: [examples, scores]."""
+    hessian_times: Callable[[Array], Array]
+    """Multiplies the whole Hessian with some directions, [examples, scores, directions]."""
+
+
+class TargetColumns(Protocol):
+    """The columns of one file that hold targets, by the setting of [data] that names each."""
+
+    def numbers(self, setting: str) -> Array:
+        """Returns a column as numbers, with NaN for an empty cell. Refuses any word."""
+
+    def coded(self, setting: str, codes: Mapping[str, float]) -> Array:
+        """Returns the code of each cell: NaN for an empty one, and infinity for an unknown one."""
+
+    def refuse(self, setting: str, is_bad: Array, problem: str) -> None:
+        """Raises InputError for the first such row, with its file, its line and its cell."""
+
+
+class Task(ABC):
+    """A task says what a target is, what a model is fitted to minimise, and what it answers.
+
+    A *score* is a model's value on the scale of the loss: log odds, the number itself, or a log
+    hazard. A model's *outputs* are what it returns for an example, and follow from its scores.
+    """
+
+    name: ClassVar[str]
+    description: ClassVar[str]
+
+    has_classes: ClassVar[bool] = False
+    """Whether a target is one class's name, and the outputs are logits. Others are `targets`."""
+    columns: ClassVar[tuple[str, ...]] = ("label",)
+    """The settings of [data] that name the columns of a target."""
+    target: ClassVar[str] = ""
+    """What one target must be, in words."""
+    strata: ClassVar[tuple[str, ...]] = ()
+    """What stands in for the classes where examples are counted or held out."""
+    ratio: ClassVar[str | None] = None
+    """What the exponential of a linear model's coefficient is called."""
+    has_intercept: ClassVar[bool] = True
+    has_unit: ClassVar[bool] = False
+    """Whether scores are in the target's unit, so that the loss has a scale to be estimated."""
+    compares_examples: ClassVar[bool] = False
+    """Whether one example's loss depends on the site's other examples."""
+
+    answer_columns: ClassVar[Mapping[str, tuple[float, ...]]] = {}
+    """What ``fedkin predict`` and an export write, each as a weighted sum of the outputs."""
+
+    def read(self, columns: TargetColumns) -> Array:
+        """Returns each row's target, with NaN for none. Classes are read as names instead."""
+        return columns.numbers("label")
+
+    def are_targets(self, targets: Array) -> bool:
+        """Whether an array that a user gave, with a row for each example, holds such targets."""
+        return targets.ndim == 1
+
+    def stratum_of(self, targets: Array) -> Array:
+        """Returns each target's index into `strata`."""
+        return np.zeros(len(targets), dtype=int)
+
+    def labels_of(self, targets: Array) -> list[str | None]:
+        """Returns what stands in for each example's class, or None if it has no target."""
+        names = np.array(self.strata, dtype=object)[self.stratum_of(targets)]
+        is_missing = np.isnan(targets).any(tuple(range(1, targets.ndim)))
+        return np.where(is_missing, np.array(None), names).tolist()
+
+    @abstractmethod
+    def metrics(self, classes: Sequence[str]) -> Metrics:
+        """Returns what scores the outputs."""
+
+    def width(self, classes: int) -> int:
+        """Returns the number of scores for each example."""
+        return 1
+
+    @abstractmethod
+    def expand(self, scores: Array, targets: Array) -> Expansion:
+        """Returns the loss of one site's scores, [examples, scores], and its derivatives."""
+
+    @abstractmethod
+    def outputs(self, scores: Tensor, deviation: Tensor) -> Tensor:
+        """Returns a model's outputs. ``deviation`` is that of its errors, for a number."""
+
+    def answers(self, outputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
+        """Returns the columns that ``fedkin predict`` writes after the item."""
+        outputs, columns = outputs.double(), self.answer_columns.items()
+        return {name: rounded(outputs @ outputs.new_tensor(weights)) for name, weights in columns}
+
+
+def rounded(values: Tensor) -> list[float]:
+    """Rounds to the digits that float32 holds."""
+    return [float(f"{value:.7g}") for value in values.tolist()]

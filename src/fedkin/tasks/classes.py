@@ -1,0 +1,54 @@
+"""Predicting one of some classes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkin.metrics.base import Metrics
+from fedkin.metrics.classes import ClassMetrics
+from fedkin.tasks.base import Array, Expansion, Task
+
+
+class Classification(Task):
+    """The target is a class's index, and the loss is cross-entropy. The outputs are logits."""
+
+    name = "classes"
+    description = "a class"
+    ratio = "odds ratio"
+    has_classes = True
+
+    def metrics(self, classes: Sequence[str]) -> Metrics:
+        return ClassMetrics(tuple(classes))
+
+    def width(self, classes: int) -> int:
+        return 1 if classes == 2 else classes
+
+    def expand(self, scores: Array, targets: Array) -> Expansion:
+        width = scores.shape[1]
+        if width == 1:  # the log odds of the second class
+            normalizer = np.logaddexp(0, scores)
+            is_true = targets[:, None] == 1
+        else:
+            normalizer = np.logaddexp.reduce(scores, 1, keepdims=True)
+            is_true = targets[:, None] == np.arange(width)
+        chances = np.exp(scores - normalizer)
+
+        def hessian_times(directions: Array) -> Array:
+            weighted = chances[..., None] * directions
+            return weighted - chances[..., None] * weighted.sum(1, keepdims=True)
+
+        loss = normalizer.sum() - scores[is_true].sum()
+        return Expansion(loss, chances - is_true, chances * (1 - chances), hessian_times)
+
+    def outputs(self, scores: Tensor, deviation: Tensor) -> Tensor:
+        return torch.cat([-scores, scores], 1) / 2 if scores.shape[1] == 1 else scores
+
+    def answers(self, outputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
+        confidences, labels = outputs.softmax(1).max(1)
+        return {
+            "label": [classes[label] for label in labels.tolist()],
+            "confidence": [round(confidence, 6) for confidence in confidences.tolist()],
+        }
