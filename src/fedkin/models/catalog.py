@@ -119,7 +119,7 @@ class Model(Settings):
     def build(self, shape: tuple[int, ...]) -> nn.Module:
         """A new encoder for inputs of this shape."""
         model, published = self.completed(), self.published()
-        if model.name != TRANSFORMERS and (model.pooling or model.architecture):
+        if model.name != TRANSFORMERS and (model.pooling == "patches" or model.architecture):
             raise InputError(
                 "model.pooling and model.architecture are for a transformers model, such as "
                 f"facebook/dinov2-small, and this is '{model.name}'. Remove them."

@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 from fedkin.core.state import Values, from_bytes, under
 from fedkin.data.classes import agree_on_classes, spelling_counts
 from fedkin.data.dataset import Rows
-from fedkin.data.federation import SiteRows
+from fedkin.data.federation import PARTS, SiteRows
 from fedkin.data.inputs import InputSpec
 from fedkin.data.modalities import modality_in, modality_of
-from fedkin.data.names import PARTS, column_key, in_order
+from fedkin.data.names import column_key, in_order, name_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.cells import Cells
@@ -36,7 +36,8 @@ def told_to_the_server(journal: Path) -> Told:
         for at, site in enumerate(entry["sites"]):
             reply = from_bytes(entry[f"reply/{at}"].numpy().tobytes(), "cpu")
             told.setdefault(site, {}).update(under("fields/", reply))
-    return {site: own for site, own in told.items() if "form" in own}
+    names = {name_key(site): site for site, own in told.items() if "form" in own}
+    return {names[key]: told[names[key]] for key in in_order(names)}
 
 
 def told_by(sites: Sequence[tuple[Records, SiteRows]], options: ReadOptions) -> Told:

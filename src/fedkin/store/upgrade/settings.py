@@ -57,8 +57,11 @@ def upgraded_table(old: Values, has_own_encoder: bool = False) -> Values:
     table["policy"] = {"forbid": []} | table.get("policy", {})
     if "split" in table:
         table["split"].setdefault("folds", 0)
-    if table.get("model", {}).get("name") == "transformers":
-        table["model"].setdefault("pooling", "class")
+    model = table.get("model", {})
+    if "weights" in model and model.get("name") == "linear":  # a server's, before it looked at them
+        del model["name"]
+    if "weights" in model or model.get("name") == "transformers":
+        model.setdefault("pooling", "class")
     if "share_views" in table.get("pretrain", {}):
         table["pretrain"].setdefault("damping", 0.0)
     for stage in filter(None, map(table.get, ("pretrain", "personalize"))):
@@ -81,6 +84,8 @@ def upgraded_plan(folder: Path) -> StoredPlan:
     table = with_dotted({}, own)
     if "model" in table and "weights" in stored_table(folder).get("model", {}):
         table["model"]["weights"] = ""
+        if "data.size" not in own:  # the framing was left to the weights
+            table["data"].pop("interpolation", None)
     table = upgraded_table(table, is_given)
     if began == 1 and "split" in table:
         table["split"]["by_record"] = False

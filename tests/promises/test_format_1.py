@@ -1,19 +1,23 @@
-"""What the release stored keeps opening, and its unfinished runs end as they would have."""
+"""What format 1 stored keeps opening, and its unfinished runs end as they would have."""
 
 import csv
 import json
 import runpy
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
 import fedkin
-from promises.inputs import WRITERS
+from promises.stored import (
+    assert_predicts_as_expected,
+    assert_same_predictions,
+    assert_scores_as_expected,
+    contents,
+    noisy_releases,
+)
 from wired import Wire
 
-FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
 FINISHED = ["tables", "tables-joined", "images", "images-private", "parquet-cropped"]
 UNFINISHED = [
     "tables-in-pretrain",
@@ -24,55 +28,6 @@ UNFINISHED = [
     "images-in-pretrain",
     "frozen-layer",
 ]
-# Another CPU rounds differently.
-TOLERANCE = 1e-3
-
-
-@pytest.fixture
-def restore(command, tmp_path):
-    """Puts a fixture and its data in the working folder, and returns what the release gave."""
-
-    def restore(name):
-        shutil.copytree(FORMAT_1 / name, tmp_path, dirs_exist_ok=True)
-        for path in (*tmp_path.rglob("*.toml"), *tmp_path.rglob("*.json")):
-            path.write_bytes(path.read_bytes().replace(b"<here>", tmp_path.as_posix().encode()))
-        expected = json.loads(Path("expected.json").read_text())
-        if expected["inputs"]:
-            expected["new"] = WRITERS[expected["inputs"]](tmp_path)
-        return expected
-
-    yield restore
-    sys.modules.pop("frozen_layer", None)
-
-
-def assert_same_predictions(rows, expected):
-    assert [row["label"] for row in rows] == [label for label, _ in expected]
-    confidences = [confidence for _, confidence in expected]
-    assert [float(row["confidence"]) for row in rows] == pytest.approx(confidences, abs=TOLERANCE)
-
-
-def assert_predicts_as_expected(expected, folder=lambda site: "run"):
-    for site, rows in expected["predictions"].items():
-        assert_same_predictions(fedkin.predict(folder(site), expected["new"], site=site), rows)
-
-
-def assert_scores_as_expected(result, expected):
-    assert result.sites == list(expected["scores"])
-    for row in result.scores():
-        assert [row["accuracy"], row["alone"]] == pytest.approx(expected["scores"][row["site"]])
-
-
-def contents(pattern):
-    return {path: path.read_bytes() for path in Path().glob(pattern) if path.is_file()}
-
-
-def noisy_releases(command, run):
-    """How many releases each site's ledger shows with noise."""
-    sites = json.loads(command("audit", run, "--json")[1])["sites"]
-    return {
-        each["site"]: sum(r["times"] for r in each["releases"] if r["protection"] != "none")
-        for each in sites
-    }
 
 
 @pytest.mark.parametrize("name", FINISHED)
@@ -182,9 +137,11 @@ def test_an_export_runs_and_can_be_written_over(restore, capsys, name):
         assert_export_predicts()
 
 
-@pytest.mark.parametrize("name", ["comparison", "comparison-unfinished"])
-def test_a_comparison_goes_on_in_the_folders_that_it_has(restore, name):
-    expected = restore(name)
+@pytest.mark.parametrize(
+    "fixture", [("comparison", 1), ("comparison-unfinished", 1), ("comparison-unfinished", 2)]
+)
+def test_a_comparison_goes_on_in_the_folders_that_it_has(restore, fixture):
+    expected = restore(*fixture)
     folders = sorted(Path().glob("compared/runs/*/*"))
     ended = contents("compared/runs/*/*/results.json")
     comparison = fedkin.compare("job.toml", out="compared", progress=False, **expected["arguments"])
@@ -197,11 +154,11 @@ def test_a_comparison_goes_on_in_the_folders_that_it_has(restore, name):
             assert row[column] == pytest.approx(released[column]), column
 
 
-@pytest.fixture
-def directories(restore, command):
+@pytest.fixture(params=[1, 2], ids=["format 1", "format 2"])
+def directories(restore, command, request):
     """The stored folders of a server and a site, with private keys made now."""
     pytest.importorskip("cryptography", reason="needs the extra deploy")
-    restore("directories")
+    restore("directories", request.param)
     command("server", "init", "--dir", "new-server")
     command("site", "init", "--dir", "new-site", "--server", "localhost", "--ca", "north/ca.crt")
     for name in ("ca.key", "ca.crt", "server.key", "server.crt"):
@@ -219,7 +176,6 @@ def test_a_servers_folder_keeps_its_address_and_register(directories, command):
 
 def test_a_sites_folder_is_read_with_every_setting_that_it_could_have(directories, command):
     """A site reads its settings before it looks for its data, and connects only after that."""
-    pytest.importorskip("flwr", reason="needs the extra deploy")
     settings = Path("north/site.toml")
     stored = settings.read_text()
     edited = 'device = "cpu"\nlargest_request = 64\n' + stored
