@@ -20,14 +20,14 @@ import torch
 from torch import nn
 
 import fedkin
-from fedkin.config.runtime import Runtime
+from fedkin.config.sections import Runtime
 from fedkin.core import Key, Method, Weights
 from fedkin.core.state import digest
 from fedkin.models.embedding import embed
 from fedkin.models.trained import Trained
 from fedkin.report.text import as_markdown
 from fedkin.runs import networks
-from fedkin.runs.scores import percent
+from fedkin.scoring.results import percent
 from fedkin.simulation.stage import Simulation
 from fedkin.site.predictions import on_held_out
 from fedkin.store import files

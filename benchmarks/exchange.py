@@ -24,9 +24,9 @@ import numpy as np
 import psutil
 
 from common import show
-from fedkin.deploy import certificates
-from fedkin.deploy.directories.server import ServerDirectory
-from fedkin.deploy.directories.site import SiteDirectory
+from fedkin.deploy.protocol import certificates
+from fedkin.deploy.server.folder import ServerDirectory
+from fedkin.deploy.site.folder import SiteDirectory
 from fedkin.metrics.base import Metrics
 
 SITES, FEATURES, EXCHANGES = ("a", "b", "c"), 250, 5

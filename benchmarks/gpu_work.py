@@ -14,7 +14,7 @@ import embedding
 import fedkin
 from common import in_turn, ratio, require_same, seconds, show, simulation_of
 from fedkin.config import read_config
-from fedkin.config.runtime import Runtime
+from fedkin.config.sections import Runtime
 from fedkin.server.rounds import Rounds
 from fedkin.simulation.loading import federation_for
 from pipelines import UsualPipeline, bare_round, noise_images

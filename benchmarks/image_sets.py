@@ -62,7 +62,7 @@ class ImageSet:
         folder = self.root / part / site
         if folder not in self._features:
             encoder, paths, found = Features(result.encoder()), [], []
-            for names, inputs in result._about.spec.read_new(folder):
+            for names, inputs in result._run.metadata.spec.read_new(folder):
                 paths += [folder / name for name in names]
                 found.append(encoder.of_base(inputs, np.arange(len(inputs))))
             self._features[folder] = paths, torch.cat(found)

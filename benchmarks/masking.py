@@ -19,7 +19,8 @@ from common import ratio, show
 from fedkin.core import MODEL, Weights, on_site
 from fedkin.core.calls import Call, SumTerms
 from fedkin.core.state import Values
-from fedkin.deploy import masked_replies, masks
+from fedkin.deploy.protocol import masked_replies
+from fedkin.privacy import masks
 from fedkin.privacy.encoding import decode, encode
 
 TENSORS, REPEATS = 60, 3

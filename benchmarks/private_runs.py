@@ -40,7 +40,7 @@ def on_the_split(config: Path) -> Measure:
         result = fedkin.run(config, overrides=settings, progress=False)
         sites = federation_for(read_config(config, settings))
         rows = sites.rows("test")
-        answers = embed(result._shared.module(), sites.inputs, rows).argmax(1)
+        answers = embed(result._run.shared.module(), sites.inputs, rows).argmax(1)
         shared = 100 * float((answers == sites.labels[rows]).double().mean())
         return shared, *(result.report["personalize"][name] for name in ("accuracy", "isolated"))
 
@@ -51,7 +51,7 @@ def on_test_folders(config: Path, images: ImageSet) -> Measure:
     def measure(settings: dict) -> tuple[float, float, float]:
         result = fedkin.run(config, overrides=settings, progress=False)
         own = images.score(result)
-        result._models = replace(result._shared)
+        result._run.own = replace(result._run.shared)
         return images.score(result), own, np.nan
 
     return measure

@@ -5,9 +5,8 @@ from pathlib import Path
 
 from fedkin import Augment, Evaluate, Model, Policy, Privacy, Report, methods, objectives
 from fedkin.config import Data
-from fedkin.config.data import PARTITIONS
-from fedkin.config.descriptions import description
-from fedkin.config.runtime import Runtime
+from fedkin.config.checking import description
+from fedkin.config.sections import PARTITIONS, Runtime
 from fedkin.config.stage import Personalize
 from fedkin.core import Method, SGDMethod
 from fedkin.core.settings import Settings

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fedkin
-from fedkin.config.runtime import Runtime
+from fedkin.config.sections import Runtime
 from fedkin.core import Weights
 from fedkin.data import Federation, SiteRows
 from fedkin.data.readers import built_in

@@ -60,13 +60,13 @@ class Sites:
 
 
 def columns(federation):
-    return {column["name"]: column for column in federation.intake.columns.columns}
+    return {column["name"]: column for column in federation.load_info.columns.columns}
 
 
 def told(federation):
     """The notes, the warnings and the account, as one text."""
-    account = [str(each) for own in federation.intake.account.values() for each in own]
-    return "\n".join([*federation.intake.notes, *federation.intake.warnings, *account])
+    account = [str(each) for own in federation.load_info.findings.values() for each in own]
+    return "\n".join([*federation.load_info.notes, *federation.load_info.warnings, *account])
 
 
 def same_inputs(first, second):

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 import fedkin
-from fedkin.comparison.choices import choices
-from fedkin.comparison.plan import plan
+from fedkin.comparison.plan import choices, plan
 from fedkin.config import read_config
 from fedkin.models import hub
 

@@ -11,9 +11,9 @@ import torch
 import fedkin
 from encoders import save_encoder
 from fedkin.core import Key
-from fedkin.deploy import job_config
+from fedkin.deploy.protocol import job_config
 from fedkin.methods import PERSONALIZE, PRETRAIN
-from fedkin.methods.tables.base import TableMethod
+from fedkin.methods.sums.tables.base import TableMethod
 from fedkin.models.layers import AveragePool
 from fedkin.objectives import LABEL_FREE
 from files import write_clinics, write_plants, write_site

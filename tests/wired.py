@@ -4,10 +4,10 @@ import torch
 
 import fedkin
 from fedkin.config import read_config
-from fedkin.deploy.coordinator import Coordinator
-from fedkin.deploy.job_config import SiteConfig
-from fedkin.deploy.messages import Request
-from fedkin.deploy.worker import Worker
+from fedkin.deploy.protocol.job_config import SiteConfig
+from fedkin.deploy.protocol.messages import Request
+from fedkin.deploy.server.coordinator import Coordinator
+from fedkin.deploy.site.worker import Worker
 from files import write_clinics, write_site
 
 JOB = """\

@@ -4,7 +4,7 @@
 from . import core as core, testing as testing
 from .api import open_run as open_run, run as run, train as train
 from .comparison import Comparison as Comparison, compare as compare
-from .config.evaluate import Evaluate as Evaluate
+from .config.sections import Evaluate as Evaluate
 from .data import (
     Augment as Augment,
     Classes as Classes,
@@ -15,10 +15,10 @@ from .data import (
     load as load,
 )
 from .data.schema import Schema as Schema
-from .deploy.approval import approve as approve
+from .deploy.site.approval import approve as approve
 from .deploy.api import check_site as check_site
 from .deploy.flare.job import flare_job as flare_job
-from .deploy.previewing import preview as preview
+from .deploy.site.preview import preview as preview
 from .errors import InputError as InputError, RunError as RunError
 from .inference.exporting import export as export
 from .inference.predicting import embed as embed, predict as predict

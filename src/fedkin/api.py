@@ -10,8 +10,7 @@ from torch import nn
 
 from fedkin.config import Config, Stage, read_config
 from fedkin.config.checking import build
-from fedkin.config.evaluate import Evaluate
-from fedkin.config.runtime import Runtime
+from fedkin.config.sections import Evaluate, Runtime
 from fedkin.config.stage import Personalize
 from fedkin.core import Method
 from fedkin.data import Augment, Federation

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedkin.config.runtime import Runtime
+from fedkin.config.sections import Runtime
 from fedkin.core import Key, Method
 from fedkin.core.calls import Call
 from fedkin.core.state import Values, from_bytes, pack, to_bytes

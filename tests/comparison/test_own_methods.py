@@ -4,8 +4,7 @@ import sys
 import pytest
 
 import fedkin
-from fedkin.comparison.choices import choices
-from fedkin.comparison.plan import plan
+from fedkin.comparison.plan import choices, plan
 
 JOB = """\
 data.source = "digits"

@@ -1,4 +1,4 @@
-from fedkin.data.account import Finding, without_places
+from fedkin.data.findings import Finding, without_places
 
 
 def test_a_stored_account_adds_up_each_reason_and_names_no_file():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import fedkin
-from fedkin.data.readers.npz import read_npz
+from fedkin.data.readers.arrays import read_npz
 from fedkin.data.readers.options import ReadOptions
 
 X = np.arange(8, dtype=np.float32).reshape(4, 2)

@@ -13,7 +13,7 @@ from wired import JOB, write_three_sites
 @pytest.fixture
 def sites(tmp_path, monkeypatch):
     """A folder with job.toml and three sites' images. The sites draw no report, which is slow."""
-    from fedkin.deploy import job_config
+    from fedkin.deploy.protocol import job_config
     from fedkin.report.settings import Report
 
     accept = job_config.accept

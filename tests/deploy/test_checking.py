@@ -17,7 +17,7 @@ gateway = pytest.importorskip("fedkin.deploy.flower.gateway", reason="needs the 
 @pytest.fixture
 def served(command, tmp_path, monkeypatch):
     """A gateway on loopback, and the folder of a site that it knows."""
-    from fedkin.deploy.directories.server import ServerDirectory
+    from fedkin.deploy.server.folder import ServerDirectory
 
     port = free_port()
     command("server", "init", "--address", f"127.0.0.1:{port}")

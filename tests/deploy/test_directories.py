@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("cryptography", reason="needs the extra deploy")
-directories = importlib.import_module("fedkin.deploy.directories.server")
+directories = importlib.import_module("fedkin.deploy.server.folder")
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_a_key_that_others_can_read_is_refused(command, key):
 
 
 def test_a_site_pins_the_list_that_the_server_wrote_if_it_is_in_it(command, key):
-    from fedkin.deploy.directories.site import SiteDirectory
+    from fedkin.deploy.site.folder import SiteDirectory
 
     site = ["--server", "127.0.0.1", "--ca", "fedkin-server/ca.crt", "--dir", "south"]
     command("site", "init", *site)

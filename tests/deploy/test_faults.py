@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fedkin
-from fedkin.deploy import messages
-from fedkin.deploy.messages import Reply, Request
+from fedkin.deploy.protocol import messages
+from fedkin.deploy.protocol.messages import Reply, Request
 from fedkin.store.ledgers import Ledgers
 from files import TABLES_JOB, picture, save, write_plants
 from wired import JOB, Killed, Wire, assert_same_models, simulated

@@ -7,7 +7,7 @@ import safetensors.torch
 
 import fedkin
 from fedkin.data.readers.built_in import data_roots
-from fedkin.deploy import job_config
+from fedkin.deploy.protocol import job_config
 from fedkin.methods import PERSONALIZE, PRETRAIN
 from fedkin.store.ledgers import Ledgers
 from files import TABLES_JOB, as_text, plant_rows, write_plants, write_site

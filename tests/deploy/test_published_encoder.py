@@ -7,7 +7,7 @@ import pytest
 import fedkin
 from encoders import FROZEN_JOB, ON_FEATURES, save_encoder
 from fedkin.config import read_config
-from fedkin.deploy import job_config
+from fedkin.deploy.protocol import job_config
 from fedkin.errors import Refusal
 from fedkin.models.published import Published
 from wired import Wire, assert_same_models, simulated

@@ -8,9 +8,10 @@ import torch
 from scipy import stats
 
 import fedkin
-from fedkin.deploy import certificates, masks, peers
-from fedkin.deploy.messages import Reply, Request, payload_digest
-from fedkin.deploy.secure_site import groups_name
+from fedkin.deploy.protocol import certificates, peers
+from fedkin.deploy.protocol.messages import Reply, Request, payload_digest
+from fedkin.deploy.site.secure_site import groups_name
+from fedkin.privacy import masks
 from fedkin.store.ledgers import Ledgers
 from files import picture, save, write_site
 from wired import JOB, Killed, Wire, assert_same_models, simulated

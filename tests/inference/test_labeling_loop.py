@@ -9,7 +9,7 @@ import torch
 
 import fedkin
 from fedkin.inference.suggesting import herd
-from fedkin.runs.familiar import FamiliarPoints
+from fedkin.runs.novelty import FamiliarPoints
 from files import picture, save, write_site
 
 JOB = (

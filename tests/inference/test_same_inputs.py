@@ -86,12 +86,12 @@ def trained(folder, write, road, began=2, **settings):
 
 
 def predicted_on(run, path):
-    spec = fedkin.open_run(run)._about.spec
+    spec = fedkin.open_run(run)._run.metadata.spec
     return torch.cat([inputs for _, inputs in read_examples(path, spec)])
 
 
 def joined_with(run, path):
-    spec = fedkin.open_run(run)._about.spec
+    spec = fedkin.open_run(run)._run.metadata.spec
     [records] = read_paths([path], path, spec.options, spec.size)
     return spec.prepare(records.store, records.rows)
 

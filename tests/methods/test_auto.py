@@ -11,8 +11,8 @@ from torch import nn
 import fedkin
 from fedkin.core import Key, Weights
 from fedkin.data.splits.holdout import folds_of
-from fedkin.methods import candidates
-from fedkin.methods.search import exchanges
+from fedkin.methods.personalize import candidates
+from fedkin.methods.personalize.search import exchanges
 from helpers import run_tiny, simulate, toy_federation
 
 

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 import fedkin
 from fedkin.core import Key
-from fedkin.methods import contexts
+from fedkin.methods.personalize import contexts
 from helpers import as_module, finish, flat, schedule, simulate, site_data, toy_federation
 
 

@@ -7,7 +7,7 @@ from torch.nn.functional import cosine_similarity
 
 import fedkin
 from fedkin.core import Weights
-from fedkin.methods.divergence import drift
+from fedkin.methods.pretrain.fedema import drift
 from helpers import (
     SMALL_BYOL,
     as_module,

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import fedkin
-from fedkin.methods.fedsc import loss_terms
+from fedkin.methods.pretrain.fedsc import loss_terms
 from helpers import (
     SMALL_SPECTRAL,
     as_module,

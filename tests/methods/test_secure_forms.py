@@ -7,8 +7,8 @@ import torch
 
 import fedkin
 from fedkin.core import Key, on_site, per_site, statistic
-from fedkin.methods.contexts import sketched, without_small_clusters
-from fedkin.privacy.mechanisms import GaussianMechanism
+from fedkin.methods.personalize.contexts import sketched, without_small_clusters
+from fedkin.privacy.account import GaussianMechanism
 from helpers import (
     EVERY_METHOD,
     SHORT,

@@ -7,7 +7,7 @@ from scipy.optimize import minimize_scalar
 from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
-from fedkin.metrics import intervals, temperature
+from fedkin.metrics import base, temperature
 from fedkin.metrics.classes import ClassMetrics
 
 
@@ -79,8 +79,8 @@ def test_the_balanced_intervals_cover_the_truth_95_times_in_100():
     covered = []
     for _ in range(1500):
         first, second, both, _ = torch.tensor(rng.multinomial(sizes.long(), chances)).double().T
-        own = intervals.for_balanced_accuracy(first + both, sizes)
-        gain = intervals.for_balanced_gain(first, second, sizes)
+        own = base.for_balanced_accuracy(first + both, sizes)
+        gain = base.for_balanced_gain(first, second, sizes)
         covered.append([own[0] < 200 / 3 < own[1], gain[0] < 25 / 3 < gain[1]])
     assert np.mean(covered, 0) == pytest.approx([0.95, 0.95], abs=0.02)
 

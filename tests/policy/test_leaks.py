@@ -101,7 +101,7 @@ def test_a_site_does_not_train_on_ids_that_the_server_lists_as_categories(tmp_pa
     filled = {}
     for name in ("north", "south"):
         sites = wire.workers[name]._site.federation
-        columns = sites.intake.columns
+        columns = sites.load_info.columns
         span = columns.spans[[column["name"] for column in columns.columns].index("bed")]
         filled[name] = int(sites.inputs[:, span].sum())
     assert filled == {"north": 0, "south": 60}
@@ -163,7 +163,7 @@ def test_rare_categories_share_a_bucket_at_real_sites_as_in_a_simulation(tmp_pat
     assert not leaked(wire, "north", tables["north"]["ward"][:6])
     assert_same_models(simulated(tmp_path), wire.outs)
     sites = fedkin.load_sites(tmp_path / "sites", label="diagnosis", test=0.0)
-    assert sites.intake.columns.columns[-1]["categories"] == ["cardiac", "renal", "(Rare)"]
+    assert sites.load_info.columns.columns[-1]["categories"] == ["cardiac", "renal", "(Rare)"]
     assert sites.inputs[:, -1].nonzero().flatten().tolist() == [
         start + row for start in (0, 60, 120) for row in range(6)
     ]

@@ -17,7 +17,7 @@ def with_rare_wards(name, columns):
 
 
 def used(result):
-    return {c["name"]: c.get("categories") for c in result._about.spec.columns.columns}
+    return {c["name"]: c.get("categories") for c in result._run.metadata.spec.columns.columns}
 
 
 def test_the_default_and_the_settings(tmp_path):
@@ -36,9 +36,9 @@ def test_the_default_and_the_settings(tmp_path):
 def test_one_table_that_is_dealt_to_sites(tmp_path):
     write_hospitals(tmp_path, with_rare_wards)
     data = fedkin.load(tmp_path / "sites/north.csv", label="diagnosis")
-    ward = fedkin.split(data, 2, test=0.0).intake.columns.columns[-1]
+    ward = fedkin.split(data, 2, test=0.0).load_info.columns.columns[-1]
     assert ward["categories"] == ["cardiac", "renal", "(Rare)"]
-    ward = fedkin.split(data, 2, policy=fedkin.Policy(min_count=1)).intake.columns.columns[-1]
+    ward = fedkin.split(data, 2, policy=fedkin.Policy(min_count=1)).load_info.columns.columns[-1]
     assert "annex" in ward["categories"]
 
 
@@ -60,7 +60,9 @@ def test_a_tiny_site_tells_nothing_of_its_columns_and_trains_on_them(tmp_path):
 
     write_hospitals(tmp_path, tiny)
     sites = fedkin.load_sites(tmp_path / "sites", label="diagnosis", test=0.0)
-    told = {e["field"]: e["value"] for site, e in sites.intake.ledger.entries() if site == "north"}
+    told = {
+        e["field"]: e["value"] for site, e in sites.load_info.ledger.entries() if site == "north"
+    }
     assert not told["moments"]["columns"] and not told["categories"]["ward"] and not told["classes"]
     rows = sites.sites[1].labeled
     assert sites.shape == (3,) and len(rows) == 2

@@ -30,7 +30,7 @@ def sites_with(planted_label):
 def evidence(sites, seed, secure):
     privacy = fedkin.Privacy(epsilon=EPSILON, delta=DELTA, scope="all", secure=secure)
     settings = {"model": "linear", "rounds": 1, "privacy": privacy, "seed": seed, "progress": False}
-    shared = fedkin.train(fedkin.DPLinear(exchanges=2), sites, **settings)._shared
+    shared = fedkin.train(fedkin.DPLinear(exchanges=2), sites, **settings)._run.shared
     weight = shared.weights.params["head.weight"][0]
     return float(weight[1, -1] - weight[0, -1])
 

@@ -11,8 +11,8 @@ from torch import nn
 
 import fedkin
 from fedkin.core import Key
+from fedkin.privacy.account import DurableGaussianMechanism, GaussianMechanism
 from fedkin.privacy.budget import gaussian
-from fedkin.privacy.mechanisms import DurableGaussianMechanism, GaussianMechanism
 from helpers import seeded, simulate, toy_federation
 
 MU = 3.0

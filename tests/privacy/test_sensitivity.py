@@ -14,12 +14,12 @@ import pytest
 import torch
 
 import fedkin
+from fedkin.agreement import server
 from fedkin.core import Key, on_site
 from fedkin.data.streams import RecordGenerator
-from fedkin.methods.fedsc import CORRELATION
-from fedkin.privacy.mechanisms import DurableGaussianMechanism, GaussianMechanism
+from fedkin.methods.pretrain.fedsc import CORRELATION
+from fedkin.privacy.account import DurableGaussianMechanism, GaussianMechanism
 from fedkin.runs import inputs
-from fedkin.server import agreement
 from fedkin.site import site_batch
 from files import as_text, picture, save
 from helpers import SMALL_SPECTRAL, toy_federation
@@ -125,13 +125,13 @@ def release_of(tmp_path, monkeypatch):
     for mechanism in (GaussianMechanism, DurableGaussianMechanism):
         monkeypatch.setattr(mechanism, "release", stop)
     monkeypatch.setattr("secrets.token_bytes", lambda count: bytes(range(count)))
-    agree, first = agreement.agree_on_columns, []
+    agree, first = server.agree_on_columns, []
 
     def agree_as_at_first(*arguments):
         first.append(agree(*arguments))
         return first[0]
 
-    monkeypatch.setattr(agreement, "agree_on_columns", agree_as_at_first)
+    monkeypatch.setattr(server, "agree_on_columns", agree_as_at_first)
     folders = (tmp_path / str(number) for number in itertools.count())
 
     def release_of(case, records):

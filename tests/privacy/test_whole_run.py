@@ -14,8 +14,8 @@ import fedkin
 from encoders import save_encoder
 from fedkin.core import Key, on_site, statistic
 from fedkin.core.releases import Allowance
-from fedkin.deploy.messages import Reply, Request
-from fedkin.privacy.mechanisms import GaussianMechanism
+from fedkin.deploy.protocol.messages import Reply, Request
+from fedkin.privacy.account import GaussianMechanism
 from fedkin.store.ledgers import Ledgers
 from files import as_text, picture, save
 from helpers import toy_federation

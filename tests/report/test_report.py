@@ -8,7 +8,7 @@ from sklearn.metrics import balanced_accuracy_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fedkin
-from fedkin.metrics import intervals
+from fedkin.metrics import base
 from helpers import run_tiny, toy_federation
 
 
@@ -60,12 +60,12 @@ def test_balanced_accuracy_and_intervals_match_independent_answers():
     distances = (float((own == truth).double().mean()) - ends) / np.sqrt(ends * (1 - ends) / 50)
     assert distances == pytest.approx([1.959964, -1.959964])
     only = [int(((a == truth) & (b != truth)).sum()) for a, b in ((own, other), (other, own))]
-    assert row["gain_interval"] == intervals.for_gain(*only, 50) and sum(only)
+    assert row["gain_interval"] == base.for_gain(*only, 50) and sum(only)
 
 
 def test_the_gains_interval_covers_the_truth_95_times_in_100():
     draws = np.random.default_rng(0).multinomial(80, [0.15, 0.05, 0.8], 4000)
-    low, high = np.array([intervals.for_gain(first, second, 80) for first, second, _ in draws]).T
+    low, high = np.array([base.for_gain(first, second, 80) for first, second, _ in draws]).T
     assert 0.935 < np.mean((low < 10) & (high > 10)) < 0.97
 
 

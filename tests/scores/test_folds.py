@@ -52,7 +52,9 @@ def test_the_final_model_has_every_label_and_each_is_scored_once(tmp_path):
     plain = simulated(tmp_path, {"split.test": 0, "split.folds": 2}, out="plain")
     assert plain.report["weights_digest"] == result.report["weights_digest"]
 
-    held = [fedkin.open_run(tmp_path / "simulated")._held_out(site) for site in result.sites]
+    held = [
+        fedkin.open_run(tmp_path / "simulated")._run.held_out.get(site) for site in result.sites
+    ]
     labels = torch.cat([own.labels for own in held])
     chances = torch.cat([own.probabilities for own in held]).double()
     assert scores["auc"] == pytest.approx(reference.roc_auc_score(labels, chances[:, 1]), abs=1e-3)
@@ -128,7 +130,9 @@ def test_real_sites_get_the_simulations_models_and_scores(tmp_path, fault):
         own = fedkin.open_run(folder)
         assert own.report["personalize"]["sites"][site] == pooled(expected)["sites"][site]
         assert torch.equal(own.model(site)(inputs), expected.model(site)(inputs))
-        assert torch.equal(own._held_out(site).outputs, expected._held_out(site).outputs)
+        assert torch.equal(
+            own._run.held_out.get(site).outputs, expected._run.held_out.get(site).outputs
+        )
     assert not list((tmp_path / "served").glob("held_out*"))
 
 

@@ -47,7 +47,7 @@ def write_rows(folder, labeled, count):
 
 
 def parts(federation):
-    [(records, rows)] = federation.intake.files
+    [(records, rows)] = federation.load_info.files
     return {part: set(records.rows[getattr(rows, part)]) for part in ("train", "test")}
 
 

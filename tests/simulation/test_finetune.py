@@ -5,7 +5,7 @@ import torch
 import fedkin
 from fedkin.core import Key
 from fedkin.models.trained import Standardize
-from fedkin.simulation.finetune import finetuned, labeled_share
+from fedkin.simulation.probes import finetuned, labeled_share
 from helpers import dense_encoder, flat, run_tiny, site_data, toy_federation
 
 

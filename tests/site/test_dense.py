@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fedkin.config.runtime import Runtime
+from fedkin.config.sections import Runtime
 from fedkin.core import Inputs, Key, Weights
 from fedkin.methods import Local
 from fedkin.runs.stage_plan import StagePlan

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import fedkin
-from fedkin.cli import flare, inference, planning, scoring, server, site, training
+from fedkin.cli import flare, inference, planning, server, site, training
 from fedkin.core.version import VERSION
 from fedkin.errors import InputError, RunError
 
@@ -49,7 +49,7 @@ for command in (
     training.run,
     inference.predict,
     inference.suggest,
-    scoring.score,
+    inference.score,
     inference.embed,
     inference.export,
     inference.join,

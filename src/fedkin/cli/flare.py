@@ -53,7 +53,7 @@ def site(
     data: Annotated[Path, typer.Option(metavar="DIR", help="This site's folder or table.")],
 ) -> None:
     """Give a FLARE site its data, its policy and a key, for all fedkin jobs."""
-    from fedkin.deploy.directories.site import SiteDirectory
+    from fedkin.deploy.site.folder import SiteDirectory
 
     folder = SiteDirectory.create_for_flare(kit, data)
     print(f"Wrote {folder / 'site.toml'}. Read its [policy].")

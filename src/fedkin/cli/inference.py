@@ -13,6 +13,7 @@ import typer
 import fedkin
 from fedkin import errors
 from fedkin.cli import options
+from fedkin.core.text import printable
 from fedkin.errors import InputError
 from fedkin.report import text
 
@@ -130,7 +131,7 @@ def audit(
 ) -> None:
     """Say what left each site, and what protects it."""
     from fedkin.privacy.statement import Statement
-    from fedkin.store.joined import joined_runs
+    from fedkin.store.folder import joined_runs
     from fedkin.store.ledgers import Ledgers
 
     run = run.expanduser()
@@ -155,9 +156,7 @@ def audit(
             [f"{r['stage']}: {r['what']}", r["times"], text.in_bytes(r["bytes"]), r["protection"]]
             for r in each.releases
         ]
-        print(
-            text.printable(each.site), *(f"  {sentence}" for sentence in each.sentences), sep="\n"
-        )
+        print(printable(each.site), *(f"  {sentence}" for sentence in each.sentences), sep="\n")
         print(f"\n{text.as_plain(['what left', 'times', 'size', 'protection'], rows)}")
         print(f"  Ledger: {ledgers[each.site].path(each.site)}\n")
     print(found[0].scope)
@@ -183,3 +182,17 @@ def _write_rows(rows: list[dict[str, Any]], out: Path | None, noun: str) -> None
     else:
         options.write(out, table.encode(errors="surrogateescape"))
         print(f"Wrote {len(rows)} {noun} to {out}.")
+
+
+def score(
+    run: options.Run,
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A labeled folder or table.")],
+    site: options.Site = None,
+    model: options.Model = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Score a site's model on labeled examples."""
+    from fedkin.runs import summary
+
+    scores = fedkin.score(run, data, site=site, model=model)
+    print(json.dumps(scores, indent=2) if as_json else summary.of_new_labels(scores))

@@ -33,8 +33,8 @@ def init(
     folder: Folder = HOME,
 ) -> None:
     """Make the server's folder, with a CA and a certificate. Again, it renews the certificate."""
-    from fedkin.deploy.certificates import fingerprint
-    from fedkin.deploy.directories.server import ServerDirectory
+    from fedkin.deploy.protocol.certificates import fingerprint
+    from fedkin.deploy.server.folder import ServerDirectory
 
     own = (ca, certificate, key) if ca and certificate and key else None
     if not own and (ca or certificate or key):
@@ -54,8 +54,8 @@ def add_site(
     folder: Folder = HOME,
 ) -> None:
     """Register a site. One that is added after a run began joins at its end."""
-    from fedkin.deploy.certificates import fingerprint
-    from fedkin.deploy.directories.server import ServerDirectory
+    from fedkin.deploy.protocol.certificates import fingerprint
+    from fedkin.deploy.server.folder import ServerDirectory
 
     added = ServerDirectory(folder).add_site(name, key.expanduser())
     print(f"Added {name}. Check its fingerprint with the site: {fingerprint(added.encode())}")
@@ -64,8 +64,8 @@ def add_site(
 @app.command()
 def peers(folder: Folder = HOME) -> None:
     """Write the list of sites and their keys, which each site pins for secure sums."""
-    from fedkin.deploy.directories.server import ServerDirectory
-    from fedkin.deploy.peers import PINNED, fingerprint, write_roster
+    from fedkin.deploy.protocol.peers import PINNED, fingerprint, write_roster
+    from fedkin.deploy.server.folder import ServerDirectory
 
     home = ServerDirectory(folder)
     roster = home.keys()
@@ -80,7 +80,7 @@ def peers(folder: Folder = HOME) -> None:
 @app.command()
 def revoke(name: Name, folder: Folder = HOME) -> None:
     """Shut a site out, at once if the server is running."""
-    from fedkin.deploy.directories.server import ServerDirectory
+    from fedkin.deploy.server.folder import ServerDirectory
 
     ServerDirectory(folder).revoke(name)
     print(f"Revoked {name}.")
@@ -98,9 +98,9 @@ def run(
 ) -> None:
     """Start a run with the registered sites, or resume the one in --out."""
     from fedkin.config import read_config
-    from fedkin.deploy.coordinator import Coordinator
-    from fedkin.deploy.directories.server import ServerDirectory
     from fedkin.deploy.https.server import HttpsTransport
+    from fedkin.deploy.server.coordinator import Coordinator
+    from fedkin.deploy.server.folder import ServerDirectory
 
     home, out = ServerDirectory(folder), (out or Path("runs", Path(config).stem)).expanduser()
     # Each site names its own data.
@@ -126,7 +126,7 @@ def run(
 @app.command()
 def status(folder: Folder = HOME) -> None:
     """Show who is connected, and the round."""
-    from fedkin.deploy.directories.server import ServerDirectory
+    from fedkin.deploy.server.folder import ServerDirectory
     from fedkin.report.text import as_plain
 
     home = ServerDirectory(folder)

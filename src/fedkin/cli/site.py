@@ -22,8 +22,8 @@ def init(
     folder: Folder = HOME,
 ) -> None:
     """Make the site's folder, with its settings and a key that never leaves it."""
-    from fedkin.deploy.certificates import fingerprint
-    from fedkin.deploy.directories.site import SiteDirectory
+    from fedkin.deploy.protocol.certificates import fingerprint
+    from fedkin.deploy.site.folder import SiteDirectory
 
     SiteDirectory.create(folder, server, ca.expanduser())
     settings, authority, key = (
@@ -37,8 +37,8 @@ def init(
 @app.command()
 def check(folder: Folder = HOME) -> None:
     """Try the name, port, proxy, certificate, version and key, and name what is wrong."""
-    from fedkin.deploy.directories.site import SiteDirectory
     from fedkin.deploy.https.checking import steps
+    from fedkin.deploy.site.folder import SiteDirectory
 
     for line in steps(SiteDirectory(folder)):
         print(line, flush=True)
@@ -51,8 +51,8 @@ def pin(
 ) -> None:
     """Accept a list of sites. Secure sums then run with exactly those, and no others."""
     from fedkin.core.text import printable
-    from fedkin.deploy.directories.site import SiteDirectory
-    from fedkin.deploy.peers import fingerprint
+    from fedkin.deploy.protocol.peers import fingerprint
+    from fedkin.deploy.site.folder import SiteDirectory
 
     home = SiteDirectory(folder)
     roster = home.pin(peers.expanduser())
@@ -85,11 +85,11 @@ def preview(
     ] = None,
 ) -> None:
     """Print the names and values that this site would send before round 1. Sends nothing."""
-    from fedkin.deploy import previewing
+    from fedkin.deploy.site.preview import preview as previewed
 
     if folder is None and (config is None or HOME.exists()):
         folder = HOME
-    print(previewing.preview(config, data, site=site, folder=folder))
+    print(previewed(config, data, site=site, folder=folder))
     if folder is None:
         print("No site folder was read, so this is under the default policy.")
 
@@ -100,7 +100,7 @@ def approve(
     folder: Folder = HOME,
 ) -> None:
     """Let the site take part in runs with this plan."""
-    from fedkin.deploy import approval
+    from fedkin.deploy.site import approval
 
     approval.approve(fingerprint, folder)
     print("Approved. If the server has stopped, its same command starts the run.")
@@ -116,9 +116,9 @@ def run(
     folder: Folder = HOME,
 ) -> None:
     """Work on the server's run until it ends. The same command resumes."""
-    from fedkin.deploy.directories.site import SiteDirectory
     from fedkin.deploy.https.site import serve
-    from fedkin.deploy.worker import Worker
+    from fedkin.deploy.site.folder import SiteDirectory
+    from fedkin.deploy.site.worker import Worker
     from fedkin.store.folder import stored_run
 
     home = SiteDirectory(folder)

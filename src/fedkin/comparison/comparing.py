@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedkin.comparison import figures, output, table, tuning
-from fedkin.comparison.choices import choices
-from fedkin.comparison.output import Comparison
-from fedkin.comparison.plan import MOST_RUNS, Entry, Run, plan
+from fedkin.comparison import output, table, tuning
+from fedkin.comparison.output import Comparison, mean_curve
+from fedkin.comparison.plan import MOST_RUNS, Entry, Run, choices, plan
 from fedkin.comparison.running import RunExecutor, RunOutcome, carry_out, pending
 from fedkin.core import Method
 from fedkin.core.state import Values
@@ -91,7 +90,7 @@ def compare(
     comparison = Comparison(rows, failures, list(grid), score, baseline)
     compared = entries[0].run.stage
     curves = {
-        label: figures.mean_curve([run.folder for run, outcome in own if outcome.report], compared)
+        label: mean_curve([run.folder for run, outcome in own if outcome.report], compared)
         for label, own in ended.items()
     }
     output.write(root, comparison, compared, curves, trials, warnings)

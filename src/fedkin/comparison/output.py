@@ -1,17 +1,63 @@
-"""The comparison's folder, and the files in it."""
+"""The comparison's folder, with its tables and figures."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
-from fedkin.comparison import figures, table
+from matplotlib.axes import Axes
+
+from fedkin.comparison import table
+from fedkin.comparison.table import FRACTIONS
 from fedkin.core.state import Values
 from fedkin.errors import InputError
 from fedkin.report import pages, text
-from fedkin.report.drawing import Curve
+from fedkin.report.drawing import COLORS, Curve, plot_curves, svg
 from fedkin.store import files
+from fedkin.store.metrics import MetricsLog
+
+CURVES = {"pretrain": ("knn", "kNN accuracy, %"), "personalize": ("accuracy", "test accuracy, %")}
+MOST_CURVES = 27
 
 RECORD = "comparison.json"
+
+
+def mean_curve(folders: Sequence[Path], stage: str) -> Curve:
+    """Averages the learning curves of one row's runs."""
+    points = defaultdict(list)
+    name = CURVES[stage][0]
+    for folder in folders:
+        for line in MetricsLog(folder / "metrics.jsonl").lines(stage):
+            if line.get(name) is not None:
+                points[line["round"]].append(line[name])
+    return list(points), [fmean(values) for values in points.values()]
+
+
+def learning_curves(curves: Mapping[str, Curve], stage: str) -> str:
+    shown = dict(list(curves.items())[:MOST_CURVES])
+    height = max(3.6, 0.2 * len(shown))
+    return svg(lambda axes: plot_curves(axes, shown, "round", CURVES[stage][1]), 7.5, height)
+
+
+def sweep(rows: Sequence[Values], key: str, score: str) -> str | None:
+    """Draws the score against a numeric setting. A star marks the contexts that "auto" chose."""
+    scored = [row for row in rows if row["mean"] is not None]
+    points = defaultdict(list)
+    for row in scored:
+        if type(row[key]) in (int, float):
+            points[row["method"]].append((row[key], row["mean"]))
+    curves = {m: ([x for x, _ in sorted(p)], [y for _, y in sorted(p)]) for m, p in points.items()}
+
+    def draw(axes: Axes) -> None:
+        plot_curves(axes, curves, key, score if score in FRACTIONS else f"{score}, %")
+        for row in scored:
+            if key.endswith(".contexts") and row[key] == "auto" and row["contexts"]:
+                at = row["contexts"], row["mean"]
+                axes.plot(*at, marker="*", markersize=12, color=COLORS[1])
+                axes.annotate("auto", at, xytext=(4, -14), textcoords="offset points")
+
+    return svg(draw, 5.5, 3.2) if curves else None
 
 
 @dataclass(frozen=True)
@@ -66,18 +112,18 @@ def write(
     rows = comparison.rows
     (header, cells) = comparison._table()
     notes = [*comparison.failures, *warnings]
-    drawn = {"curves.svg": figures.learning_curves(curves, stage)}
+    drawn = {"curves.svg": learning_curves(curves, stage)}
     titled = {"Learning curves, averaged over seeds": drawn["curves.svg"]}
     if len(comparison._grid) == 1 and (
-        sweep := figures.sweep(rows, comparison._grid[0], comparison._score)
+        drawing := sweep(rows, comparison._grid[0], comparison._score)
     ):
-        drawn["sweep.svg"] = titled["The sweep"] = sweep
+        drawn["sweep.svg"] = titled["The sweep"] = drawing
     points = ([name, *at] for name, curve in curves.items() for at in zip(*curve, strict=True))
     contents = drawn | {
         "table.csv": text.as_csv(list(rows[0]), (list(row.values()) for row in rows)),
         "table.md": text.as_markdown(header, cells),
         "table.tex": text.as_latex(header, cells),
-        "curves.csv": text.as_csv(["method", "round", figures.CURVES[stage][0]], points),
+        "curves.csv": text.as_csv(["method", "round", CURVES[stage][0]], points),
     }
     (folder / "sweep.svg").unlink(missing_ok=True)  # an earlier command's
     for name, content in contents.items():

@@ -1,12 +1,20 @@
-"""Turns a table into settings, with errors that name the key, the cause and the fix."""
+"""Turns a table into settings, with errors that name the key and say what it means.
 
+pydantic can collect these, but does so on import, which adds half a second to every command.
+"""
+
+import ast
+import inspect
 import re
+import textwrap
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from fedkin.config.descriptions import description
 from fedkin.core.settings import Settings
 from fedkin.errors import InputError, suggest
 
@@ -32,6 +40,25 @@ WANTED = {
     "too_long": "a list of at most {max_length} values",
     "tuple_type": "a list in [brackets]",
 }
+
+
+def description(kind: type[Settings], name: str) -> str:
+    """Returns a setting's description, on one line."""
+    docstrings = (_docstrings(each) for each in kind.__mro__ if issubclass(each, Settings))
+    found = next((own[name] for own in docstrings if name in own), "")
+    return " ".join((kind.model_fields[name].description or found).split())
+
+
+@cache
+def _docstrings(kind: type) -> dict[str, str]:
+    found = {}
+    with suppress(OSError, TypeError):  # a class from a notebook has no source
+        definition = ast.parse(textwrap.dedent(inspect.getsource(kind))).body[0]
+        for pair in pairwise(ast.iter_child_nodes(definition)):
+            match pair:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    found[name] = text
+    return found
 
 
 def build(kind: type[Built], table: Mapping[str, Any], where: str) -> Built:

@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, cast
 
 from fedkin.config.checking import Table, build, dumped, only_for, refuse_unknown, section
-from fedkin.config.data import Data, resolve_split, split_table
-from fedkin.config.evaluate import Evaluate
-from fedkin.config.runtime import Runtime
+from fedkin.config.sections import Data, Evaluate, Runtime, resolve_split, split_table
 from fedkin.config.stage import Personalize, Stage, StageName, resolve_stage
 from fedkin.core.imports import register
 from fedkin.core.state import Values, digest, flatten, under, with_dotted
@@ -110,7 +108,7 @@ class Config:
         return self.privacy if self.privacy.adds_noise else None
 
     @property
-    def covers_all(self) -> bool:
+    def is_fully_private(self) -> bool:
         """Whether one epsilon covers everything that leaves a site."""
         return self.privacy.scope == "all"
 
@@ -127,7 +125,7 @@ class Config:
     def is_protectable(self) -> bool:
         """Whether the run releases anything that [privacy] can add noise to."""
         stage = self.pretrain
-        return self.covers_all or bool(stage and stage.method.protection(stage.rounds))
+        return self.is_fully_private or bool(stage and stage.method.protection(stage.rounds))
 
     def as_table(self, stated_only: bool = False) -> Table:
         """Returns every setting, defaults included. Reading it back gives the same run."""

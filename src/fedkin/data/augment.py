@@ -7,6 +7,7 @@ Every draw has the images on its first axis, so that each can also have its own 
 import functools
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -52,6 +53,35 @@ FOR_A_PUBLISHED_ENCODER = {"preset": "natural", "crop": 0.4, "hue": 0.0}
 KNOTS = 4  # the warp is interpolated between KNOTS x KNOTS random displacements
 BLACK = 0.5 / 255
 TO_YIQ = np.array([LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
+
+
+@dataclass(frozen=True)
+class Marginals:
+    """Marginals are what a replaced column is drawn from. Each array has one entry a feature.
+
+    A column draws one uniform u. Each of its features is then on if low <= u < high: as 1, or as
+    a standard normal value. The paper draws from other rows; drawing from the agreed statistics
+    keeps one record out of another's views, which the privacy bound needs.
+    """
+
+    column: NDArray[Any]
+    low: NDArray[Any]
+    high: NDArray[Any]
+    is_normal: NDArray[Any]
+
+    @classmethod
+    def standard(cls, features: int) -> "Marginals":
+        ones = np.ones(features)
+        return cls(np.arange(features), 0 * ones, ones, ones.astype(bool))
+
+    def corrupt(self, rows: Tensor, share: float, rng: Generator) -> Tensor:
+        """Replaces each column of each row with the chance ``share``."""
+        by_column = len(rows), self.column[-1] + 1
+        chance = rng.random(by_column)[:, self.column]
+        u = rng.random(by_column)[:, self.column]
+        values = np.where(self.is_normal, rng.standard_normal(rows.shape), 1)
+        drawn = send(values * ((self.low <= u) & (u < self.high)), rows)
+        return torch.where(send(chance < share, rows), drawn, rows)
 
 
 class Augment(Settings):

@@ -52,7 +52,7 @@ class Federation:
     """Unlabeled examples that anyone may see. FedCA aligns the sites on them."""
     groups: Rows | None = None
     """Within a site, equal numbers for examples that belong together."""
-    intake: LoadInfo = field(default_factory=LoadInfo)
+    load_info: LoadInfo = field(default_factory=LoadInfo)
     targets: Tensor | None = None
     """Each example's number, or its time and event, in float64; NaN for none.
 
@@ -65,8 +65,10 @@ class Federation:
     @property
     def spec(self) -> InputSpec:
         """How its examples were prepared, and so how new ones must be."""
-        intake = self.intake
-        return InputSpec(self.classes, self.shape, intake.reading, intake.columns, intake.ranges)
+        load_info = self.load_info
+        return InputSpec(
+            self.classes, self.shape, load_info.reading, load_info.columns, load_info.ranges
+        )
 
     @property
     def names(self) -> list[str]:
@@ -94,8 +96,8 @@ class Federation:
                 f"The public data is {len(public)} examples of shape {list(public.shape[1:])}. "
                 f"It needs at least 2, of the sites' shape {list(self.shape)}."
             )
-        source = self.intake.source and replace(self.intake.source, public=data)
-        return replace(self, public=public, intake=replace(self.intake, source=source))
+        source = self.load_info.source and replace(self.load_info.source, public=data)
+        return replace(self, public=public, load_info=replace(self.load_info, source=source))
 
     def in_colour(self) -> "Federation":
         """Repeats grey images into three equal channels, as a published encoder takes them."""
@@ -104,10 +106,10 @@ class Federation:
         public = None if self.public is None else self.public.expand(-1, 3, -1, -1)
         inputs = self.inputs.expand(-1, 3, -1, -1)
         # So that a new image in colour is also made grey first.
-        grey = self.intake.reading.model_copy(update={"channels": 1})
-        intake = replace(self.intake, reading=grey)
+        grey = self.load_info.reading.model_copy(update={"channels": 1})
+        load_info = replace(self.load_info, reading=grey)
         augment = self.augment or "grey"
-        return replace(self, inputs=inputs, public=public, augment=augment, intake=intake)
+        return replace(self, inputs=inputs, public=public, augment=augment, load_info=load_info)
 
     def digest(self) -> str:
         return self._digest
@@ -122,11 +124,11 @@ class Federation:
             tensors["groups"] = torch.from_numpy(self.groups)
         if self.targets is not None:
             tensors["targets"] = self.targets
-        if self.intake.fingerprint is None:
+        if self.load_info.fingerprint is None:
             tensors["inputs"] = self.inputs
-        about: list[object] = [self.classes, sizes, self.shape, self.intake.fingerprint]
-        if self.intake.folds:
-            about.append(self.intake.folds)
+        about: list[object] = [self.classes, sizes, self.shape, self.load_info.fingerprint]
+        if self.load_info.folds:
+            about.append(self.load_info.folds)
         return digest({"labels": self.labels} | tensors, about)
 
     def __len__(self) -> int:

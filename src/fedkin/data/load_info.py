@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from fedkin.core.ledger import Ledger
 from fedkin.core.state import Values
-from fedkin.data.account import Finding
+from fedkin.data.findings import Finding
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.columns import Columns
@@ -28,7 +28,7 @@ class LoadInfo:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     """What the sites' agreement showed to be probably wrong."""
-    account: dict[str, list[Finding]] = field(default_factory=dict)
+    findings: dict[str, list[Finding]] = field(default_factory=dict)
     """For each site or folder, what reading it left out, changed or doubted."""
     ledger: Ledger = field(default_factory=Ledger)
     """What the sites released in order to agree."""
@@ -50,7 +50,7 @@ class LoadInfo:
 class SourceInfo:
     """Source info says where a data set came from, while it is still to be divided into sites."""
 
-    intake: LoadInfo = field(default_factory=LoadInfo)
+    load_info: LoadInfo = field(default_factory=LoadInfo)
     source: Any = None
     """What `read_source` needs in order to read it again."""
     records: Records | None = None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedkin.core.state import Values
-from fedkin.data.account import Finding
+from fedkin.data.findings import Finding
 from fedkin.data.names import some
 from fedkin.data.outliers import WILD, is_wild
 from fedkin.data.readers.tables.cells import Cells
@@ -76,12 +76,12 @@ def about_ranges(vectors: Tensor, rows: Rows, ranges: Sequence[Values]) -> list[
     for each in ranges:
         values = vectors[:, each["feature"]].double().cpu().numpy()[rows] - each["offset"]
         is_far += (values < each.get("low", -np.inf)) | (values > each.get("high", np.inf))
-    account = []
+    findings = []
     if is_far.any():
         reason = "a far value is clipped, unless data.clip = false"
         place = f"examples {some(np.sort(rows[is_far > 0]), 20)}, counted from 0"
-        account.append(Finding("changed", "cell", reason, place, int(is_far.sum())))
+        findings.append(Finding("changed", "cell", reason, place, int(is_far.sum())))
     if shifted := [each["feature"] for each in ranges if each["offset"]]:
         reason = "a large offset is subtracted, which float32 could not hold"
-        account.append(Finding("changed", "column", reason, some(shifted, 20), len(shifted)))
-    return account
+        findings.append(Finding("changed", "column", reason, some(shifted, 20), len(shifted)))
+    return findings

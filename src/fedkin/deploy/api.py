@@ -14,7 +14,7 @@ def check_site(folder: str | PathLike[str] = "fedkin-site") -> list[str]:
     Traceback (most recent call last):
     fedkin.errors.InputError: There is no nowhere/site.toml. Run ...
     """
-    from fedkin.deploy.directories.site import SiteDirectory
     from fedkin.deploy.https.checking import steps
+    from fedkin.deploy.site.folder import SiteDirectory
 
     return list(steps(SiteDirectory(Path(folder))))

@@ -1,4 +1,4 @@
-"""From probabilities to decisions, by thresholds that the site's held-out examples set."""
+"""From probabilities to decisions by thresholds, and the flags `unfamiliar` and `unsure`."""
 
 import logging
 import math
@@ -11,6 +11,8 @@ from torch import Tensor
 from fedkin.core.text import printable
 from fedkin.data.names import name_key
 from fedkin.errors import InputError, suggest
+from fedkin.inference.outputs import Outputs
+from fedkin.runs.novelty import FamiliarRows, read_familiar
 from fedkin.runs.result import Result
 
 log = logging.getLogger("fedkin")
@@ -30,7 +32,7 @@ class Decisions:
         cls, result: Result, site: str, recall: Mapping[str, float], error_rate: float
     ) -> "Decisions":
         """The rule that a site's held-out examples give. A run may have stored none."""
-        classes, held = result.classes, result._held_out(site)
+        classes, held = result.classes, result._run.held_out.get(site)
         if held is None:
             nothing = torch.zeros(0, len(classes)), torch.zeros(0).long()
             return cls.fit(*nothing, classes, recall, error_rate)
@@ -103,3 +105,39 @@ def _least_sure(confidences: Tensor, is_wrong: Tensor, error_rate: float) -> flo
     # Too few examples can show that rate, so the model's own probabilities are believed.
     above_errors = [math.nextafter(each, 2) for each in confidences[is_wrong[order]][:1].tolist()]
     return max([1 - error_rate, *above_errors])
+
+
+def flags_of(
+    result: Result, site: str, found: Outputs, is_unsure: Tensor, error_rate: float, is_asked: bool
+) -> list[str]:
+    """Returns each example's flag, and logs how many there are of each."""
+    is_unfamiliar = _unfamiliar(result, site, found)
+    if is_unfamiliar is None:
+        is_unfamiliar = torch.zeros_like(is_unsure)
+        if is_asked:
+            log.warning("This run knows too little of the site's examples to flag unfamiliar ones.")
+    flags = [
+        "unfamiliar" if unfamiliar else "unsure" if unsure else ""
+        for unfamiliar, unsure in zip(is_unfamiliar.tolist(), is_unsure.tolist(), strict=True)
+    ]
+    hint = "" if is_asked else " --flags marks them."
+    if count := flags.count("unfamiliar"):
+        log.warning(
+            "%d of %d examples are unfamiliar: they are unlike the site's training data, so their "
+            "answers may mean nothing.%s",
+            *(count, len(flags), hint),
+        )
+    if count := flags.count("unsure"):
+        log.info(
+            "%d of %d answers are unsure. Of those without a flag, at most %g%% should be wrong.%s",
+            *(count, len(flags), 100 * error_rate, hint),
+        )
+    return flags
+
+
+def _unfamiliar(result: Result, site: str, found: Outputs) -> Tensor | None:
+    familiar, columns = read_familiar(result, site), result._run.metadata.spec.columns
+    if isinstance(familiar, FamiliarRows):
+        assert found.table is not None and columns
+        return familiar.is_unfamiliar(found.table, columns)
+    return familiar.is_unfamiliar(found.points) if familiar else None

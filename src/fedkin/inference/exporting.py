@@ -45,7 +45,11 @@ def export(
     with needing_extra("onnx", "Exporting"):
         import onnxscript  # noqa: F401 - torch's exporter needs it
     result, site = open_site(run, site, model)
-    module, about, folder = classifier(result, site).float(), result._about, Path(out).expanduser()
+    module, metadata, folder = (
+        classifier(result, site).float(),
+        result._run.metadata,
+        Path(out).expanduser(),
+    )
     _refuse_to_overwrite(folder)
     if "privacy" in result.report:
         logging.getLogger("fedkin").warning(
@@ -53,10 +57,10 @@ def export(
         )
     tensors = {name: tensor.clone().contiguous() for name, tensor in module.state_dict().items()}
     contents = (
-        _as_onnx(module, tuple(about.shape), TASKS[about.spec.options.task].has_classes),
+        _as_onnx(module, tuple(metadata.shape), TASKS[metadata.spec.options.task].has_classes),
         safetensors.torch.save(tensors, {"fedkin_format": str(files.FORMAT)}),
         (package_files(__package__) / "standalone.py").read_bytes(),
-        files.json_bytes(_description(about, site)),
+        files.json_bytes(_description(metadata, site)),
     )
     with files.writing(folder):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -103,12 +107,12 @@ def _as_onnx(module: nn.Module, shape: tuple[int, ...], has_classes: bool) -> by
     return proto.SerializeToString()
 
 
-def _description(about: ModelMetadata, site: str) -> Values:
-    spec, task = about.spec, TASKS[about.spec.options.task]
+def _description(metadata: ModelMetadata, site: str) -> Values:
+    spec, task = metadata.spec, TASKS[metadata.spec.options.task]
     return {
         "site": site,
-        "classes": about.classes,
-        "shape": about.shape,
+        "classes": metadata.classes,
+        "shape": metadata.shape,
         "task": task.name,
         "answers": dict(task.answer_columns),
         "kind": spec.modality.name,

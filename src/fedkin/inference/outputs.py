@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedkin.config.runtime import Runtime
+from fedkin.config.sections import Runtime
 from fedkin.data.modalities.base import Chunk, numbered_from_1
 from fedkin.data.modalities.tables import Tables
 from fedkin.data.readers.images.folders import Listing
@@ -36,12 +36,12 @@ class Outputs:
 
     @classmethod
     def of(cls, result: Result, site: str, path: Path, progress: bool) -> "Outputs":
-        model, spec = classifier(result, site), result._about.spec
+        model, spec = classifier(result, site), result._run.metadata.spec
         table, chunks = None, spec.read_new(path)
         if isinstance(spec.modality, Tables):  # its cells also say which rows are unfamiliar
             table = spec.modality.read_table(spec, path)
             chunks = iter([numbered_from_1(spec.prepare(table, np.arange(len(table))))])
-        on_features = result._about.on_features
+        on_features = result._run.metadata.on_features
         features = features_by(model.get_submodule("encoder") if on_features else model)
         items, outputs, points = [], [], []
         for names, inputs in with_progress(chunks, path, features, progress):

@@ -12,8 +12,7 @@ from torch import nn
 from fedkin.data.inputs import InputSpec
 from fedkin.data.names import column_key
 from fedkin.errors import InputError, suggest
-from fedkin.inference.decisions import Decisions
-from fedkin.inference.flags import flags_of
+from fedkin.inference.decisions import Decisions, flags_of
 from fedkin.inference.outputs import Outputs, features_by, with_progress
 from fedkin.runs.opening import OwnModel, PathLike, open_folder, open_site
 from fedkin.tasks import TASKS
@@ -58,8 +57,8 @@ def predict(
     """
     path = Path(source).expanduser()
     result, site = open_site(run, site, model)
-    kept = kept_columns(path, result._about.spec, [keep] if isinstance(keep, str) else keep)
-    task, decisions = TASKS[result._about.spec.options.task], None
+    kept = kept_columns(path, result._run.metadata.spec, [keep] if isinstance(keep, str) else keep)
+    task, decisions = TASKS[result._run.metadata.spec.options.task], None
     if task.has_classes:
         decisions = Decisions.for_site(result, site, recall or {}, error_rate)
     elif probabilities or recall:
@@ -111,19 +110,19 @@ def embed(
     (2, 128)
     """
     result = open_folder(run, model)
-    if site is None and result._encoders:
+    if site is None and result._run.encoders:
         encoder = result.encoder()
-    elif site is None and not (result._models and result._models.is_shared):
+    elif site is None and not (result._run.own and result._run.own.is_shared):
         raise InputError("This run has no shared encoder. Name a site, to use its own model's.")
     else:
         result, site = open_site(run, site or result.sites[0], model)
-        if result._models is None or result._about.on_features:
+        if result._run.own is None or result._run.metadata.on_features:
             encoder = result.encoder(site)
         else:
             own = result.model(site)
             encoder = nn.Sequential(*map(own.get_submodule, ("standardize", "network.encoder")))
     path, features = Path(source).expanduser(), features_by(encoder)
-    chunks = result._about.spec.read_new(path)
+    chunks = result._run.metadata.spec.read_new(path)
     items, outputs = [], []
     for names, inputs in with_progress(chunks, path, features, progress):
         items += names

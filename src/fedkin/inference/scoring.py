@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkin.config.runtime import Runtime
+from fedkin.config.sections import Runtime
 from fedkin.core.text import printable
 from fedkin.data.classes import class_indices
 from fedkin.data.dataset import UNLABELED
@@ -21,7 +21,7 @@ from fedkin.errors import InputError
 from fedkin.models.embedding import embed
 from fedkin.report.scores import metrics_in
 from fedkin.runs.opening import OwnModel, PathLike, classifier, open_site
-from fedkin.runs.predictions import Predictions
+from fedkin.scoring.sums import Predictions
 from fedkin.store import files
 
 log = logging.getLogger("fedkin")
@@ -49,7 +49,7 @@ def score(
     """
     result, site = open_site(run, site, model)
     module = classifier(result, site).to(Runtime().find_device())
-    inputs, targets = read_labeled(Path(data).expanduser(), result._about.spec)
+    inputs, targets = read_labeled(Path(data).expanduser(), result._run.metadata.spec)
     predictions = Predictions.of(embed(module, inputs, np.arange(len(inputs))), targets)
 
     metrics = metrics_in(result.report["data"])
@@ -58,9 +58,9 @@ def score(
     warnings = list(metrics.warnings(scores))
     for warning in warnings:
         log.warning("%s", printable(warning))
-    task = result._about.spec.options.task
-    about = {"format": files.FORMAT, "site": site, "task": task, "classes": result.classes}
-    return about | scores | {"warnings": warnings}
+    task = result._run.metadata.spec.options.task
+    metadata = {"format": files.FORMAT, "site": site, "task": task, "classes": result.classes}
+    return metadata | scores | {"warnings": warnings}
 
 
 def read_labeled(path: Path, spec: InputSpec) -> tuple[Tensor, Tensor]:

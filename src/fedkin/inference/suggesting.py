@@ -52,14 +52,14 @@ def suggest(
     path = Path(data).expanduser()
     result, site = open_site(run, site, model)
     found = Outputs.of(result, site, path, progress)
-    labeled = _labeled_items(path, result._about.spec)
+    labeled = _labeled_items(path, result._run.metadata.spec)
     is_labeled = torch.tensor([item in labeled for item in found.items])
     if is_labeled.all():
         raise InputError(
             f"Every example in {path} has a label. Images without one go in a folder named "
             "unlabeled, and rows without one have an empty cell."
         )
-    task = TASKS[result._about.spec.options.task]
+    task = TASKS[result._run.metadata.spec.options.task]
     uncertainty = torch.ones(len(found.items))
     if task.has_classes:
         uncertainty = _uncertainty(found.outputs.softmax(1))

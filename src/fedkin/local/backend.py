@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from fedkin.agreement.server import data_section
 from fedkin.core.calls import Call
 from fedkin.core.ledger import bytes_sent
 from fedkin.core.state import Values
@@ -11,14 +12,12 @@ from fedkin.models.trained import Standardize
 from fedkin.privacy.encoding import Encoded, encode
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.privacy_plan import Accounts
+from fedkin.runs.processes import SiteValues, from_everywhere, stacked
 from fedkin.runs.recorder import Recorder
-from fedkin.runs.stacking import SiteValues, from_everywhere, stacked
 from fedkin.runs.stage_plan import StagePlan
-from fedkin.server import secure_summation
-from fedkin.server.agreement import data_section
 from fedkin.server.backend import Answers
 from fedkin.server.program import Observer, ServerProgram
-from fedkin.server.summation import Summation
+from fedkin.server.summation import Summation, require_open, secure_totals, with_terms
 from fedkin.site.run import SiteRun
 from fedkin.site.runtime import JsonRuntime, SiteRuntime
 
@@ -57,7 +56,7 @@ class LocalBackend:
 
     def ask(self, call: Call, members: list[int]) -> Answers:
         if self.is_secure and call.terms is None:
-            secure_summation.require_open(call)
+            require_open(call)
         sites = self._answering(call.stage)
         parts = from_everywhere(sites.answer(call, members), sites.processes, sites.device)
         return Answers.of(*stacked(parts, members))
@@ -84,7 +83,7 @@ class LocalBackend:
 
     def _secure_sum(self, call: Call, members: list[int], summation: Summation) -> Answers:
         names = self.names(call.stage)
-        call = secure_summation.with_terms(call, members, summation, names)
+        call = with_terms(call, members, summation, names)
         assert call.terms
         replies = self.ask(call, members)
         sent = {name: bytes_sent(call, name, value) for name, value in replies.fields.items()}
@@ -100,9 +99,7 @@ class LocalBackend:
             return encode(call, group, fields)
 
         groups = [total(group) if group else None for group in call.terms.groups]
-        return Answers(
-            members, secure_summation.totals(call, summation, groups, replies.fields), sent
-        )
+        return Answers(members, secure_totals(call, summation, groups, replies.fields), sent)
 
     def _training(self, stage: str) -> SiteRuntime:
         runtime = self._answering(stage)
@@ -146,7 +143,7 @@ def run_locally(
     """Runs the server's program with the plan's own sites, and returns both as they end."""
     federation = plan.federation
     if recorder.ledger and recorder.processes.is_first:
-        recorder.ledger.extend(federation.intake.ledger)
+        recorder.ledger.extend(federation.load_info.ledger)
     recorder.record()
     setup: dict[str, Values] = {}
     sites = SiteRun(plan, federation, recorder, setup, lambda: accounts)

@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from fedkin.agreement.server import Agreement
+from fedkin.agreement.site import SiteFiles
+from fedkin.agreement.site_files import divided, found_in, prepared, screened
 from fedkin.config import Config
 from fedkin.core.ledger import Ledger
 from fedkin.data import Federation
@@ -15,12 +18,9 @@ from fedkin.data.splits.holdout import HoldOut
 from fedkin.data.splits.inherited import StoredSplit
 from fedkin.local.backend import LocalBackend
 from fedkin.privacy import Policy
+from fedkin.privacy.gate import Gate
 from fedkin.runs.policies import policy_among
-from fedkin.server.agreement import Agreement
 from fedkin.server.backend import Asking
-from fedkin.site.files import divided, found_in, prepared, screened
-from fedkin.site.gate import Gate
-from fedkin.site.handshake import SiteFiles
 from fedkin.site.runtime import JsonRuntime
 from fedkin.store.plans import StoredPlan
 from fedkin.store.reading import agreement_in
@@ -50,7 +50,7 @@ class Terms:
 
     @classmethod
     def of(cls, config: Config) -> "Terms":
-        return cls(config.policy, config.covers_all, config.stored)
+        return cls(config.policy, config.is_fully_private, config.stored)
 
 
 def federate(
@@ -70,12 +70,12 @@ def federate(
 
 def gather(
     sites: Sequence[SiteFiles],
-    intake: LoadInfo,
+    load_info: LoadInfo,
     terms: Terms,
     classes: tuple[str, ...] | None = None,
 ) -> Federation:
     """Has divided sites agree, as real ones do. ``classes`` are as for `Agreement.reach`."""
-    options, stored, ledger = intake.reading, terms.stored, Ledger()
+    options, stored, ledger = load_info.reading, terms.stored, Ledger()
     if stored is None or stored.screens_files:
         sites = [
             screened(site, policy_among(terms.policies, site.name), options, terms.is_private)
@@ -86,14 +86,14 @@ def gather(
     else:
         asking = handshake_with(sites, ledger)
         agreement = Agreement.reach(asking, options, terms.earlier, classes, None, terms.is_private)
-    intake = replace(
-        intake,
-        notes=intake.notes + agreement.notes,
+    load_info = replace(
+        load_info,
+        notes=load_info.notes + agreement.notes,
         warnings=agreement.warnings,
         ledger=ledger,
         agreement=agreement.stored(),
     )
-    return prepared(sites, intake, agreement.spec, bool(terms.earlier or options.schema))
+    return prepared(sites, load_info, agreement.spec, bool(terms.earlier or options.schema))
 
 
 def handshake_with(sites: Sequence[SiteFiles], ledger: Ledger) -> Asking:

@@ -12,9 +12,8 @@ from torch.nn.functional import cross_entropy
 
 from fedkin.config import Config
 from fedkin.config.checking import build, only_for, section
-from fedkin.config.evaluate import Evaluate
-from fedkin.config.runtime import Runtime
 from fedkin.config.schema import EVERY_SITE
+from fedkin.config.sections import Evaluate, Runtime
 from fedkin.config.stage import Personalize, resolve_stage
 from fedkin.core.state import Values
 from fedkin.core.sum_method import SumMethod
@@ -27,26 +26,25 @@ from fedkin.errors import InputError
 from fedkin.local.backend import run_locally
 from fedkin.local.federating import Terms, federate
 from fedkin.methods.auto import Auto
-from fedkin.methods.search import Search
-from fedkin.methods.tables.base import TableMethod
+from fedkin.methods.personalize.search import Search
+from fedkin.methods.sums.tables.base import TableMethod
 from fedkin.models.embedding import embed
 from fedkin.models.trained import Trained
 from fedkin.models.users.frozen import frozen_names
 from fedkin.privacy import Policy
 from fedkin.privacy.settings import Privacy
 from fedkin.report.settings import Report
-from fedkin.runs import inputs, networks, stored_method, user_modules
+from fedkin.runs import inputs, networks, own_code
 from fedkin.runs.deciding import decided
 from fedkin.runs.finishing import report_of, write_result
 from fedkin.runs.opening import OwnModel, PathLike, open_folder
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.recorder import Recorder
-from fedkin.runs.result import Result
+from fedkin.runs.result import Result, RunModels
 from fedkin.runs.stage_plan import StagePlan, features_of, inputs_of, require_examples
 from fedkin.site.features import SiteEmbedding
 from fedkin.site.stage_data import StageData
-from fedkin.store.folder import claim, finished_folder, plan_to_resume
-from fedkin.store.joined import joined_folder
+from fedkin.store.folder import claim, finished_folder, joined_folder, plan_to_resume
 from fedkin.store.reading import current_table
 
 log = logging.getLogger("fedkin")
@@ -74,16 +72,16 @@ def join(
     ['late']
     """
     folder, site, result = Path(run).expanduser(), tidy(site), open_folder(run, model)
-    about, encoders, shared = result._about, result._encoders, result._shared
+    metadata, encoders, shared = result._run.metadata, result._run.encoders, result._run.shared
     if shared is None:
         raise InputError("This run did not personalize, so it has no contexts to join.")
-    if about.on_features and not (encoders and encoders.is_shared):
+    if metadata.on_features and not (encoders and encoders.is_shared):
         raise InputError("Each site of this run has its own encoder, so there is none to join.")
-    if not site or name_key(site) in map(name_key, about.sites):
+    if not site or name_key(site) in map(name_key, metadata.sites):
         raise InputError(f"A late site needs a new name, and '{site}' is not one.")
     out = joined_folder(folder, site)
     config = decided(_settings(folder), plan_to_resume(out))
-    federation = _read(Path(data).expanduser(), site, about.spec, config)
+    federation = _read(Path(data).expanduser(), site, metadata.spec, config)
     inputs.announce(federation)
     late = LateSite(result, config, federation)
     origin = {"the run that it joins": result.report["weights_digest"][:12]}
@@ -91,7 +89,7 @@ def join(
     with claim(out, plan, table, [site]) as own_folder:
         own_folder.decide(plan, table, frozen_names(shared.architecture.get_submodule("encoder")))
         joined = late.train(Recorder(late.plan.config, own_folder, progress))
-    user_modules.pass_on(result.report["weights_digest"], joined.report["weights_digest"])
+    own_code.pass_on(result.report["weights_digest"], joined.report["weights_digest"])
     if config.report.html:
         from fedkin.report.run import write_report
 
@@ -103,27 +101,33 @@ class LateSite:
     """One site's data, checked against a finished run, and its nearest context."""
 
     def __init__(self, run: Result, config: Config, federation: Federation) -> None:
-        assert config.personalize and run._shared
+        assert config.personalize and run._run.shared
         self.run = run
         labeled = [len(federation.sites[0].labeled)]
-        require_examples(config.personalize.method, run._shared.architecture, labeled)
+        require_examples(config.personalize.method, run._run.shared.architecture, labeled)
         self.context, self.plan = _plan(federation, run, config)
 
     def train(self, recorder: Recorder, **more: Values) -> Result:
         """Trains the site's model by the run's method. ``more`` goes into results.json."""
-        federation, encoders = self.plan.federation, self.run._encoders
+        federation, encoders = self.plan.federation, self.run._run.encoders
         [site] = federation.names
         server, sites = run_locally(self.plan, recorder, {})
         scores = server.sections["personalize"]
         if "contexts" in scores:
             scores["contexts"] = self.run.report["personalize"]["contexts"]
             # The server's last models are the contexts'. Any before them belongs to none.
-            offset = self.run._shared.weights.width - scores["contexts"] if self.run._shared else 0
+            offset = (
+                self.run._run.shared.weights.width - scores["contexts"]
+                if self.run._run.shared
+                else 0
+            )
             context = self.context - offset
             scores["sites"][site]["context"] = context if context >= 0 else None
         report = report_of(recorder, more | server.sections, encoders, sites.models)
-        about = replace(self.plan.about, temperature=sites.temperature)
-        joined = Result(report, about, encoders, sites.models, server.models, sites.held_out)
+        metadata = replace(self.plan.metadata, temperature=sites.temperature)
+        joined = Result(
+            report, RunModels(metadata, encoders, sites.models, server.models, sites.held_out)
+        )
         write_result(recorder, joined, federation)
         return joined
 
@@ -177,33 +181,33 @@ def _read(path: Path, site: str, spec: InputSpec, config: Config) -> Federation:
 
 def _plan(federation: Federation, result: Result, config: Config) -> tuple[int, RunPlan]:
     """The nearest context, and the plan of training from it."""
-    about, runtime, classes = result._about, config.runtime, len(federation.classes)
-    assert result._shared and config.personalize
+    metadata, runtime, classes = result._run.metadata, config.runtime, len(federation.classes)
+    assert result._run.shared and config.personalize
     device = runtime.find_device()
     data = StageData.of(federation, labeled=True)
-    inputs = replace(inputs_of(federation.spec, about.is_published), folds=about.folds)
+    inputs = replace(inputs_of(federation.spec, metadata.is_published), folds=metadata.folds)
     encoders = None
     encoder: nn.Module = nn.Identity()
-    if about.on_features and result._encoders:
-        encoders = result._encoders.to(device, runtime.dtype)
+    if metadata.on_features and result._run.encoders:
+        encoders = result._run.encoders.to(device, runtime.dtype)
         embedding = SiteEmbedding(encoders, runtime.precision == "bfloat16")
         data = embedding.for_personalization(replace(data, held_out={}))
         inputs = features_of(inputs, encoders.network())
-    elif result._encoders:
-        encoder = result._encoders.network()
+    elif result._run.encoders:
+        encoder = result._run.encoders.network()
     else:
-        encoder = result._untrained(runtime.seed)
+        encoder = result._run.untrained(runtime.seed)
     stage = config.personalize
-    if about.method:
-        stage = stage.model_copy(update={"method": stored_method.rebuilt(about.method, inputs)})
+    if metadata.method:
+        stage = stage.model_copy(update={"method": own_code.rebuilt(metadata.method, inputs)})
     elif isinstance(stage.method, Auto):  # of its choices, only this has no network of its own
         stage = stage.running(Search, is_strict=False)
     config, method = replace(config, personalize=stage), stage.method
-    shared = result._shared.to(device, runtime.dtype)
-    context = _nearest(shared, data, len(about.classes))
+    shared = result._run.shared.to(device, runtime.dtype)
+    context = _nearest(shared, data, len(metadata.classes))
     given = shared.network(context)
     assert isinstance(given, nn.Sequential)
-    has_new_class = classes > len(about.classes)
+    has_new_class = classes > len(metadata.classes)
     starts_afresh = has_new_class and isinstance(method, TableMethod)
     if starts_afresh:
         log.warning(
@@ -220,9 +224,9 @@ def _plan(federation: Federation, result: Result, config: Config) -> tuple[int, 
         inputs.shape,
         classes,
         runtime.seed,
-        not about.has_head,
-        method if about.method else None,
-        about.link,
+        not metadata.has_head,
+        method if metadata.method else None,
+        metadata.link,
     )
     late = StagePlan(
         method,
@@ -235,7 +239,7 @@ def _plan(federation: Federation, result: Result, config: Config) -> tuple[int, 
         # A model that has never seen a class would hold the site back, so then its copy learns.
         is_joined=not starts_afresh and (isinstance(method, SumMethod) or not has_new_class),
     )
-    own = replace(about, sites=federation.names, classes=list(federation.classes))
+    own = replace(metadata, sites=federation.names, classes=list(federation.classes))
     base = encoders.network() if encoders else encoder
     plan = RunPlan(config, federation, own, base, None, encoders, None, late=late)
     return context, replace(plan, is_pretrained="pretrain" in result.report)

@@ -9,10 +9,10 @@ from pydantic import ConfigDict, model_validator
 from fedkin.core import Method, Sites, State
 from fedkin.core.settings import Positive
 from fedkin.core.state import Values
-from fedkin.methods.dp_linear import DPLinear
-from fedkin.methods.head_blend import HeadBlend
-from fedkin.methods.search import Search
-from fedkin.methods.table_blend import TableBlend
+from fedkin.methods.personalize.search import Search
+from fedkin.methods.sums.dp_linear import DPLinear
+from fedkin.methods.sums.head_blend import HeadBlend
+from fedkin.methods.sums.table_blend import TableBlend
 from fedkin.objectives import Supervised
 from fedkin.tasks.base import Task
 

@@ -1,5 +1,6 @@
-"""The form that the metrics of every task have."""
+"""The form that the metrics of every task have, and their 95% intervals."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
@@ -11,6 +12,8 @@ from fedkin.core.state import Values
 Sums = dict[str, Tensor]
 """Tensors in float64, whose shapes do not depend on the examples, and which add over sites."""
 LOWER_IS_BETTER = frozenset({"log_loss", "calibration_error", "rmse"})
+
+Z = 1.959964
 
 
 class Figure(NamedTuple):
@@ -90,3 +93,53 @@ class Metrics(ABC):
     def warnings(self, scores: Values) -> Iterator[str]:
         """Yields what a user must be told before trusting these scores."""
         yield from ()
+
+
+def for_accuracy(correct: float, examples: float) -> list[float] | None:
+    """Returns Wilson's (1927) interval."""
+    if not examples:
+        return None
+    total = examples + Z**2
+    reach = Z * math.sqrt(correct * (examples - correct) / examples + Z**2 / 4) / total
+    return _around((correct + Z**2 / 2) / total, reach, least=0)
+
+
+def for_gain(only_first: float, only_second: float, examples: float) -> list[float] | None:
+    """Returns Agresti and Min's (2005) interval.
+
+    It needs only the counts of the examples that one model gets right and the other wrong.
+    """
+    if not examples:
+        return None
+    gap = only_first - only_second
+    total = examples + 2
+    reach = Z * math.sqrt(only_first + only_second + 1 - gap**2 / total) / total
+    return _around(gap / total, reach, least=-1)
+
+
+def for_balanced_accuracy(correct: Tensor, examples: Tensor) -> list[float] | None:
+    """Returns Price and Bonett's (2004) interval for a mean of proportions, one for each class."""
+    if not (classes := len(examples)):
+        return None
+    imagined = 2 / classes  # right answers of each class, and as many wrong ones
+    totals = examples + 2 * imagined
+    shares = (correct + imagined) / totals
+    reach = Z * math.sqrt((shares * (1 - shares) / totals).sum()) / classes
+    return _around(float(shares.mean()), reach, least=0)
+
+
+def for_balanced_gain(
+    only_first: Tensor, only_second: Tensor, examples: Tensor
+) -> list[float] | None:
+    """Returns `for_gain` for a mean over classes, which share its two imagined examples."""
+    if not (classes := len(examples)):
+        return None
+    gaps = only_first - only_second
+    totals = examples + 2 / classes
+    variances = (only_first + only_second + 1 / classes - gaps**2 / totals) / totals**2
+    reach = Z * math.sqrt(variances.sum()) / classes
+    return _around(float((gaps / totals).mean()), reach, least=-1)
+
+
+def _around(middle: float, reach: float, least: float) -> list[float]:
+    return [100 * max(least, middle - reach), 100 * min(1.0, middle + reach)]

@@ -1,21 +1,69 @@
-"""The metrics of a classifier."""
+"""The metrics of a classifier.
 
+Ranks do not add over sites, but histograms do. Their bins are narrowest around the probability of
+a guess, and widen with the log odds, so that a timid model and a sure one both fill many of them.
+"""
+
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fedkin.core.state import Values
-from fedkin.metrics import class_verdicts, intervals, ranking
+from fedkin.metrics import base, class_verdicts
 from fedkin.metrics.base import Figure, Metrics, Sums
+
+ALL_BINS = 10_000
+"""The classes share these, though each has at least `FEWEST_BINS`."""
+FEWEST_BINS = 250
+LARGEST_LOG_ODDS = 40.0
+EVEN_WITHIN = 0.05
+"""Further than these log odds from a guess, the bins widen."""
+CURVE_POINTS = 100
 
 CONFIDENCE_BINS = 10
 MOST_IN_A_MATRIX = 100
 MOST_CURVES = 20
 LEAST_CHANCE = torch.finfo(torch.float64).eps
 """As in scikit-learn, so that one sure mistake does not make the log loss infinite."""
+
+
+def histograms(chances: Tensor, is_own: Tensor) -> Tensor:
+    """Counts each class's probabilities at other examples and at its own: [2, classes, bins]."""
+    classes = chances.shape[1]
+    bins = max(FEWEST_BINS, ALL_BINS // classes)
+    log_odds = chances.logit() + math.log(max(1, classes - 1))
+    position = (log_odds / EVEN_WITHIN).asinh() / math.asinh(LARGEST_LOG_ODDS / EVEN_WITHIN)
+    own_bin = ((position + 1) / 2 * bins).clamp(0, bins - 1).long()
+    places = (is_own * classes + torch.arange(classes)) * bins + own_bin
+    return places.flatten().bincount(minlength=2 * classes * bins).view(2, classes, bins).double()
+
+
+def ordered_pairs(chances: Tensor, is_own: Tensor) -> Tensor:
+    """Counts, for each class, 2 for its example above another class's, and 1 for a tie."""
+    by_class = chances.T.contiguous()
+    others = by_class.masked_fill(is_own.T, math.inf).sort().values
+    below = torch.searchsorted(others, by_class) + torch.searchsorted(others, by_class, right=True)
+    return (below * is_own.T).sum(1).double()
+
+
+def ordered_in_bins(counts: Tensor) -> Tensor:
+    """Returns `ordered_pairs` from `histograms`. Examples in one bin are tied."""
+    others, own = counts
+    return (own * (2 * others.cumsum(1) - others)).sum(1)
+
+
+def roc_curve(counts: Tensor) -> list[list[float]]:
+    """Returns false and true positive rates along the curve, from one class's [2, bins]."""
+    above = pad(counts.flip(1).cumsum(1), (1, 0))
+    rates = above / above[:, -1:]
+    steps = torch.linspace(0, 2, CURVE_POINTS, dtype=rates.dtype)
+    kept = torch.searchsorted(rates.sum(0), steps).unique()
+    return rates[:, kept].round(decimals=4).tolist()
 
 
 @dataclass(frozen=True)
@@ -49,12 +97,12 @@ class ClassMetrics(Metrics):
             "commonest": support.max(),
             "loss": -(chances * is_own).sum(1).clamp(min=LEAST_CHANCE).log().sum(),
             "binned": _by_confidence(chances.amax(1), answers == targets),
-            "ordered": ranking.ordered_pairs(chances, is_own),
+            "ordered": ordered_pairs(chances, is_own),
             "sites": support.any().double(),
         }
 
     def details(self, outputs: Tensor, targets: Tensor) -> Sums:
-        details = {"histograms": ranking.histograms(outputs.softmax(1), self._is_own(targets))}
+        details = {"histograms": histograms(outputs.softmax(1), self._is_own(targets))}
         if (count := len(self.classes)) <= MOST_IN_A_MATRIX:
             cells = (targets * count + outputs.argmax(1)).bincount(minlength=(count + 1) * count)
             details["confusion"] = cells.view(count + 1, count).double()
@@ -72,9 +120,9 @@ class ClassMetrics(Metrics):
             "calibration_error": 100 * float((right_by_bin - confidence_by_bin).abs().sum()),
         }
         scores = {name: total / (examples or 1) for name, total in per_example.items()} | {
-            "accuracy_interval": intervals.for_accuracy(correct, examples),
+            "accuracy_interval": base.for_accuracy(correct, examples),
             "balanced_accuracy": float((100 * right / support)[is_tested].mean()),
-            "balanced_accuracy_interval": intervals.for_balanced_accuracy(
+            "balanced_accuracy_interval": base.for_balanced_accuracy(
                 right[is_tested], support[is_tested]
             ),
             "auc": _auc(sums),
@@ -92,7 +140,7 @@ class ClassMetrics(Metrics):
         drawn = histograms.any(2).all(0).nonzero().flatten()[:MOST_CURVES].tolist()
         return {
             "confusion": None if confusion is None else confusion.long().tolist(),
-            "roc": {self.classes[at]: ranking.roc_curve(histograms[:, at]) for at in drawn},
+            "roc": {self.classes[at]: roc_curve(histograms[:, at]) for at in drawn},
             "reliability": [
                 {
                     "confidence": 100 * sure / count,
@@ -113,10 +161,10 @@ class ClassMetrics(Metrics):
         support = sums["support"]
         only_own, only_other = gaps[:, support > 0]
         return {
-            "gain_interval": intervals.for_gain(
+            "gain_interval": base.for_gain(
                 float(only_own.sum()), float(only_other.sum()), float(support.sum())
             ),
-            "balanced_gain_interval": intervals.for_balanced_gain(
+            "balanced_gain_interval": base.for_balanced_gain(
                 only_own, only_other, support[support > 0]
             ),
         }
@@ -170,5 +218,5 @@ def _auc(sums: Sums) -> float | None:
     pairs = (support * (support.sum() - support))[:-1]
     if not pairs.any() or (sums["sites"] > 1 and "histograms" not in sums):
         return None
-    ordered = ranking.ordered_in_bins(sums["histograms"]) if sums["sites"] > 1 else sums["ordered"]
+    ordered = ordered_in_bins(sums["histograms"]) if sums["sites"] > 1 else sums["ordered"]
     return float((ordered / pairs)[pairs > 0].mean() / 2)

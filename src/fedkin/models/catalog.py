@@ -9,12 +9,12 @@ from torch import nn
 
 from fedkin.core.settings import Count, Positive, Settings
 from fedkin.errors import InputError, suggest
-from fedkin.models import conv, dense, fixup, huggingface, resnet
+from fedkin.models import fixup, huggingface, resnet, small
 from fedkin.models.layers import Norm
 from fedkin.models.published import Published, TransformersModel
 from fedkin.models.size import refuse_too_large
 from fedkin.models.trained import Standardize
-from fedkin.models.users.building import build_named
+from fedkin.models.users.adapting import build_named
 
 WIDTHS = {
     "linear": 0,
@@ -131,7 +131,7 @@ class Model(Settings):
             )
         if isinstance(published, TransformersModel):
             return huggingface.pretrained(*model._for_transformers(shape), published.tensors())
-        encoder = model._untrained(shape)
+        encoder = model._run.untrained(shape)
         if published:
             published.load_into(encoder, is_resnet=model.name in ("resnet18", "resnet50"))
         return encoder
@@ -163,15 +163,15 @@ class Model(Settings):
         if self.name in ("linear", "mlp", "resnet20") and self.norm not in (None, "none"):
             raise InputError(f"The model '{self.name}' has no normalisation. Remove model.norm.")
         if self.name == "linear":
-            return dense.linear()
+            return small.linear()
         if self.name == "mlp":
-            return dense.mlp(math.prod(shape), width)
+            return small.mlp(math.prod(shape), width)
         if len(shape) != 3:
             raise InputError(f"The model '{self.name}' needs images. Use 'linear' or 'mlp'.")
         if self.name == "cnn":
-            return conv.cnn(shape, width, self.norm or "none")
+            return small.cnn(shape, width, self.norm or "none")
         if self.name == "small-conv":
-            return conv.small_conv(shape, width, self.norm or "layer", self.grid, self.features)
+            return small.small_conv(shape, width, self.norm or "layer", self.grid, self.features)
         if self.name == "resnet20":
             return fixup.resnet20(shape[0], width)
         norm = self.norm or "batch"

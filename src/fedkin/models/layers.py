@@ -1,6 +1,7 @@
-"""What the convolutional encoders have in common."""
+"""The layers that encoders share, and the heads that objectives put on top of one."""
 
 import math
+from collections import OrderedDict
 from typing import Literal, cast
 
 import torch
@@ -65,3 +66,22 @@ def takes_channels_last(module: nn.Module) -> bool:
 def to_channels_last(images: Tensor) -> Tensor:
     # Unlike `contiguous`, this also marks a single channel as last.
     return images.clone(memory_format=torch.channels_last) if images.ndim == 4 else images
+
+
+def mlp_head(inputs: int, hidden: int, outputs: int, batch_norm: bool = False) -> nn.Sequential:
+    """Linear, optional BatchNorm, ReLU, Linear; or one Linear if ``hidden`` is 0."""
+    if not hidden:
+        return nn.Sequential(nn.Linear(inputs, outputs))
+    norm = nn.BatchNorm1d(hidden) if batch_norm else nn.Identity()
+    return nn.Sequential(nn.Linear(inputs, hidden), norm, nn.ReLU(), nn.Linear(hidden, outputs))
+
+
+def predictive_network(
+    encoder: nn.Module, features: int, hidden: int, embedding: int, has_predictor: bool
+) -> nn.Sequential:
+    """BYOL's and SimSiam's: the encoder, a projector and a predictor."""
+    projector = mlp_head(features, hidden, embedding, batch_norm=True)
+    predictor = (
+        mlp_head(embedding, hidden, embedding, batch_norm=True) if has_predictor else nn.Identity()
+    )
+    return nn.Sequential(OrderedDict(encoder=encoder, projector=projector, predictor=predictor))

@@ -1,4 +1,4 @@
-"""Published weights: finding them, and reading what they are for.
+"""Published weights: finding them, what they are for, and how their images were prepared.
 
 Three layouts are known: a ResNet as timm or torchvision has it, a `transformers` model, and the
 encoder of a finished run.
@@ -7,7 +7,7 @@ encoder of a finished run.
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,13 +19,87 @@ from torch import Tensor, nn
 
 from fedkin.core.state import Values, from_bytes, under
 from fedkin.errors import InputError
-from fedkin.models import hub, huggingface, preprocessing
+from fedkin.models import hub, huggingface
+
+IMAGENET: Values = {
+    "input_size": [3, 224, 224],
+    "crop_pct": 0.875,
+    "interpolation": "bilinear",
+    "mean": [0.485, 0.456, 0.406],
+    "std": [0.229, 0.224, 0.225],
+}
+BICUBIC = 3  # Pillow's number for it
+CONVNEXT_STRETCHES_FROM = 384
+UNSUPPORTED = ("do_flip_channel_order", "include_top", "rescale_offset")
 
 HUB_NAME = re.compile(r"[\w-]+/[\w.-]+")
 RUNS_ENCODER = "encoder.safetensors"
 RESNET_MARK = "layer4.1.conv2.weight"
 # timm's other ResNets may have the same tensors, and yet other strides, pooling or norms.
 PLAIN_RESNET = re.compile(r"((tv|ssl|swsl|gluon)_)?resnet(18|50)(_v1b)?")
+
+
+def from_timm(config: Mapping[str, Any]) -> Values:
+    """Reads the `pretrained_cfg` of timm's config.json."""
+    return {
+        "size": config["input_size"][-1],
+        "crop": min(1, config["crop_pct"]),
+        "interpolation": "bicubic" if config["interpolation"] == "bicubic" else "bilinear",
+        "mean": tuple(config["mean"]),
+        "deviation": tuple(config["std"]),
+    }
+
+
+def from_transformers(processor: Mapping[str, Any], model: Mapping[str, Any]) -> Values:
+    """Reads preprocessor_config.json. What it leaves out is the model's size, and ImageNet's."""
+    for step in UNSUPPORTED:
+        if processor.get(step):
+            raise ValueError(f"it asks for {step}, which fedkin does not do")
+    size, crop = _framing(processor, model.get("image_size", 224))
+    channels = model.get("num_channels", 3)
+    mean, deviation = [0.0], [1.0]
+    if processor.get("do_normalize", True):
+        mean = _as_list(processor.get("image_mean", IMAGENET["mean"]))[:channels]
+        deviation = _as_list(processor.get("image_std", IMAGENET["std"]))[:channels]
+    # fedkin's pixels run from 0 to 1, and a processor's from 0 to this.
+    white = 255.0
+    if processor.get("do_rescale", True):
+        white = round(255 * processor.get("rescale_factor", 1 / 255), 9)
+
+    def by_channel(values: list[float]) -> tuple[float, ...]:
+        return tuple(value / white for value in values) * (channels // len(values))
+
+    settings = {
+        "size": size,
+        "crop": crop,
+        "interpolation": "bicubic" if processor.get("resample") == BICUBIC else "bilinear",
+        "mean": by_channel(mean),
+        "deviation": by_channel(deviation),
+    }
+    return settings | ({"channels": 1} if channels == 1 else {})
+
+
+def _framing(processor: Mapping[str, Any], own_size: Any) -> tuple[int, float | None]:
+    """Returns the side that the model gets, and the share of the shorter side that is kept."""
+    size = processor.get("size") or own_size
+    side = _side(size)
+    if processor.get("crop_pct") and side < CONVNEXT_STRETCHES_FROM:
+        return side, min(1, processor["crop_pct"])
+    if processor.get("do_center_crop") and processor.get("crop_size"):
+        kept = _side(processor["crop_size"])
+        return kept, min(1, kept / side)
+    keeps_proportions = isinstance(size, dict) and "shortest_edge" in size
+    return side, 1.0 if keeps_proportions and not processor.get("crop_pct") else None
+
+
+def _side(size: Any) -> int:
+    if isinstance(size, dict):
+        return int(size.get("shortest_edge") or size["height"])
+    return int(_as_list(size)[0])
+
+
+def _as_list(given: Any) -> list[Any]:
+    return given if isinstance(given, list) else [given]
 
 
 @dataclass(frozen=True)
@@ -69,9 +143,9 @@ class Published:
         """Returns settings of [data] and [model]. A ResNet without a config.json has ImageNet's."""
         is_for_imagenet = (self.architecture() or {}).get("stem") == "imagenet"
         with self._reading(hub.CONFIG):
-            known = preprocessing.IMAGENET if is_for_imagenet else {}
+            known = IMAGENET if is_for_imagenet else {}
             known = known | self._beside(hub.CONFIG).get("pretrained_cfg", {})
-            return preprocessing.from_timm(known) if known else {}
+            return from_timm(known) if known else {}
 
     def is_for_colour(self) -> bool:
         """Says whether a ResNet with these weights takes colour images, as published ones do."""
@@ -168,19 +242,19 @@ class TransformersModel(Published):
     def preprocessing(self) -> Values:
         model = json.loads(self.architecture()["architecture"])
         with self._reading(hub.PROCESSOR):
-            return preprocessing.from_transformers(self._beside(hub.PROCESSOR), model)
+            return from_transformers(self._beside(hub.PROCESSOR), model)
 
 
 class RunsEncoder(Published):
     """The encoder.safetensors of a finished run, which describes itself."""
 
     def architecture(self) -> Values | None:
-        model = self._about()["model"]
+        model = self._metadata()["model"]
         # The digest was that of the weights from which that run started.
         return model and {k: v for k, v in model.items() if v is not None and k != "digest"}
 
     def preprocessing(self) -> Values:
-        about = self._about()
+        about = self._metadata()
         with self._opened() as file:
             settings: Values = {
                 name: tuple(file.get_tensor(name).flatten().tolist())
@@ -202,7 +276,7 @@ class RunsEncoder(Published):
         held = [*values["weights"].items(), *values.get("frozen", {}).items()]
         return {name: tensor[0] for name, tensor in held}
 
-    def _about(self) -> Values:
+    def _metadata(self) -> Values:
         with self._opened() as file, self._reading(self.path.name):
             return json.loads(file.metadata()["layout"])["about"]["json"]
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fedkin.core import SGD, Objective, Site, Weights
 from fedkin.core.settings import Count, Fraction
 from fedkin.core.state import Values
-from fedkin.models.heads import predictive_network
+from fedkin.models.layers import predictive_network
 from fedkin.objectives.similarity import mean_cosine
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fedkin.core import SGD, Batch, Objective, Site, Weights
 from fedkin.core.settings import Count, Positive
 from fedkin.core.state import Values
-from fedkin.models.heads import mlp_head
+from fedkin.models.layers import mlp_head
 
 
 class Spectral(Objective):

@@ -6,21 +6,21 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from fedkin.agreement.server import data_section
 from fedkin.config import Config
 from fedkin.core import Method, Weights
 from fedkin.core.ledger import size_of
 from fedkin.core.text import printable
 from fedkin.data import Federation
-from fedkin.data.account import with_places
+from fedkin.data.findings import with_places
 from fedkin.data.names import some
 from fedkin.privacy.statement import NOT_COVERED, described
 from fedkin.report.text import as_plain, in_bytes
-from fedkin.runs import coverage
+from fedkin.runs import privacy_budget
 from fedkin.runs.deciding import decided
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.policies import planned_releases
 from fedkin.runs.secure_sums import open_warning
-from fedkin.server.agreement import data_section
 from fedkin.simulation import loading
 from fedkin.simulation.estimate import frozen_encoder, in_words, training_seconds
 
@@ -43,7 +43,7 @@ def check(config: Config) -> Iterator[str]:
 
 
 def _data(federation: Federation) -> Iterator[str]:
-    section, intake = data_section(federation), federation.intake
+    section, load_info = data_section(federation), federation.load_info
     shape = section["shape"]
     kind = f"rows of {shape[0]} features"
     if federation.spec.size:
@@ -60,33 +60,33 @@ def _data(federation: Federation) -> Iterator[str]:
         classes = [f"{name} {count}" for name, count in site["classes"].items()]
         more = f", and {len(classes) - 20} more classes" * (len(classes) > 20)
         yield printable(f"  {name}: {', '.join(classes[:20]) or 'none'}{more}")
-    if intake.columns:
+    if load_info.columns:
         yield "\nColumns"
         for title, is_category in (("numbers", False), ("categories", True)):
             names = [
-                c["name"] for c in intake.columns.columns if ("categories" in c) == is_category
+                c["name"] for c in load_info.columns.columns if ("categories" in c) == is_category
             ]
             yield printable(f"  {title}: {some(names, 50) or 'none'}")
 
-    copies = [" = ".join(same) for same in intake.copies]
+    copies = [" = ".join(same) for same in load_info.copies]
     if len(copies) > MOST_COPIES:
         copies[MOST_COPIES:] = [f"and {len(copies) - MOST_COPIES} more sets"]
     skipped = [
-        f"{s}/{file}: {why}" for s, own in intake.skipped.items() for file, why in own.items()
+        f"{s}/{file}: {why}" for s, own in load_info.skipped.items() for file, why in own.items()
     ]
     for title, lines in (
         ("Skipped files", skipped),
         ("Duplicates", copies),
         ("Left out, changed or doubted", list(_account(federation))),
-        ("Notes", intake.notes),
-        ("Warnings", intake.warnings),
+        ("Notes", load_info.notes),
+        ("Warnings", load_info.warnings),
     ):
-        if lines or (intake.fingerprint and title in ("Skipped files", "Duplicates")):
+        if lines or (load_info.fingerprint and title in ("Skipped files", "Duplicates")):
             yield f"\n{title}" + "".join(f"\n  {printable(line)}" for line in lines or ["none"])
 
 
 def _account(federation: Federation) -> Iterator[str]:
-    for finding, line in with_places(federation.intake.account):
+    for finding, line in with_places(federation.load_info.findings):
         yield line
         yield from (f"  also {name}" for name in finding.others)
 
@@ -104,7 +104,7 @@ def _plan(start: RunPlan) -> Iterator[str]:
     yield f"  time: about {in_words(sum(seconds.values()))}, and then scoring"
     federation = start.federation
     stored = math.prod(federation.inputs.shape) * federation.inputs.element_size()
-    is_on_disk = federation.intake.fingerprint is not None
+    is_on_disk = federation.load_info.fingerprint is not None
     memory = LIBRARIES + _training_bytes(start) + stored * (not is_on_disk)
     yield (
         f"  memory: about {in_bytes(memory)}"
@@ -157,15 +157,15 @@ def _releases(start: RunPlan) -> Iterator[str]:
     yield "\nWhat will leave each site"
     by_stage: dict[str, dict[str, None]] = {}
     config = start.config
-    for stage, field, kind in planned_releases(config, start.federation.intake.ledger):
+    for stage, field, kind in planned_releases(config, start.federation.load_info.ledger):
         by_stage.setdefault("before training" if stage == "handshake" else stage, {})[
             described(field, kind)
         ] = None
     for stage, listed in by_stage.items():
         yield f"  {stage}:" + "".join(f"\n    {what}" for what in listed)
     if config.secure:
-        yield f"  {open_warning(start.obstacle) if start.obstacle else SUMS_ONLY}"
-    if config.covers_all:
+        yield f"  {open_warning(start.why_not_secure) if start.why_not_secure else SUMS_ONLY}"
+    if config.is_fully_private:
         yield from _division(start)
         return
     shares, delta = start.privacy.shares, config.privacy.delta
@@ -189,7 +189,7 @@ def _releases(start: RunPlan) -> Iterator[str]:
 
 def _division(start: RunPlan) -> Iterator[str]:
     """How the budget is divided among the releases."""
-    privacy, shares = start.config.privacy, coverage.divided_budget(start.config)
+    privacy, shares = start.config.privacy, privacy_budget.divided_budget(start.config)
     whole = sum(each.cost for each in shares)
     level = f"epsilon {privacy.epsilon:g} at delta {privacy.delta:g}"
     yield f"\nPrivacy of all that leaves a site: {level}"
@@ -203,5 +203,5 @@ def _division(start: RunPlan) -> Iterator[str]:
         for each in shares
     ]
     yield as_plain(["release", "share, %", "times", "noise / sensitivity"], rows)
-    times = coverage.noise_in_total(start.config, len(start.federation), start.is_secure)
+    times = privacy_budget.noise_in_total(start.config, len(start.federation), start.is_secure)
     yield f"  The sum over all sites gets {times:.2f} times that noise. Sizes are taken as public."

@@ -1,35 +1,58 @@
-"""A first config for a folder of sites, sized to the data and the hardware."""
+"""A first config for a folder of sites, sized to the data and the machine."""
 
 import logging
 import os
 import statistics
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 import tomli_w
 
 from fedkin.config.checking import build
-from fedkin.config.runtime import Runtime
+from fedkin.config.sections import Runtime
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.sources import read_sites
 from fedkin.data.splits.holdout import HoldOut
 from fedkin.errors import InputError
 from fedkin.local.federating import federate
-from fedkin.planning.columns import guess_columns, guess_missing
+from fedkin.planning.columns import TaskChoice, choose_task, guess_columns, guess_missing
 from fedkin.planning.encoder import FROM_SCRATCH, Images, choose_encoder
-from fedkin.planning.schedule import Schedule
 from fedkin.planning.schema import draft
-from fedkin.planning.task import TaskChoice, choose_task
 from fedkin.runs import inputs
 from fedkin.runs.opening import PathLike
 from fedkin.store import files
 from fedkin.tasks import TASKS
 
+VIEWS_ON_CPU, VIEWS_ON_GPU = 1_000_000, 10_000_000
+EPOCHS, LEAST_ROUNDS, MOST_ROUNDS = 50, 20, 200
+
 log = logging.getLogger("fedkin")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """These are the settings of [pretrain] that decide its length."""
+
+    rounds: int
+    local_steps: int
+    batch_size: int
+
+    @classmethod
+    def of(cls, sizes: Sequence[int], has_gpu: bool) -> "Schedule":
+        """Fits the schedule to sites with these numbers of training examples."""
+        batch_size = 256 if has_gpu else 64
+        if statistics.median(sizes) < 500:
+            batch_size = 32
+        views = VIEWS_ON_GPU if has_gpu else VIEWS_ON_CPU
+        steps = min(views / 2, EPOCHS * sum(sizes)) / (batch_size * len(sizes))
+        rounds = int(np.clip(round(steps / 4, -1), LEAST_ROUNDS, MOST_ROUNDS))
+        return cls(rounds, max(1, round(steps / rounds)), batch_size)
 
 
 def init(
@@ -112,7 +135,7 @@ def _first_files(
         federation=federation,
         examples=examples,
         labeled=len(federation.rows("labeled")) + len(federation.rows("test")),
-        is_table=federation.intake.columns is not None,
+        is_table=federation.load_info.columns is not None,
         images=choice,
         weights=weights,
         size=choice.size if choice and (weights or sides) else None,  # arrays keep their own

@@ -23,7 +23,7 @@ HEADER = """\
 def draft(federation: Federation) -> str:
     """Returns the text of a schema file for what the sites agreed on."""
     text = HEADER + tomli_w.dumps({"format": 1, "classes": list(federation.classes)})
-    columns = federation.intake.columns
+    columns = federation.load_info.columns
     for column in columns.columns if columns else ():
         if declared := _declared(column):
             text += "\n[[columns]]\n" + tomli_w.dumps({"name": column["name"]} | declared)

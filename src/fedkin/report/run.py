@@ -7,10 +7,12 @@ from fedkin.core.state import Values
 from fedkin.errors import InputError
 from fedkin.metrics.base import LOWER_IS_BETTER
 from fedkin.privacy.statement import Statement
-from fedkin.report import coefficients, columns, diagnostics, figures, pages, scores
-from fedkin.report.change import since_parent
+from fedkin.report import columns, figures, pages, scores
+from fedkin.report.columns import coefficients_table
+from fedkin.report.figures import confusion, reliability, roc
+from fedkin.report.scores import since_parent
 from fedkin.store import files
-from fedkin.store.joined import joined_runs
+from fedkin.store.folder import joined_runs
 from fedkin.store.ledgers import Ledgers
 from fedkin.store.metrics import MetricsLog
 from fedkin.tasks import TASKS
@@ -45,7 +47,7 @@ def write_report(run: Path) -> Path:
         verdict=own and _verdict(own, metrics.main.name, "pretrain" in results),
         first_lines=scores.first_lines(metrics, own or {}),
         encoder_verdict=scores.encoder_verdict(own or {}),
-        coefficients=coefficients.table(own) if own and own.get("coefficients") else None,
+        coefficients=coefficients_table(own) if own and own.get("coefficients") else None,
         lower_is_better=metrics.main.name in LOWER_IS_BETTER,
         change=since_parent(results),
         late={name: site for each in late for name, site in each["personalize"]["sites"].items()},
@@ -98,9 +100,9 @@ def _figures(
     second = {"federated": metrics.lines("personalize"), "alone": metrics.lines("alone")}
     return {
         "gains": own and figures.gains(own["sites"], scores.metrics_in(data).main),
-        "roc": own and diagnostics.roc(own),
-        "reliability": own and diagnostics.reliability(own),
-        "confusion": own and diagnostics.confusion(own, data["classes"]),
+        "roc": own and roc(own),
+        "reliability": own and reliability(own),
+        "confusion": own and confusion(own, data["classes"]),
         "importance": own and columns.importance(own),
         "forest": own and columns.forest_plot(own),
         "classes": figures.classes(data)

@@ -46,7 +46,7 @@ def decided(
             'Say what the noise covers. privacy.scope = "all" covers all that leaves a site. '
             '"matrices" covers only FedSC\'s matrices, as in its paper, and no weights.'
         )
-    if config.covers_all:  # this choice does not depend on the data
+    if config.is_fully_private:  # this choice does not depend on the data
         config = with_chosen_method(config, "", "classes", None)
     if config.noise and config.split and not (stored and config.split.by_record is False):
         if config.split.by_record is False:
@@ -86,7 +86,7 @@ def with_chosen_method(
     stage = config.personalize
     if stage is None or not isinstance(stage.method, Auto):
         return config
-    situation = Situation(modality, TASKS[task], _encoder(config, model), config.covers_all)
+    situation = Situation(modality, TASKS[task], _encoder(config, model), config.is_fully_private)
     kind = stage.method.choice(situation)
     if config.data is None and "rounds" in kind.ignores & stage.model_fields_set:
         # `train` takes rounds for every method, so there they are no sign of a mistake.

@@ -7,11 +7,11 @@ from fedkin.config import Config
 from fedkin.core.state import Values
 from fedkin.core.text import printable
 from fedkin.data import Federation
-from fedkin.data.account import Finding, with_places
+from fedkin.data.findings import Finding, with_places
 from fedkin.data.names import column_key
+from fedkin.data.readers.locations import UNREAD
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.sources import read_source
-from fedkin.data.readers.strays import UNREAD
 
 MOST_LISTED, MOST_NOTES = 20, 5
 log = logging.getLogger("fedkin")
@@ -49,21 +49,21 @@ def announce(federation: Federation) -> None:
     """File names are told here, and kept out of the run folder: they can identify people."""
     skipped = [
         printable(f"{site}/{file}: {reason}")
-        for site, own in federation.intake.skipped.items()
+        for site, own in federation.load_info.skipped.items()
         for file, reason in own.items()
     ]
     for line in skipped[:MOST_LISTED]:
         log.warning("Skipped %s.", line)
     if len(skipped) > MOST_LISTED:
         log.warning("Skipped %d more files. `fedkin check` lists them.", len(skipped) - MOST_LISTED)
-    announce_account(federation.intake.account)
-    for note in federation.intake.notes:
+    announce_findings(federation.load_info.findings)
+    for note in federation.load_info.notes:
         log.info("%s", printable(note))
-    for warning in federation.intake.warnings:
+    for warning in federation.load_info.warnings:
         log.warning("%s", printable(warning))
 
 
-def announce_account(accounts: Mapping[str, list[Finding]]) -> None:
+def announce_findings(accounts: Mapping[str, list[Finding]]) -> None:
     """Logs the first findings. Warnings and unread files go first, as they may need acting on."""
     lines = with_places(accounts)
     lines.sort(key=lambda each: not _is_urgent(each[0]))

@@ -47,16 +47,16 @@ class ModelMetadata:
 
     @classmethod
     def of(cls, federation: Federation, model: Model | None) -> "ModelMetadata":
-        intake, is_built_in = federation.intake, model and model.is_built_in
+        load_info, is_built_in = federation.load_info, model and model.is_built_in
         return cls(
             federation.names,
             list(federation.classes),
             list(federation.shape),
             model.model_dump(mode="json", exclude={"weights"}) if model and is_built_in else None,
-            intake.reading.stored(),
-            intake.columns.columns if intake.columns else None,
-            split_by_record=intake.by_record,
-            ranges=intake.ranges,
+            load_info.reading.stored(),
+            load_info.columns.columns if load_info.columns else None,
+            split_by_record=load_info.by_record,
+            ranges=load_info.ranges,
             is_published=bool(model and model.is_published),
         )
 

@@ -11,8 +11,7 @@ from fedkin.methods import Local
 from fedkin.models import Model
 from fedkin.models.catalog import count_features
 from fedkin.models.size import refuse_too_large
-from fedkin.models.users.adapting import adapt
-from fedkin.models.users.building import copy_of
+from fedkin.models.users.adapting import adapt, copy_of
 from fedkin.models.users.frozen import mark_frozen_parts
 from fedkin.models.users.links import Link, ToLogits
 from fedkin.objectives import Supervised

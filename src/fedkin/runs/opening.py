@@ -8,9 +8,9 @@ from torch import nn
 
 from fedkin.data.names import name_key
 from fedkin.errors import InputError, suggest
-from fedkin.runs import user_modules
+from fedkin.runs import own_code
 from fedkin.runs.result import Result, read_result
-from fedkin.store.joined import joined_runs
+from fedkin.store.folder import joined_runs
 
 PathLike = str | os.PathLike[str]
 OwnModel = str | nn.Module | None
@@ -19,7 +19,7 @@ log = logging.getLogger("fedkin")
 
 
 def open_folder(run: PathLike, model: OwnModel) -> Result:
-    own = user_modules.named(model, Path.cwd()) if isinstance(model, str) else model
+    own = own_code.named(model, Path.cwd()) if isinstance(model, str) else model
     return read_result(Path(run).expanduser(), own)
 
 

@@ -65,7 +65,7 @@ class Parent:
     @property
     def spec(self) -> InputSpec | None:
         """How its encoder needs inputs prepared. None leaves the child to agree afresh."""
-        return self.result._about.spec if self.pretrained_rounds else None
+        return self.result._run.metadata.spec if self.pretrained_rounds else None
 
     def remaining(self, config: Config) -> Config:
         """The child's settings, without the pretraining that the parent has done."""
@@ -83,9 +83,9 @@ class Parent:
                     "The parent run spent the sites' privacy budget, so pretraining cannot go on. "
                     f"Set pretrain.rounds back to {done}."
                 )
-            if self.result._about.adapter:
+            if self.result._run.metadata.adapter:
                 raise InputError("The parent's encoder is frozen, so pretraining cannot go on.")
-            if not (self.result._encoders and self.result._encoders.is_shared):
+            if not (self.result._run.encoders and self.result._run.encoders.is_shared):
                 raise InputError("Each site has its own encoder, so pretraining cannot go on.")
             return replace(
                 config, pretrain=pretrain.model_copy(update={"rounds": pretrain.rounds - done})
@@ -98,18 +98,18 @@ class Parent:
                 "Raise pretrain.rounds, or add [personalize]."
             )
         frozen = personalize.model_copy(update={"train_encoder": bool(personalize.train_encoder)})
-        config = config if config.covers_all else config.without_noise()
+        config = config if config.is_fully_private else config.without_noise()
         return replace(config, pretrain=None, personalize=frozen)
 
     def _with_spending(self, config: Config) -> Config:
         """The child's settings, whose budget goes on from what the parent's sites have spent."""
         sites = self.result.report.get("privacy", {}).get("sites", {}).values()
-        if any(own.get("scope") == "all" for own in sites) != config.covers_all:
+        if any(own.get("scope") == "all" for own in sites) != config.is_fully_private:
             raise InputError(
                 'A child run has privacy.scope = "all" exactly if its parent had, since one '
                 "epsilon must cover both. Change the setting back, or start a run without --from."
             )
-        if not config.covers_all:
+        if not config.is_fully_private:
             return config
         if any(
             own["delta"] != config.privacy.delta or own["unit"] != config.privacy.unit

@@ -21,13 +21,13 @@ from fedkin.models.trained import Standardize, Trained
 from fedkin.models.users.adapting import takes_signals
 from fedkin.models.users.links import Link, ToLogits, link_of
 from fedkin.models.users.training import check_training
-from fedkin.runs import coverage, networks, secure_sums, tensorboard
+from fedkin.runs import networks, privacy_budget, recorder, secure_sums
 from fedkin.runs.deciding import with_chosen_method
 from fedkin.runs.metadata import ModelMetadata
+from fedkin.runs.own_code import described
 from fedkin.runs.privacy_plan import PrivacyPlan
 from fedkin.runs.result import Pretrained
 from fedkin.runs.stage_plan import StagePlan, features_of, inputs_of, require_examples
-from fedkin.runs.stored_method import described
 from fedkin.store.plans import StoredPlan
 from fedkin.tasks import TASKS
 
@@ -41,7 +41,7 @@ class RunPlan:
     config: Config
     """With the defaults that depend on the data, or on published weights, filled in."""
     federation: Federation
-    about: ModelMetadata
+    metadata: ModelMetadata
     encoder: nn.Module
     standardize: Standardize | None
     """None leaves the scaling to the sites."""
@@ -56,7 +56,7 @@ class RunPlan:
     """What pretraining reads, if it leaves the encoder frozen."""
     is_pretrained: bool = False
     """Whether ``encoders`` are what the sites learnt together in an earlier run."""
-    obstacle: str | None = None
+    why_not_secure: str | None = None
     """Why the run goes without the secure sums that it would have liked."""
 
     @classmethod
@@ -69,30 +69,32 @@ class RunPlan:
         sizes, labeled = [len(site.train) for site in sites], [len(site.labeled) for site in sites]
         plan.check(sizes, labeled)
         if config.secure:
-            plan = replace(plan, obstacle=secure_sums.obstacle(plan.config, sizes, labeled))
-        secure_sums.refuse_if_required(plan.config, plan.obstacle)
+            plan = replace(
+                plan, why_not_secure=secure_sums.why_not_secure(plan.config, sizes, labeled)
+            )
+        secure_sums.refuse_if_required(plan.config, plan.why_not_secure)
         privacy = PrivacyPlan.plan(plan.config, plan.federation, plan.whole_network)
-        if config.covers_all:
+        if config.is_fully_private:
             privacy = replace(privacy, warnings=privacy.warnings + plan.doubts(labeled))
         return replace(plan, privacy=privacy)
 
     def doubts(self, labeled: Sequence[int]) -> list[str]:
         """Warns if sites with these numbers of labels have too few to gain through the noise."""
         inputs = features_of(self.inputs, self.encoder)
-        return coverage.doubts(self.config, inputs, labeled, self.is_secure)
+        return privacy_budget.doubts(self.config, inputs, labeled, self.is_secure)
 
     @classmethod
     def unchecked(
         cls, config: Config, federation: Federation, model: Model | nn.Module | Pretrained
     ) -> "RunPlan":
         """The plan before any check of the sites. It reads no example, so a server can make it."""
-        start = model._about if isinstance(model, Pretrained) else model
+        start = model._metadata if isinstance(model, Pretrained) else model
         spec = federation.spec
         config = with_chosen_method(config, spec.modality.name, spec.options.task, start)
         runtime, stage, encoders = config.runtime, config.personalize, None
         device, standardize = runtime.find_device(), None
         if isinstance(model, Pretrained):
-            federation, encoders, about = model.for_federation(federation, device, runtime.dtype)
+            federation, encoders, metadata = model.for_federation(federation, device, runtime.dtype)
             encoder = encoders.network()
         else:
             if isinstance(model, Model):
@@ -102,7 +104,7 @@ class RunPlan:
                 standardize = model.scaling(federation.shape)
             if spec.modality.is_scaled:
                 standardize = standardize or Standardize.nothing()
-            about = ModelMetadata.of(federation, config.model)
+            metadata = ModelMetadata.of(federation, config.model)
             encoder = networks.new_encoder(
                 model, federation.shape, runtime.seed, _adapts_model(config), announce=True
             )
@@ -112,9 +114,11 @@ class RunPlan:
                 given = Trained(encoder, Weights.of(encoder), standardize or Standardize.nothing())
                 encoders = given.to(device, runtime.dtype)
 
-        if about.is_users_model and _adapts_model(config):
-            about = replace(about, link=_try_users_model(config, federation, encoder, encoders))
-        plan = cls(config, federation, about, encoder, standardize, encoders, None)
+        if metadata.is_users_model and _adapts_model(config):
+            metadata = replace(
+                metadata, link=_try_users_model(config, federation, encoder, encoders)
+            )
+        plan = cls(config, federation, metadata, encoder, standardize, encoders, None)
         plan = replace(plan, is_pretrained=isinstance(model, Pretrained))
         return plan._with_pretraining() if config.pretrain else plan
 
@@ -144,13 +148,13 @@ class RunPlan:
         network = networks.on_features(
             method, features.features, features.classes, config.runtime.seed
         )
-        about = replace(self.about, adapter=described(method))
-        return replace(plan, network=network, features=features, about=about)
+        metadata = replace(self.metadata, adapter=described(method))
+        return replace(plan, network=network, features=features, metadata=metadata)
 
     @property
     def is_secure(self) -> bool:
         """Whether the server sees only sums."""
-        return bool(self.config.secure) and self.obstacle is None
+        return bool(self.config.secure) and self.why_not_secure is None
 
     @property
     def whole_network(self) -> nn.Module | None:
@@ -162,7 +166,7 @@ class RunPlan:
     def check(self, sizes: Sequence[int], labeled: Sequence[int]) -> None:
         """Refuses a run that sites with these numbers of training examples cannot make."""
         config = self.config
-        coverage.require_covered(config)
+        privacy_budget.require_covered(config)
         if config.pretrain and self.network:
             require_examples(config.pretrain.method, self.network, sizes)
         if stage := config.personalize:
@@ -176,24 +180,24 @@ class RunPlan:
             for method in (stage.method, stage.alone()):
                 require_examples(method, nn.Identity() if is_frozen else self.encoder, labeled)
         if config.report.tensorboard:
-            tensorboard.writer_class()
+            recorder.writer_class()
 
     def _require_served(self, method: Method, is_frozen: bool) -> None:
         """Refuses a method that cannot serve the task or the inputs, before any pretraining."""
-        inputs, intake = self.inputs, self.federation.intake
+        inputs, load_info = self.inputs, self.federation.load_info
         if inputs.task not in method.tasks:
             able = [name for name, kind in PERSONALIZE.items() if inputs.task in kind.tasks]
             raise InputError(
                 f"{method.name} cannot predict {TASKS[inputs.task].description}. Set "
                 f"personalize.method to one of {', '.join(able)}."
             )
-        is_clipped = intake.columns and intake.columns != intake.columns.unclipped()
-        if method.reads_unclipped and is_clipped and intake.reading.clip is None:
+        is_clipped = load_info.columns and load_info.columns != load_info.columns.unclipped()
+        if method.reads_unclipped and is_clipped and load_info.reading.clip is None:
             raise InputError(
                 f"{method.name} takes values as they are, but some were clipped when the sites "
                 "were loaded. Load them with clip=False, or with clip=True to accept that."
             )
-        if not TASKS[inputs.task].has_classes or self.config.covers_all:
+        if not TASKS[inputs.task].has_classes or self.config.is_fully_private:
             inputs = features_of(inputs, self.encoder) if is_frozen else inputs
             encoder = nn.Identity() if is_frozen else self.encoder
             method.suited_to(inputs).network(encoder, inputs.features, inputs.classes)
@@ -201,7 +205,7 @@ class RunPlan:
     @property
     def inputs(self) -> Inputs:
         model, stage = self.config.model, self.config.personalize
-        is_published = self.about.is_published or bool(model and model.is_published)
+        is_published = self.metadata.is_published or bool(model and model.is_published)
         inputs = inputs_of(self.federation.spec, is_published)
         if self.late:
             return replace(inputs, folds=self.late.inputs.folds)
@@ -216,13 +220,15 @@ class RunPlan:
 
     @property
     def _folds(self) -> int | str:
-        return self.config.split.folds if self.config.split else self.federation.intake.folds
+        return self.config.split.folds if self.config.split else self.federation.load_info.folds
 
     def stored(self, data: str, origin: Values | None = None, **more: Any) -> StoredPlan:
         """Returns the plan as a run folder keeps it. The arguments are those of `Config.plan`."""
-        intake = self.federation.intake
-        hold_out = {"folds": intake.folds, "by_record": intake.by_record}
-        return self.config.plan(data, origin, agreement=intake.agreement, hold_out=hold_out, **more)
+        load_info = self.federation.load_info
+        hold_out = {"folds": load_info.folds, "by_record": load_info.by_record}
+        return self.config.plan(
+            data, origin, agreement=load_info.agreement, hold_out=hold_out, **more
+        )
 
     def pretraining(self) -> StagePlan:
         """The first stage."""
@@ -255,16 +261,16 @@ class RunPlan:
             inputs.shape,
             inputs.classes,
             self.config.runtime.seed,
-            is_own=encoders is None and self.about.is_users_model,
+            is_own=encoders is None and self.metadata.is_users_model,
             method=method if self._uses_own_network(method) else None,
-            link=self.about.link,
+            link=self.metadata.link,
         )
         return self._stage(stage, method, network, inputs, standardize)
 
     def metadata_for(self, stage: StagePlan) -> ModelMetadata:
         """What is stored beside the models of that second stage."""
         return replace(
-            self.about,
+            self.metadata,
             on_features=stage.inputs.kind == "features",
             folds=stage.inputs.folds,
             has_head=len(stage.network) > 1 and not isinstance(stage.network[-1], ToLogits),
@@ -283,7 +289,7 @@ class RunPlan:
         standardize: Standardize | None,
     ) -> StagePlan:
         runtime = self.config.runtime
-        if self.config.covers_all:  # the sites' own means would leave without noise
+        if self.config.is_fully_private:  # the sites' own means would leave without noise
             standardize = standardize or Standardize.nothing()
         return StagePlan(
             method,

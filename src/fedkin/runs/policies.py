@@ -23,13 +23,13 @@ SCORES = (("score_sums", "statistic"), ("scores", "statistic"))
 def planned_releases(config: Config, handshake: Ledger) -> list[tuple[str, str, str]]:
     """Each stage, field and kind, from the declarations of the functions that sites will run."""
     asked = [(entry["field"], entry["kind"]) for _, entry in handshake.entries()]
-    if not (asked or config.covers_all or (config.data and config.data.schema)):
+    if not (asked or config.is_fully_private or (config.data and config.data.schema)):
         asked.append(("classes", "names"))
-    exact = () if config.covers_all else SCALING
+    exact = () if config.is_fully_private else SCALING
     planned = [("handshake", field, kind) for field, kind in [*asked, *PUBLIC, *exact]]
     for name, stage in (("pretrain", config.pretrain), ("personalize", config.personalize)):
         if stage:
-            scores = SCORES if name == "personalize" and not config.covers_all else ()
+            scores = SCORES if name == "personalize" and not config.is_fully_private else ()
             own = [*_declared(stage.method), *scores]
             planned += [(name, field, kind) for field, kind in own]
     return list(dict.fromkeys(planned))
@@ -74,10 +74,10 @@ def require_allowed(
     policy: Policy,
     planned: Sequence[tuple[str, str, str]],
     epsilon: float,
-    covers_all: bool,
+    is_fully_private: bool,
 ) -> None:
     """``epsilon`` is what the protected fields would cost: infinite without noise, 0 for none."""
-    if policy.scope == "all" and not covers_all:
+    if policy.scope == "all" and not is_fully_private:
         raise InputError(f'{site}\'s policy requires privacy.scope = "all", with an epsilon.')
     # Only a simulation can pool, and it is asked to by name. So the default does not stop it.
     rules_out_pooling = policy.max_epsilon or (

@@ -19,12 +19,11 @@ from fedkin.data.dataset import Rows
 from fedkin.data.federation import SiteRows
 from fedkin.data.names import file_name, some
 from fedkin.errors import InputError
-from fedkin.privacy.account import Account
+from fedkin.privacy.account import Account, DurableGaussianMechanism, GaussianMechanism
 from fedkin.privacy.budget import BudgetShare, epsilon_after
-from fedkin.privacy.mechanisms import DurableGaussianMechanism, GaussianMechanism
-from fedkin.runs.coverage import divided_budget
-from fedkin.runs.participation import participants, stage_key
 from fedkin.runs.policies import planned_releases, policies_for, require_allowed
+from fedkin.runs.privacy_budget import divided_budget
+from fedkin.runs.stage_plan import participants, stage_key
 
 LEAST_TO_PRETRAIN = 2
 MakeMechanism = Callable[[str, BudgetShare, tuple[str, ...]], GaussianMechanism]
@@ -52,7 +51,7 @@ class PrivacyPlan:
         A real site is told its ``releases``, which depend on who else takes part.
         """
         shares = {}
-        if config.covers_all:
+        if config.is_fully_private:
             shares = _shares_of_all(config, federation)
             _refuse_what_is_not_covered(config, federation, network)
         elif config.noise:
@@ -76,7 +75,7 @@ class PrivacyPlan:
         self, config: Config, federation: Federation, out: Path | None
     ) -> Accounts:
         """Opens accounts whose noise comes from the seed, or from `privacy.secrets`."""
-        by_record, key = federation.intake.by_record, Key(config.runtime.seed, "noise")
+        by_record, key = federation.load_info.by_record, Key(config.runtime.seed, "noise")
 
         def from_seed(site: str, share: BudgetShare, place: tuple[str, ...]) -> GaussianMechanism:
             spent = [config.noise.spent] if config.noise and config.noise.spent else []
@@ -173,7 +172,7 @@ def _refuse_what_is_not_covered(
 ) -> None:
     if network is not None and list(network.parameters()):
         _refuse_coupled_records(network, federation.shape)
-    if not all(entry.get("public") for _, entry in federation.intake.ledger.entries()):
+    if not all(entry.get("public") for _, entry in federation.load_info.ledger.entries()):
         raise InputError(
             "These sites named their classes or columns when they were loaded, which "
             'privacy.scope = "all" cannot cover. Load them with schema=, and leave them unaltered.'
@@ -197,10 +196,10 @@ def _check_policies(
 ) -> None:
     """Refuses a run that would break a site's policy."""
     policies = policies_for(config, federation.names)
-    planned = planned_releases(config, federation.intake.ledger)
+    planned = planned_releases(config, federation.load_info.ledger)
     for site in federation.sites:
         epsilon = 0.0
-        if config.covers_all:
+        if config.is_fully_private:
             epsilon = config.privacy.epsilon or 0
         elif (
             policies[site.name].max_epsilon
@@ -209,7 +208,7 @@ def _check_policies(
         ):
             cost = sum(share.cost for share in shares.get(site.name, ()))
             epsilon = epsilon_after(cost, config.privacy.delta) if cost else math.inf
-        require_allowed(site.name, policies[site.name], planned, epsilon, config.covers_all)
+        require_allowed(site.name, policies[site.name], planned, epsilon, config.is_fully_private)
 
 
 def _warnings(
@@ -220,7 +219,7 @@ def _warnings(
     warnings, delta = [], config.privacy.delta
     matrices = {site: own[0] for site, own in shares.items() if own[0].is_matrix}
     records = {site: share.units for site, share in matrices.items()}
-    if config.covers_all:
+    if config.is_fully_private:
         records = {site.name: len(site.train) for site in federation.sites}
     if loose := [site for site, count in records.items() if delta * count > 1]:
         warnings.append(
@@ -235,7 +234,7 @@ def _warnings(
         )
     if config.stored and config.stored.warnings:
         warnings += config.stored.warnings
-    elif federation.intake.source and not federation.intake.by_record:
+    elif federation.load_info.source and not federation.load_info.by_record:
         warnings.append(
             "These sites were altered after loading, so epsilon takes their held-out split as "
             "given. Load them with by_record=True."

@@ -1,16 +1,16 @@
-"""What the stages of one run share: its folder, its ledger, its warnings, and the loop."""
+"""What the stages of one run share: its folder, its ledger, its metrics and its warnings."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, Protocol
 
 from fedkin.config import Config
 from fedkin.core.ledger import Ledger
 from fedkin.core.state import Values
-from fedkin.errors import RunError
-from fedkin.runs import tensorboard
+from fedkin.errors import RunError, needing_extra
 from fedkin.runs.processes import ProcessGroup
 from fedkin.runs.progress import reporting
 from fedkin.runs.stage_plan import StagePlan
@@ -18,6 +18,28 @@ from fedkin.store.folder import RunFolder
 
 MOST_NAMED = 10
 log = logging.getLogger("fedkin")
+
+
+def writer_class() -> Any:
+    with needing_extra("tensorboard", "report.tensorboard"):
+        from torch.utils.tensorboard import SummaryWriter
+    return SummaryWriter
+
+
+@contextmanager
+def logging_to(folder: Path | None, done: int) -> Iterator[Callable[[Values], None]]:
+    """Yields a function to call with each round's metrics. Rounds after ``done`` are replaced."""
+    if folder is None:
+        yield lambda line: None
+        return
+    with writer_class()(str(folder), purge_step=done + 1) as writer:
+
+        def write(line: Values) -> None:
+            for name, value in line.items():
+                if isinstance(value, float):
+                    writer.add_scalar(name, value, line["round"])
+
+        yield write
 
 
 class Training(Protocol):
@@ -76,7 +98,7 @@ class Recorder:
         self._saved_at = time.monotonic()
         with (
             reporting(title, run.round, rounds, self.show_progress) as report,
-            tensorboard.logging_to(events, run.round) as log_event,
+            logging_to(events, run.round) as log_event,
             self.recording(),
         ):
             while run.round < rounds:

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,10 @@ from fedkin.metrics.temperature import Temperature
 from fedkin.models import Model
 from fedkin.models.adapted import Adapted
 from fedkin.models.trained import Trained, digest_of
-from fedkin.runs import networks, stored_method, summary, user_modules
+from fedkin.runs import networks, own_code, summary
 from fedkin.runs.metadata import ModelMetadata
-from fedkin.runs.predictions import HeldOut, read_held_out, write_held_out
 from fedkin.runs.stage_plan import features_of, inputs_of
+from fedkin.scoring.sums import HeldOut, read_held_out, write_held_out
 from fedkin.store import files
 from fedkin.store.models import ENCODER, MODELS, SHARED, StoredModels, trained_as_bytes
 from fedkin.store.reading import read_results
@@ -30,61 +30,90 @@ class Pretrained:
     """A trained encoder, as the ``model`` of a supervised `fedkin.train`."""
 
     _encoders: Trained
-    _about: ModelMetadata
+    _metadata: ModelMetadata
     train_encoder: bool
 
     def for_federation(
         self, federation: Federation, device: torch.device, dtype: torch.dtype
     ) -> tuple[Federation, Trained, ModelMetadata]:
-        if self._about.spec.size and self._about.shape[0] == 3:
+        if self._metadata.spec.size and self._metadata.shape[0] == 3:
             federation = federation.in_colour()
-        if list(federation.shape) != self._about.shape:
+        if list(federation.shape) != self._metadata.shape:
             raise InputError(
-                f"The encoder was trained on inputs of shape {self._about.shape}, and these sites' "
-                f"are {list(federation.shape)}."
+                f"The encoder was trained on inputs of shape {self._metadata.shape}, and these "
+                f"sites' are {list(federation.shape)}."
             )
-        if not self._encoders.is_shared and federation.names != self._about.sites:
+        if not self._encoders.is_shared and federation.names != self._metadata.sites:
             raise InputError("Each site trained its own encoder, so the sites must be the same.")
-        about = ModelMetadata.of(federation, None)
-        earlier = self._about
-        about = replace(
-            about, model=earlier.model, adapter=earlier.adapter, is_published=earlier.is_published
+        metadata = ModelMetadata.of(federation, None)
+        earlier = self._metadata
+        metadata = replace(
+            metadata,
+            model=earlier.model,
+            adapter=earlier.adapter,
+            is_published=earlier.is_published,
         )
-        if (about.columns, about.ranges) != (self._about.columns, self._about.ranges):
+        if (metadata.columns, metadata.ranges) != (self._metadata.columns, self._metadata.ranges):
             raise InputError("The encoder was trained on other columns, or on other rows' scaling.")
-        return federation, self._encoders.to(device, dtype), about
+        return federation, self._encoders.to(device, dtype), metadata
+
+
+@dataclass
+class RunModels:
+    """What a finished run holds beside its report. The rest of fedkin works with this."""
+
+    metadata: ModelMetadata
+    encoders: Trained | None
+    own: Trained | None
+    """Each site's model. A server has none."""
+    shared: Trained | None
+    """What the server handed out."""
+    held_out: Mapping[str, HeldOut] = field(default_factory=dict)
+    """Each site's outputs on labeled examples that their model never saw."""
+    source: Model | nn.Module | None = None
+    """What a reopened run's encoder was built from."""
+    folder: Path | None = None
+    """Where a reopened run is stored."""
+
+    def pretrained(self) -> Trained:
+        if self.encoders is None:
+            raise InputError("This run did not pretrain, so it has no shared encoder.")
+        return self.encoders
+
+    def untrained(self, seed: int) -> nn.Module:
+        assert self.source is not None
+        return networks.new_encoder(self.source, tuple(self.metadata.shape), seed)
+
+    def position(self, site: str) -> int:
+        sites = self.metadata.sites
+        if site not in sites:
+            raise InputError(f"There is no site named '{site}'. {suggest(str(site), sites[:100])}")
+        return sites.index(site)
+
+    def write(self, folder: Path) -> None:
+        for name, trained in ((ENCODER, self.encoders), (MODELS, self.own), (SHARED, self.shared)):
+            if trained:
+                files.replace_file(folder / name, trained_as_bytes(trained, asdict(self.metadata)))
+        if self.held_out:
+            write_held_out(folder, self.held_out)
 
 
 class Result:
     """A finished run. Printing it shows its scores."""
 
-    def __init__(
-        self,
-        report: Values,
-        about: ModelMetadata,
-        encoders: Trained | None,
-        models: Trained | None,
-        shared: Trained | None,
-        held_out: Mapping[str, HeldOut] | None = None,
-    ) -> None:
+    def __init__(self, report: Values, models: RunModels) -> None:
         self.report = report
         """The contents of results.json."""
-        self._about, self._encoders, self._models = about, encoders, models
-        self._shared = shared
-        self._predicted = held_out or {}
-        self._source: Model | nn.Module | None = None
-        """What a reopened run's encoder was built from."""
-        self._folder: Path | None = None
-        """Where a reopened run is stored."""
+        self._run = models
 
     @property
     def sites(self) -> list[str]:
-        return list(self._about.sites)
+        return list(self._run.metadata.sites)
 
     @property
     def classes(self) -> list[str]:
         """The names of a model's outputs, in order."""
-        return list(self._about.classes)
+        return list(self._run.metadata.classes)
 
     def scores(self) -> list[dict[str, Any]]:
         """A table: one row a site, or after pretraining alone, one row a probe."""
@@ -96,66 +125,33 @@ class Result:
 
     def encoder(self, site: str | None = None) -> nn.Module:
         """The pretrained encoder. ``site`` is needed only if each site trained its own."""
-        encoders = self._pretrained()
+        encoders = self._run.pretrained()
         if site is None and not encoders.is_shared:
             raise InputError("Each site trained its own encoder. Name the site.")
-        return encoders.module(0 if site is None else self._position(site)).cpu()
+        return encoders.module(0 if site is None else self._run.position(site)).cpu()
 
     def model(self, site: str) -> nn.Module:
         """A site's classifier, on the CPU, in eval mode.
 
         It takes raw inputs (images as uint8, or as floats from 0 to 1) and returns logits.
         """
-        if self._models is None and self._shared:
+        if self._run.own is None and self._run.shared:
             raise InputError("This is the server's folder. A site's model stays at that site.")
-        if self._models is None:
+        if self._run.own is None:
             raise InputError("This run did not personalize, so it has only an encoder().")
-        own = self._models.module(self._position(site)).cpu()
-        if self._about.temperature != 1:
-            own.add_module("temperature", Temperature(self._about.temperature).eval())
-        if not self._about.on_features:
+        own = self._run.own.module(self._run.position(site)).cpu()
+        if self._run.metadata.temperature != 1:
+            own.add_module("temperature", Temperature(self._run.metadata.temperature).eval())
+        if not self._run.metadata.on_features:
             return own
         return nn.Sequential(OrderedDict(encoder=self.encoder(site), head=own)).eval()
 
     def with_head(self, *, train_encoder: bool = False) -> Pretrained:
         """The encoder under a new linear head, to personalize. By default it stays frozen."""
-        return Pretrained(self._pretrained(), self._about, train_encoder)
+        return Pretrained(self._run.pretrained(), self._run.metadata, train_encoder)
 
     def __str__(self) -> str:
         return summary.text(self.report)
-
-    def _held_out(self, site: str) -> HeldOut | None:
-        """The site's outputs on labeled examples that their model never saw, if it has any."""
-        return self._predicted.get(site)
-
-    def _pretrained(self) -> Trained:
-        if self._encoders is None:
-            raise InputError("This run did not pretrain, so it has no shared encoder.")
-        return self._encoders
-
-    def _untrained(self, seed: int) -> nn.Module:
-        assert self._source is not None
-        return networks.new_encoder(self._source, tuple(self._about.shape), seed)
-
-    def _position(self, site: str) -> int:
-        if site not in self._about.sites:
-            raise InputError(
-                f"There is no site named '{site}'. {suggest(str(site), self._about.sites[:100])}"
-            )
-        return self._about.sites.index(site)
-
-    def _write(self, folder: Path) -> None:
-        for name, trained in (
-            (ENCODER, self._encoders),
-            (MODELS, self._models),
-            (SHARED, self._shared),
-        ):
-            if trained:
-                files.replace_file(folder / name, trained_as_bytes(trained, asdict(self._about)))
-        if self._predicted:
-            write_held_out(folder, self._predicted)
-        # Last, because its presence says that the run is complete.
-        files.replace_file(folder / "results.json", files.json_bytes(self.report))
 
 
 def read_result(folder: Path, model: nn.Module | Model | None) -> Result:
@@ -176,13 +172,15 @@ def read_result(folder: Path, model: nn.Module | Model | None) -> Result:
         raise InputError(f"{folder} is the server's folder, and each site kept its own encoder.")
     result = result_from(report, stored, model, read_held_out(folder))
     if not all(each.has_digest for each in stored.values()):
-        found = digest_of(result._encoders, result._shared if is_server else result._models)
+        found = digest_of(
+            result._run.encoders, result._run.shared if is_server else result._run.own
+        )
         if found != report.get("weights_digest", found):
             raise InputError(
                 f"A model file in {folder} is damaged: the weights are not those that "
                 "results.json records. Copy the folder again."
             )
-    result._folder = folder
+    result._run.folder = folder
     return result
 
 
@@ -194,41 +192,40 @@ def result_from(
 ) -> Result:
     """Builds the networks of a finished run's files, by name. ``model`` is the user's own."""
     last, weights_digest = list(stored.values())[-1], str(report.get("weights_digest"))
-    about = ModelMetadata(**last.about)
-    shape, classes = tuple(about.shape), len(about.classes)
+    metadata = ModelMetadata(**last.metadata)
+    shape, classes = tuple(metadata.shape), len(metadata.classes)
     source: Model | nn.Module | None = None
-    if about.model is not None:
-        source = Model(**about.model | {"weights": None})
+    if metadata.model is not None:
+        source = Model(**metadata.model | {"weights": None})
     if not (isinstance(source, Model) and source.is_built_in):
-        source = model if model is not None else user_modules.recall(weights_digest)
+        source = model if model is not None else own_code.recall(weights_digest)
     if source is None:
         raise InputError(
             f"{last.path.parent} was trained with your own module, and a run folder holds no code. "
             "Name it with --model module:callable, or in Python pass one like it as model=."
         )
 
-    inputs = replace(inputs_of(about.spec, about.is_published), folds=about.folds)
+    inputs = replace(inputs_of(metadata.spec, metadata.is_published), folds=metadata.folds)
     encoder = networks.new_encoder(source, shape, seed=0)
-    if about.adapter:
+    if metadata.adapter:
         of_base = features_of(inputs, encoder)
-        method = stored_method.rebuilt(about.adapter, of_base)
+        method = own_code.rebuilt(metadata.adapter, of_base)
         network = networks.on_features(method, of_base.features, classes, seed=0)
         encoder = Adapted(encoder, network.get_submodule("encoder"))
     trained = {}
     if SHARED in stored:
         base, own = encoder, None
-        if about.on_features:
+        if metadata.on_features:
             base, inputs = nn.Identity(), features_of(inputs, encoder)
-        if about.method:
-            user_modules.load_method(weights_digest)
-            own = stored_method.rebuilt(about.method, inputs)
+        if metadata.method:
+            own_code.load_method(weights_digest)
+            own = own_code.rebuilt(metadata.method, inputs)
         for name in stored.keys() - {ENCODER}:
             trained[name] = stored[name].into(
                 networks.classifier(
-                    base, inputs.shape, classes, 0, not about.has_head, own, about.link
+                    base, inputs.shape, classes, 0, not metadata.has_head, own, metadata.link
                 )
             )
     encoders = stored[ENCODER].into(encoder) if ENCODER in stored else None
-    result = Result(report, about, encoders, trained.get(MODELS), trained.get(SHARED), held_out)
-    result._source = source
-    return result
+    own_models, shared = trained.get(MODELS), trained.get(SHARED)
+    return Result(report, RunModels(metadata, encoders, own_models, shared, held_out or {}, source))

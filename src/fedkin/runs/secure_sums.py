@@ -12,10 +12,10 @@ LEAST_EXAMPLES = 2  # with these, a site can train by any method
 
 def uses_secure_sums(config: Config, sizes: Sequence[int], labeled: Sequence[int]) -> bool:
     """Tells whether sites with these numbers of training examples will mask their replies."""
-    return bool(config.secure) and obstacle(config, sizes, labeled) is None
+    return bool(config.secure) and why_not_secure(config, sizes, labeled) is None
 
 
-def obstacle(config: Config, sizes: Sequence[int], labeled: Sequence[int]) -> str | None:
+def why_not_secure(config: Config, sizes: Sequence[int], labeled: Sequence[int]) -> str | None:
     """Returns why the run cannot use secure sums, or None if it can."""
     if len(sizes) < LEAST_IN_A_SUM:
         return f"they need {LEAST_IN_A_SUM} sites, and the run has {len(sizes)}"

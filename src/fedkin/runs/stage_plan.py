@@ -1,19 +1,39 @@
-"""One stage of a run, as the server and the sites both know it."""
+"""One stage of a run, as the server and the sites both know it, and who takes part in a round."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import nn
 
-from fedkin.config.runtime import Runtime
+from fedkin.config.sections import Runtime
 from fedkin.core import Inputs, Key, Method
 from fedkin.data import Augment, Federation
-from fedkin.data.corruption import Marginals
+from fedkin.data.augment import Marginals
 from fedkin.data.inputs import InputSpec
 from fedkin.errors import InputError
 from fedkin.models.adapted import feature_parts
 from fedkin.models.trained import Standardize
-from fedkin.runs.participation import stage_key
+
+
+def stage_key(method: Method, seed: int) -> Key:
+    return Key(seed, "personalize" if method.objective.uses_labels else "pretrain")
+
+
+def progress(round: int, rounds: int) -> float:
+    """The share of the rounds that came before this one."""
+    return max(0, round - 1) / rounds
+
+
+def how_many(sites: int, participation: float) -> int:
+    return max(1, round(participation * sites))
+
+
+def participants(able: list[int], participation: float, stage: Key, round: int) -> list[int]:
+    count = how_many(len(able), participation)
+    if count == len(able):
+        return able
+    rng = (stage / "participants" / round).generator()
+    return sorted(rng.choice(able, count, replace=False).tolist())
 
 
 @dataclass(frozen=True)
@@ -73,7 +93,7 @@ def features_of(inputs: Inputs, encoder: nn.Module) -> Inputs:
 
 def marginals_of(federation: Federation) -> Marginals | None:
     """What a table's columns are drawn from when its rows are corrupted."""
-    columns = federation.intake.columns
+    columns = federation.load_info.columns
     return columns.marginals() if columns else None
 
 

@@ -17,14 +17,13 @@ from fedkin.models.adapted import adapted
 from fedkin.models.trained import Trained
 from fedkin.objectives import Supervised
 from fedkin.runs import folds
-from fedkin.runs.participation import participants
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.privacy_plan import release_counts
 from fedkin.runs.recorder import Recorder
-from fedkin.runs.score_sums import no_sums
-from fedkin.runs.scores import UNPROBED, by_name, with_summary
 from fedkin.runs.secure_sums import open_warning
-from fedkin.runs.stage_plan import StagePlan, marginals_of
+from fedkin.runs.stage_plan import StagePlan, marginals_of, participants
+from fedkin.scoring.results import UNPROBED, by_name, with_summary
+from fedkin.scoring.sums import no_sums
 from fedkin.server.backend import Asking, Backend
 from fedkin.server.rounds import Rounds
 from fedkin.server.scoring import Scoring
@@ -74,7 +73,7 @@ class ServerProgram:
         self.observer = observer or Observer()
         self.sections: Values = {"data": data}
         """The sections of results.json."""
-        self.metadata = plan.about
+        self.metadata = plan.metadata
         self.encoders = plan.encoders
         self.shares_encoder = plan.encoders is None or plan.encoders.is_shared
         """False if each site has its own encoder, which the server then lacks."""
@@ -86,8 +85,8 @@ class ServerProgram:
     def run(self) -> None:
         if self.plan.config.secure:
             self.sections["secure_sums"] = self.plan.is_secure
-        if self.plan.obstacle:
-            self.recorder.warn(open_warning(self.plan.obstacle))
+        if self.plan.why_not_secure:
+            self.recorder.warn(open_warning(self.plan.why_not_secure))
         if self.encoders:
             self.backend.tell("encoder", self.encoders.values())
         if self.plan.config.pretrain:
@@ -100,7 +99,7 @@ class ServerProgram:
     def _pretrain(self) -> None:
         config, stage = self.plan.config, self.plan.pretraining()
         releases: dict[str, int] = {}
-        if config.noise and not config.covers_all:
+        if config.noise and not config.is_fully_private:
             counts = release_counts(config, self._sizes("train"))
             releases = dict(zip(self.plan.federation.names, counts, strict=True))
         rounds = self._train(stage, {"releases": ByName(lambda site: releases.get(site, 0))})
@@ -136,7 +135,7 @@ class ServerProgram:
 
     def _score(self, stage: StagePlan) -> Values:
         """Cross-validates and calibrates if the run has folds, ends it, and returns its scores."""
-        is_silent = self.plan.config.covers_all
+        is_silent = self.plan.config.is_fully_private
         count = folds.how_many(self.plan, stage, self._sizes("labeled"), self._sizes("test"))
         for fold in range(count):
             self._train_without(replace(stage, called=folds.stage_name(fold)))
@@ -178,7 +177,9 @@ class ServerProgram:
 
     def _finish(self) -> Values:
         """Has each site make its own model, and returns what each says of its own scores."""
-        finish = functions.finish_in_silence if self.plan.config.covers_all else functions.finish
+        finish = (
+            functions.finish_in_silence if self.plan.config.is_fully_private else functions.finish
+        )
         replies = Asking(self.backend, ENDING).ask(finish)
         self.recorder.record()
         self.finished = list(replies)

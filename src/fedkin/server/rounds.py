@@ -9,13 +9,11 @@ from torch import Tensor
 from fedkin.core import PerSite, State, Weights
 from fedkin.core.calls import Call
 from fedkin.core.state import Values, under
-from fedkin.data.corruption import Marginals
+from fedkin.data.augment import Marginals
 from fedkin.models.trained import Standardize, Trained, trainable_weights
-from fedkin.runs.participation import participants
-from fedkin.runs.stage_plan import StagePlan
+from fedkin.runs.stage_plan import StagePlan, participants
 from fedkin.server.backend import Backend
-from fedkin.server.public_data import PublicData
-from fedkin.server.selected_sites import SelectedSites
+from fedkin.server.selected_sites import PublicData, SelectedSites
 from fedkin.site import functions
 
 

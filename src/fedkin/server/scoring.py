@@ -13,11 +13,18 @@ from fedkin.core.releases import SiteFunction
 from fedkin.core.state import Values
 from fedkin.metrics import temperature
 from fedkin.metrics.base import Sums
-from fedkin.runs import score_sums, score_warnings
-from fedkin.runs.predictions import SitePredictions
 from fedkin.runs.recorder import Recorder
-from fedkin.runs.scores import scores_section
 from fedkin.runs.stage_plan import StagePlan
+from fedkin.scoring.results import score_warnings, scores_section
+from fedkin.scoring.sums import (
+    SitePredictions,
+    are_possible,
+    flattened,
+    metrics_of,
+    no_sums,
+    own_sums,
+    unflattened,
+)
 from fedkin.server.backend import Backend
 from fedkin.server.summation import Summation
 from fedkin.site import functions
@@ -37,7 +44,7 @@ class Scoring:
         self._inputs = inputs
         self._backend = backend
         self._recorder = recorder
-        self.metrics = score_sums.metrics_of(inputs)
+        self.metrics = metrics_of(inputs)
         on_cpu = stage.runtime.model_copy(update={"device": "cpu"})  # not every GPU has float64
         backend.begin(
             replace(stage, called=SCORING, inputs=inputs, runtime=on_cpu), {"folds": folds}
@@ -50,9 +57,9 @@ class Scoring:
         return fitted
 
     def total(self) -> Sums:
-        nothing = score_sums.no_sums(self._inputs)
-        total = score_sums.unflattened(self._sum(functions.score_sums), nothing)
-        if score_sums.are_possible(self.metrics, total):
+        nothing = no_sums(self._inputs)
+        total = unflattened(self._sum(functions.score_sums), nothing)
+        if are_possible(self.metrics, total):
             return total
         self._recorder.warn("The sites' scores add up to impossible counts, so none are given.")
         return nothing
@@ -63,7 +70,7 @@ class Scoring:
         """Returns the scores in results.json, given each site's last reply, and warns of them."""
         by_site = {site: self._own_sums(site, reply) for site, reply in replies.items()}
         scores = scores_section(self.metrics, total, by_site, labeled)
-        for warning in score_warnings.about_a_run(self.metrics, scores, total, self._inputs):
+        for warning in score_warnings(self.metrics, scores, total, self._inputs):
             self._recorder.warn(warning)
         return scores
 
@@ -78,10 +85,10 @@ class Scoring:
     def _own_sums(self, site: str, reply: Any) -> Sums | None:
         if reply is None:
             return None
-        like = score_sums.own_sums(SitePredictions(self.metrics))
-        if isinstance(reply, list) and len(reply) == len(score_sums.flattened(like)):
-            sums = score_sums.unflattened(torch.tensor(reply, dtype=torch.float64), like)
-            if score_sums.are_possible(self.metrics, sums):
+        like = own_sums(SitePredictions(self.metrics))
+        if isinstance(reply, list) and len(reply) == len(flattened(like)):
+            sums = unflattened(torch.tensor(reply, dtype=torch.float64), like)
+            if are_possible(self.metrics, sums):
                 return sums
         self._recorder.warn(f"{site} sent impossible scores, which are left out.")
         return None

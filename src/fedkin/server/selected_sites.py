@@ -1,11 +1,13 @@
-"""The `Sites` that a method's round is given."""
+"""The `Sites` that a method's round is given, and the public data that the server holds."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,11 +15,46 @@ from fedkin.core import Inputs, Key, Replies, Site
 from fedkin.core.calls import Call
 from fedkin.core.releases import SiteFunction, declaration_of
 from fedkin.core.state import Values
-from fedkin.runs.participation import progress
-from fedkin.runs.stage_plan import StagePlan
+from fedkin.data.augment import Marginals
+from fedkin.models.trained import Standardize
+from fedkin.runs.stage_plan import StagePlan, progress
 from fedkin.server.backend import Answers, Backend, NobodyAnswered
-from fedkin.server.public_data import PublicData
 from fedkin.server.summation import Summation
+from fedkin.site.batches import BatchLoader
+from fedkin.site.dense import network_for
+from fedkin.site.site_batch import PrivateState, SiteBatch
+from fedkin.site.stage_data import StageData
+
+
+class PublicData:
+    """Public examples, offered to a method as a site that the server runs."""
+
+    def __init__(
+        self,
+        stage: StagePlan,
+        inputs: Tensor,
+        marginals: Marginals | None,
+        standardize: Standardize,
+    ) -> None:
+        data = StageData(["public"], inputs, None, [np.arange(len(inputs))], {}, marginals)
+        resident = data.to(stage.runtime.find_device(), stage.runtime.dtype)
+        self._stage = stage
+        self._loader = BatchLoader(resident, standardize, stage.augment)
+        self._network = network_for(replace(stage, network=copy.deepcopy(stage.network)))
+        self._workload = stage.method.workload(len(inputs))
+
+    def site(self, round: int) -> Site:
+        return SiteBatch(
+            PrivateState({}, torch.tensor([0])),
+            round,
+            progress(round, self._stage.rounds),
+            [0],
+            [self._stage.key / "public"],
+            self._workload,
+            self._loader,
+            self._network,
+            _scoring=False,
+        )
 
 
 @dataclass(frozen=True)

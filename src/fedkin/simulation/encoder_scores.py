@@ -5,7 +5,7 @@ from statistics import fmean
 import torch
 from torch import Tensor, nn
 
-from fedkin.config.evaluate import Evaluate
+from fedkin.config.sections import Evaluate
 from fedkin.core import Key
 from fedkin.core.state import Values
 from fedkin.data import UNLABELED, Federation
@@ -13,9 +13,9 @@ from fedkin.data.dataset import Rows
 from fedkin.models.embedding import embed
 from fedkin.models.trained import Trained
 from fedkin.runs.features import Features
-from fedkin.runs.scores import PROBES
+from fedkin.scoring.results import PROBES
 from fedkin.simulation import probes
-from fedkin.simulation.finetune import finetuned, labeled_share
+from fedkin.simulation.probes import finetuned, labeled_share
 
 MOST_ENCODERS = 10  # where each site has its own encoder, a score is the mean over this many
 CURVE_BANK, CURVE_QUERIES, RANK_SAMPLE = 4000, 1000, 512

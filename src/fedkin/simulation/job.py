@@ -23,7 +23,7 @@ from fedkin.runs.parent import Parent
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.processes import joining
 from fedkin.runs.recorder import Recorder
-from fedkin.runs.result import Pretrained, Result, read_result
+from fedkin.runs.result import Pretrained, Result, RunModels, read_result
 from fedkin.simulation import loading
 from fedkin.simulation.observer import SimulationObserver
 from fedkin.store.folder import RunFolder, claim
@@ -44,7 +44,7 @@ def run_job(
     The runs of a comparison share ``known``, so that each baseline is trained once.
     """
     with joining(config.runtime.find_device()) as processes:
-        earlier = model._about if isinstance(model, Pretrained) else None
+        earlier = model._metadata if isinstance(model, Pretrained) else None
         federation = loading.for_run(federation, config, earlier)
         if known is None:
             inputs.announce(federation)
@@ -56,7 +56,7 @@ def run_job(
         accounts = plan.privacy.simulated_accounts(plan.config, plan.federation, out)
         with _folder(out if processes.is_first else None, plan, parent) as folder:
             if out and config.stored and config.stored.is_final:
-                return read_result(out, plan.encoder if plan.about.is_users_model else None)
+                return read_result(out, plan.encoder if plan.metadata.is_users_model else None)
             if folder:
                 folder.decide(folder.plan, plan.config.as_table(), frozen_names(plan.encoder))
             recorder = Recorder(plan.config, folder, show_progress and processes.is_first, known)
@@ -65,16 +65,17 @@ def run_job(
             if parent and folder:
                 parent.pass_on_spending(folder.ledgers)
             server, sites = run_locally(plan, recorder, accounts, SimulationObserver)
-            if plan.config.covers_all:
+            if plan.config.is_fully_private:
                 server.sections["privacy"] |= {"outside": EXACT_SCORES}
             if parent:
                 server.sections = parent.sections() | server.sections
             if folder and config.data:
-                write_split(folder.path, StoredSplit.of(plan.federation.intake.files))
+                write_split(folder.path, StoredSplit.of(plan.federation.load_info.files))
             models = sites.models if plan.config.personalize else None
             report = report_of(recorder, server.sections, sites.encoders, models)
             result = Result(
-                report, server.metadata, sites.encoders, models, server.models, sites.held_out
+                report,
+                RunModels(server.metadata, sites.encoders, models, server.models, sites.held_out),
             )
             write_result(recorder, result, plan.federation)
         return result
@@ -90,9 +91,9 @@ def _folder(
     # Settings describe a new built-in model whole. Any other is known by its starting weights.
     if plan.encoders:
         origin["the pretrained encoder"] = digest_of(plan.encoders)[:12]
-    elif plan.about.is_users_model or (config.model and config.model.weights):
+    elif plan.metadata.is_users_model or (config.model and config.model.weights):
         origin["the model's first weights"] = digest(*pack({"": Weights.of(plan.encoder)}))[:12]
-    is_given_as_object = plan.about.is_users_model and config.model is None
+    is_given_as_object = plan.metadata.is_users_model and config.model is None
     code = code_digest(config, plan.encoder if is_given_as_object else None)
     stored = plan.stored(federation.digest(), origin, code=code)
     return claim(out, stored, config.as_table(), federation.names)

@@ -6,6 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from fedkin.agreement.screening import Screening
+from fedkin.agreement.server import Agreement
+from fedkin.agreement.site import SiteFiles
 from fedkin.config import Config
 from fedkin.core.ledger import Ledger
 from fedkin.data import Federation
@@ -19,10 +22,7 @@ from fedkin.runs.deciding import decided
 from fedkin.runs.inputs import reading_for, with_public
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.parent import Parent
-from fedkin.server.agreement import Agreement
 from fedkin.simulation.sources import Source, federation_of
-from fedkin.site.handshake import SiteFiles
-from fedkin.site.screening import Screening
 from fedkin.store.splits import read_split
 
 log = logging.getLogger("fedkin")
@@ -51,7 +51,7 @@ def child_federation(config: Config, parent: Parent) -> Federation:
         with suppress(InputError):
             same = federation_for(decided(config, parent.plan))
             if same.digest() == parent.plan.data:
-                split = StoredSplit.of(same.intake.files)
+                split = StoredSplit.of(same.load_info.files)
         if not split.sites:
             log.warning("%s", UNKNOWN_SPLIT)
     return federation_for(config, terms=replace(Terms.of(config), earlier=parent.spec, split=split))
@@ -65,16 +65,16 @@ def for_run(
     `load_sites` and `split` cannot know of those. A federation that its caller made or altered
     stays as it is. ``earlier`` is as for `Source.for_run`.
     """
-    intake = federation.intake
-    if intake.agreement is None:
-        return _with_handshake(federation, config.covers_all)
-    source: Source | None = intake.source
+    load_info = federation.load_info
+    if load_info.agreement is None:
+        return _with_handshake(federation, config.is_fully_private)
+    source: Source | None = load_info.source
     if source is None or (wanted := source.for_run(config, earlier)) is source:
         return federation
     # A copy has no stored digest, so a change that was made in place is noticed.
     if source.federation().digest() == replace(federation).digest():
         return replace(wanted.federation(), augment=federation.augment)
-    if wanted.terms.policies != source.terms.policies and intake.columns:
+    if wanted.terms.policies != source.terms.policies and load_info.columns:
         raise InputError(
             "These sites were altered after loading, so the policy cannot change their "
             "columns. Pass it to load_sites or split as well."
@@ -90,5 +90,7 @@ def _with_handshake(federation: Federation, is_private: bool) -> Federation:
     asking = handshake_with(
         [SiteFiles(records, rows, screening) for rows in federation.sites], ledger
     )
-    Agreement.reach(asking, federation.intake.reading, None, federation.classes, None, is_private)
-    return replace(federation, intake=replace(federation.intake, ledger=ledger))
+    Agreement.reach(
+        asking, federation.load_info.reading, None, federation.classes, None, is_private
+    )
+    return replace(federation, load_info=replace(federation.load_info, ledger=ledger))

@@ -9,11 +9,11 @@ from fedkin.core import Key
 from fedkin.core.state import Values, digest, pack
 from fedkin.metrics.base import Sums
 from fedkin.models.trained import Trained
-from fedkin.runs.score_sums import all_sums
+from fedkin.scoring.sums import all_sums
 from fedkin.server.program import Observer
 from fedkin.server.rounds import Rounds
 from fedkin.simulation.encoder_scores import EncoderScores
-from fedkin.site import scoring
+from fedkin.site import predictions
 from fedkin.site.run import SiteRun
 
 COLLAPSED_RANK = 3.0
@@ -33,7 +33,7 @@ class SimulationObserver(Observer):
     def curve(self, rounds: Rounds) -> Callable[[], Values]:
         runtime = self._sites.runtime(rounds.stage.name)
         if rounds.stage.name == "personalize":
-            return lambda: scoring.curve_point(runtime, rounds.handout(), rounds.round)
+            return lambda: predictions.curve_point(runtime, rounds.handout(), rounds.round)
         if rounds.stage.inputs.kind == "features":
             return super().curve(rounds)
         self._untrained = self._encoders(rounds).first()

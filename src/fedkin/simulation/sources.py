@@ -9,6 +9,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from fedkin.agreement.site import SiteFiles
+from fedkin.agreement.site_files import keeping_to
 from fedkin.config import Config
 from fedkin.config.text import read_table
 from fedkin.core.state import Values
@@ -30,8 +32,6 @@ from fedkin.privacy import Policy
 from fedkin.runs.deciding import FRAMING, framing_for
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.policies import by_site
-from fedkin.site.files import keeping_to
-from fedkin.site.handshake import SiteFiles
 
 
 def load_sites(
@@ -109,7 +109,7 @@ def split(
         examples=examples,
     )
     data = data if isinstance(data, Dataset) else from_torch(data)
-    reading = data.origin.intake.reading if data.origin else ReadOptions()
+    reading = data.origin.load_info.reading if data.origin else ReadOptions()
     return Source(data, settings, reading, seed, Terms(by_site(policy)), public).federation()
 
 
@@ -140,7 +140,7 @@ class Source:
             )
             reading = _as_first_read(list(given.values()), reading)
             federation = federate(read, self.hold_out, reading, self.seed, self.terms)
-        federation = replace(federation, intake=replace(federation.intake, source=self))
+        federation = replace(federation, load_info=replace(federation.load_info, source=self))
         if self.public is None:
             return federation
         return federation.with_public(decoded_by(self.public, decoder))
@@ -199,12 +199,12 @@ def federation_of(
         positions[own] = np.arange(len(own))
         sites.append(SiteFiles(records.take(own), rows.moved(positions)))
 
-    intake = data.origin.intake if data.origin else LoadInfo()
-    intake = replace(intake, by_record=bool(settings.by_record), folds=settings.folds)
-    federation = gather(keeping_to(terms.split, sites, settings), intake, terms, data.classes)
+    load_info = data.origin.load_info if data.origin else LoadInfo()
+    load_info = replace(load_info, by_record=bool(settings.by_record), folds=settings.folds)
+    federation = gather(keeping_to(terms.split, sites, settings), load_info, terms, data.classes)
     # The data set's own numbers for classes and groups stand, in place of each site's.
     used = np.concatenate([site.records.rows for site in sites])
-    stored = np.arange(len(data)) if intake.fingerprint else used
+    stored = np.arange(len(data)) if load_info.fingerprint else used
     return replace(
         federation,
         labels=data.labels[torch.from_numpy(stored)],
@@ -222,7 +222,7 @@ def _records(data: Dataset, settings: ReadOptions) -> Records:
 
 def _as_first_read(given: Sequence[Dataset], settings: ReadOptions) -> ReadOptions:
     """Adds the options with which all the data sets were loaded, such as a crop, for `predict`."""
-    earlier = [data.origin.intake.reading if data.origin else ReadOptions() for data in given]
+    earlier = [data.origin.load_info.reading if data.origin else ReadOptions() for data in given]
     common = {
         name: getattr(first, name)
         for first in earlier[:1]

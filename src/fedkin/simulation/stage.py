@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from fedkin.config.runtime import Runtime
+from fedkin.config.sections import Runtime
 from fedkin.core import Method
 from fedkin.core.state import Values
 from fedkin.core.sum_method import SumMethod
@@ -13,11 +13,11 @@ from fedkin.data import Augment, Federation
 from fedkin.local.backend import LocalBackend
 from fedkin.models.trained import Standardize, Trained, trainable_weights
 from fedkin.privacy.account import Account
+from fedkin.privacy.gate import Gate, Shapes
 from fedkin.runs.stage_plan import StagePlan, inputs_of, require_examples
 from fedkin.server.rounds import Rounds
 from fedkin.server.selected_sites import SelectedSites
-from fedkin.site import scoring
-from fedkin.site.gate import Gate, Shapes
+from fedkin.site import predictions
 from fedkin.site.runtime import SiteRuntime
 from fedkin.site.stage_data import StageData
 
@@ -84,4 +84,4 @@ class Simulation(Rounds):
 
     def accuracies(self) -> Values:
         """Those models' pooled "accuracy" and "validation_accuracy"."""
-        return scoring.curve_point(self.sites, self.handout(), self.round)
+        return predictions.curve_point(self.sites, self.handout(), self.round)

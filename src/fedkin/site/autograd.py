@@ -13,7 +13,9 @@ from fedkin.core.imports import described, users_line
 from fedkin.errors import RunError
 from fedkin.models.layers import takes_channels_last, to_channels_last
 from fedkin.models.users.frozen import set_training
-from fedkin.site.compiling import compiled_call
+
+MOST_GRAPHS = 256
+"""Each part of a network, in each mode, is a graph. Past torch's own 8, it would run uncompiled."""
 
 Seeds = Callable[[], Iterable[Key]]
 """Gives each site's key for one forward pass, for layers such as dropout."""
@@ -23,6 +25,34 @@ Span = tuple[str | None, str | None]
 Loss = Callable[[Tensor, Tensor], Tensor]
 """One site's mean loss, from its logits and labels. None stands for cross-entropy."""
 WHOLE: Span = (None, None)
+
+
+def compiled_call() -> Callable[..., Tensor]:
+    """Returns a compiled `functional_call`."""
+    from torch._dynamo import config, exc
+
+    compiled = torch.compile(_forward)
+
+    def call(
+        module: nn.Module, tensors: dict[str, Tensor], inputs: Tensor, tie_weights: bool
+    ) -> Tensor:
+        try:
+            with config.patch(recompile_limit=MOST_GRAPHS):
+                return compiled(module, tensors, inputs, tie_weights)
+        except exc.ShortenTraceback as error:
+            cause = " ".join(str(error).partition("\n\n")[0].split()).rstrip(".")
+            raise RunError(
+                f"torch.compile failed: {cause}. Set compile = false, and the run goes on."
+            ) from error
+
+    return call
+
+
+def _forward(
+    module: nn.Module, tensors: dict[str, Tensor], inputs: Tensor, tie_weights: bool
+) -> Tensor:
+    """Gives the compiler a frame to start from, since it skips those of torch's own functions."""
+    return functional_call(module, tensors, inputs, tie_weights=tie_weights)
 
 
 class AutogradModel:

@@ -1,7 +1,7 @@
 """What every run asks of a site during and after training, whatever the method.
 
-What it asks before training is in `fedkin.site.handshake` and `fedkin.site.columns`. The names
-of all these functions are stored in ledgers and journals.
+What it asks before training is in `fedkin.agreement`. The names of all these functions
+are stored in ledgers and journals.
 """
 
 import torch
@@ -11,8 +11,7 @@ from fedkin.core import Site, on_site, statistic
 from fedkin.core.releases import SIZE, SUMMARY
 from fedkin.core.state import Values
 from fedkin.metrics import temperature
-from fedkin.runs.predictions import SitePredictions
-from fedkin.runs.score_sums import all_sums, flattened, no_sums
+from fedkin.scoring.sums import SitePredictions, all_sums, flattened, no_sums
 
 BY_CHANNEL = statistic(sized=lambda method, inputs: inputs.shape[:1], precise=True)
 BY_TEMPERATURE = statistic(lambda method: temperature.LOG_TEMPERATURES.shape, precise=True)

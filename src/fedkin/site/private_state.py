@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from fedkin.core.state import Values, pack, unpack
-from fedkin.runs.processes import ProcessGroup
-from fedkin.runs.stacking import stacked
+from fedkin.runs.processes import ProcessGroup, stacked
 from fedkin.site.site_batch import PrivateState
 
 

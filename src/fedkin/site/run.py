@@ -16,20 +16,19 @@ from fedkin.data.dataset import Rows
 from fedkin.errors import Refusal
 from fedkin.models.adapted import adapted, base_of
 from fedkin.models.trained import Standardize, Trained, digest_of, fitting, trainable_weights
+from fedkin.privacy.gate import Gate, Shapes
 from fedkin.runs import folds
 from fedkin.runs.features import Features
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.policies import policies_for, policy_for
-from fedkin.runs.predictions import HeldOut, SitePredictions
 from fedkin.runs.privacy_plan import Accounts
 from fedkin.runs.recorder import Recorder
-from fedkin.runs.score_sums import flattened, own_sums
 from fedkin.runs.stage_plan import StagePlan
-from fedkin.site.evidence import Evidence
+from fedkin.scoring.sums import HeldOut, SitePredictions, flattened, own_sums
 from fedkin.site.features import SiteEmbedding
 from fedkin.site.functions import OwnScores
-from fedkin.site.gate import Gate, Shapes
-from fedkin.site.near_copies import kept_together
+from fedkin.site.held_out import HeldOutPredictions
+from fedkin.site.leakage import kept_together
 from fedkin.site.runtime import JsonRuntime, SiteRuntime
 from fedkin.site.stage_data import StageData
 
@@ -80,7 +79,7 @@ class SiteRun:
             plan = self.stage_plan(stage)
             shapes = Shapes(trainable_weights(plan.network), plan.inputs)
             gate, config = replace(self._gate(), shapes=shapes), self.plan.config
-            if config.covers_all or (stage == "pretrain" and config.noise):
+            if config.is_fully_private or (stage == "pretrain" and config.noise):
                 gate = replace(gate, accounts=self.accounts)
             for earlier in self._runtimes.values():  # so that many folds need no more memory
                 earlier.loader.standardized = None
@@ -93,7 +92,7 @@ class SiteRun:
 
     def _gate(self) -> Gate:
         return Gate(
-            self._policies, self.recorder.ledger, is_fully_private=self.plan.config.covers_all
+            self._policies, self.recorder.ledger, is_fully_private=self.plan.config.is_fully_private
         )
 
     def stage_plan(self, stage: str) -> StagePlan:
@@ -191,7 +190,7 @@ class SiteRun:
 
     @cached_property
     def _uncalibrated(self) -> list[SitePredictions]:
-        return Evidence(self).by_site()
+        return HeldOutPredictions(self).by_site()
 
     def handout(self, stage: str) -> Weights | PerSite:
         """What the server gave the sites at the end of a stage."""
@@ -225,7 +224,7 @@ class SiteRun:
 
     def _data(self, stage: StagePlan) -> StageData:
         method, privacy = stage.method, self.plan.config.noise
-        is_protected = self.plan.config.covers_all or not method.objective.uses_labels
+        is_protected = self.plan.config.is_fully_private or not method.objective.uses_labels
         by_group = bool(is_protected and privacy and privacy.unit == "group")
         if method.objective.uses_labels:
             is_frozen = stage.inputs.kind == "features"
@@ -274,7 +273,7 @@ class SiteRun:
     @cached_property
     def _near_copies(self) -> tuple[Federation, Tensor]:
         config, federation = self.plan.config, self.federation
-        if not any(own.files for own, _ in federation.intake.files):
+        if not any(own.files for own, _ in federation.load_info.files):
             return federation, torch.zeros(len(federation), 2, dtype=torch.float64)
         # Only an encoder that no site's data has changed gives every site the same answer.
         given = self.plan.inputs.is_published and self.encoders

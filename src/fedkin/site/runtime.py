@@ -13,14 +13,12 @@ from fedkin.core.calls import Call, copy_for, delivered
 from fedkin.core.releases import declaration_of
 from fedkin.core.state import Values, from_bytes, to_bytes, under
 from fedkin.models.trained import Standardize, Trained, trainable_weights
-from fedkin.privacy.mechanisms import GaussianMechanism
-from fedkin.runs.participation import progress
-from fedkin.runs.processes import ProcessGroup
-from fedkin.runs.stacking import SiteValues, from_everywhere, stacked
-from fedkin.runs.stage_plan import StagePlan
+from fedkin.privacy.account import GaussianMechanism
+from fedkin.privacy.gate import Gate
+from fedkin.runs.processes import ProcessGroup, SiteValues, from_everywhere, stacked
+from fedkin.runs.stage_plan import StagePlan, progress
 from fedkin.site.batches import BatchLoader
 from fedkin.site.dense import network_for
-from fedkin.site.gate import Gate
 from fedkin.site.private_state import PrivateStates
 from fedkin.site.site_batch import SiteBatch
 from fedkin.site.stage_data import StageData

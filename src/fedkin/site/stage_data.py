@@ -8,11 +8,10 @@ from torch import Tensor
 
 from fedkin.core import Key, Method
 from fedkin.data import Federation
-from fedkin.data.corruption import Marginals
+from fedkin.data.augment import Marginals
 from fedkin.data.dataset import Rows
 from fedkin.data.splits.holdout import scoring_folds
-from fedkin.runs.participation import how_many
-from fedkin.runs.stage_plan import marginals_of
+from fedkin.runs.stage_plan import how_many, marginals_of
 
 POOL = "all sites"
 

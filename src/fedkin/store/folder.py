@@ -1,4 +1,4 @@
-"""The run folder: whose it is, and who may write to it."""
+"""The run folder: whose it is, who may write to it, and the folders of its late sites."""
 
 import os
 import shutil
@@ -12,6 +12,7 @@ import filelock
 import tomli_w
 
 from fedkin.core.state import Values, digest
+from fedkin.data.names import file_name, name_key
 from fedkin.errors import InputError, RunError
 from fedkin.store import files
 from fedkin.store.checkpoints import Checkpoints
@@ -170,3 +171,14 @@ def _refuse_a_foreign_folder(path: Path) -> None:
             f"{path} holds other files ({visible[0]}) and is not a run folder. "
             "Choose a new or empty folder."
         )
+
+
+def joined_folder(run: Path, site: str) -> Path:
+    key = name_key(site)
+    return run / "joined" / f"{file_name(key)}-{digest({}, key)[:8]}"
+
+
+def joined_runs(run: Path) -> dict[str, Path]:
+    """Returns the folders of the sites that have finished joining, by name."""
+    folders = sorted(path.parent for path in (run / "joined").glob("*/results.json"))
+    return {Ledgers.open(folder).sites[0]: folder for folder in folders}

@@ -17,9 +17,9 @@ MODELS = "models.safetensors"
 SHARED = "shared.safetensors"
 
 
-def trained_as_bytes(trained: Trained, about: Values) -> bytes:
+def trained_as_bytes(trained: Trained, metadata: Values) -> bytes:
     """Returns models with what is needed to use them, and a digest that shows any damage."""
-    values = trained.values() | {"about": {"format": files.FORMAT} | about}
+    values = trained.values() | {"about": {"format": files.FORMAT} | metadata}
     return to_bytes(values | {"digest": digest(*pack(values))})
 
 
@@ -27,7 +27,7 @@ class StoredModels(NamedTuple):
     """The contents of a model's file."""
 
     values: Values
-    about: Values
+    metadata: Values
     """The fields of `ModelMetadata`."""
     has_digest: bool
     path: Path
@@ -38,12 +38,12 @@ class StoredModels(NamedTuple):
         try:
             values = from_bytes(path.read_bytes() if content is None else content, "cpu")
             stored_digest = values.pop("digest", None)
-            about = files.checked_format(values["about"], path)
+            metadata = files.checked_format(values["about"], path)
             if stored_digest and stored_digest != digest(*pack(values)):
                 raise ValueError("it is damaged. Copy it again, or repeat the run's command")
             if lacking := {"weights", "mean", "deviation"} - values.keys():
                 raise ValueError(f"it has no {min(lacking)}")
-            return cls(values, upgraded_metadata(about, path.parent), bool(stored_digest), path)
+            return cls(values, upgraded_metadata(metadata, path.parent), bool(stored_digest), path)
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:

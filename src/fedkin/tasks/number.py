@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from fedkin.core.state import Values
-from fedkin.metrics.base import Figure, Metrics, Sums
-from fedkin.metrics.intervals import Z
+from fedkin.metrics.base import Figure, Metrics, Sums, Z
 from fedkin.tasks.base import Array, Expansion, Task
 
 REACH_OF_90 = 1.6448536269514722

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from fedkin.core.state import Values
-from fedkin.metrics.base import Figure, Metrics, Sums
-from fedkin.metrics.intervals import Z
+from fedkin.metrics.base import Figure, Metrics, Sums, Z
 from fedkin.tasks.base import Array, Expansion, TargetColumns, Task
 
 EVENTS = {"0": 0.0, "1": 1.0, "no": 0.0, "yes": 1.0}

@@ -63,7 +63,7 @@ def test_classes_are_matched_by_name_and_spellings_are_one_class(tmp_path):
     sites = load(tmp_path)
     assert sites.classes == ("a", "b", "cat", "d")
     assert sites.labels.tolist() == (sites.inputs.float().mean((1, 2, 3)) // 60).tolist()
-    assert sites.intake.notes == ["'cat', 'Cat' are one class."]
+    assert sites.load_info.notes == ["'cat', 'Cat' are one class."]
 
 
 def test_litter_is_ignored_and_names_and_formats_do_not_matter(sites, tmp_path):

@@ -42,7 +42,7 @@ def read(folder, format=2, **settings):
 
 
 def told(records):
-    return "\n".join(map(str, records.account))
+    return "\n".join(map(str, records.findings))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_in_a_run_of_format_1_a_folder_named_na_still_has_no_labels(tmp_path):
 def test_na_in_a_labels_file_is_counted_and_a_setting_makes_it_a_class(tmp_path):
     path = tmp_path / "labels.csv"
     path.write_text("file,label\n1,NA\n2,EU\n3,NA\n")
-    [finding] = read_labels(path, FILES, ReadOptions()).account
+    [finding] = read_labels(path, FILES, ReadOptions()).findings
     assert finding.count == 2 and "data.recode" in finding.reason
     assert list(labels_of(path).values()) == [None, "EU", None]
     assert list(labels_of(path, recode={"label": {"NA": "NA"}}).values()) == ["NA", "EU", "NA"]
@@ -198,7 +198,7 @@ def test_classes_that_lie_a_folder_deeper_get_a_warning(folders):
 def test_labels_that_are_not_read_get_a_warning(tmp_path, name):
     save(tmp_path / "a/1.png", picture(0))
     (tmp_path / "a" / name).write_text("1.png,cat")
-    [finding] = read(tmp_path / "a").account
+    [finding] = read(tmp_path / "a").findings
     assert finding.action == "warning" and name in finding.place
 
 
@@ -225,9 +225,9 @@ def test_every_file_is_used_or_listed_with_the_reason(tmp_path):
         (site / name).write_text("text")
     records = read(site)
     assert len(records) == 6 and list(records.skipped) == ["dark/9.png"]
-    assert sum(finding.count for finding in records.account) == 5
+    assert sum(finding.count for finding in records.findings) == 5
     for name in ("notes.pdf", "truth.csv", "more.zip", "Thumbs.db", "dark/._0.png"):
-        [finding] = [each for each in records.account if name in each.place]
+        [finding] = [each for each in records.findings if name in each.place]
         assert name not in finding.reason
 
 
@@ -280,7 +280,7 @@ def test_masks_beside_their_photos_get_a_warning(tmp_path, photo, its_mask):
     for number in range(4):
         save(tmp_path / "a" / photo.format(number), picture(number, size=(48, 40), channels=(3,)))
         save(tmp_path / "a" / its_mask.format(number), mask(number))
-    [finding] = read(tmp_path / "a").account
+    [finding] = read(tmp_path / "a").findings
     assert (finding.action, finding.count) == ("warning", 4) and "masks" in finding.reason
     assert its_mask.format(0) in finding.place
 
@@ -291,4 +291,4 @@ def test_classes_that_number_their_files_alike_are_not_taken_for_masks(tmp_path)
     for number in range(4):
         save(tmp_path / f"shapes/bar/{number}.png", mask(number))
         save(tmp_path / f"shapes/hole/{number}.png", 255 - mask(number))
-    assert read(tmp_path / "faces").account == read(tmp_path / "shapes").account == []
+    assert read(tmp_path / "faces").findings == read(tmp_path / "shapes").findings == []

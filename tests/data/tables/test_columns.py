@@ -59,7 +59,7 @@ def test_a_site_in_other_units_is_named(sites, change):
     assert "scale" not in told(sites.load())
     (sites.folder / "c.csv").write_text(as_text(patients(3)))
     read = sites.load(with_column(A, "weight", lambda cell, _: change(float(cell))))
-    [warning] = [note for note in read.intake.warnings if "scale" in note]
+    [warning] = [note for note in read.load_info.warnings if "scale" in note]
     assert "'weight'" in warning and "at 'a', against" in warning
 
 
@@ -166,7 +166,7 @@ def test_clipping_can_be_turned_off_and_the_scaling_undone(sites):
     age = columns(whole)["age"]
     assert age["deviation"] < 20 and clipped.inputs[0, 0] == 5
     assert whole.inputs[0, 0] * age["deviation"] + age["mean"] == pytest.approx(999_999)
-    assert clipped.intake.columns.unclipped() == whole.intake.columns
+    assert clipped.load_info.columns.unclipped() == whole.load_info.columns
     assert "Check 1 cell (a.csv, row 2: '999999')" in told(whole)
 
 
@@ -178,7 +178,7 @@ def test_a_sentinel_at_a_site_of_three_rows_does_not_flatten_the_others(sites):
 def test_a_rare_flag_and_a_clean_table_are_not_clipped(sites):
     read = sites.load(*(with_column(t, "flag", lambda _, n: int(n == 5)) for t in (A, B)), test=0)
     assert not any("clip" in column for column in columns(read).values())
-    assert not any(read.intake.account.values())
+    assert not any(read.load_info.findings.values())
 
 
 def test_a_value_that_recurs_apart_from_the_rest_is_pointed_out(sites):
@@ -224,7 +224,7 @@ def test_a_column_that_describes_the_sites_is_on_no_other_scale(sites):
     read = sites.load(
         with_column(A, "altitude", lambda *_: 0.1), with_column(B, "altitude", lambda *_: 700.3)
     )
-    assert not read.intake.warnings
+    assert not read.load_info.warnings
 
 
 def test_categories_that_are_nearly_alike_or_mostly_numbers_are_pointed_out(sites):

@@ -97,7 +97,7 @@ def test_the_account_lists_every_row_and_column_that_is_not_used(sites):
         [str(at) if at > 2 and any(row) and row != A[0] else "", *row]
         for at, row in enumerate(rows)
     ]
-    account = sites.load(rows, ignore="ward").intake.account["a"]
+    account = sites.load(rows, ignore="ward").load_info.findings["a"]
     assert sorted(map(str, account)) == [
         "Left out 1 column (a.csv): 'ward' is in data.ignore.",
         "Left out 1 column (a.csv, column 1): an index, with no heading.",

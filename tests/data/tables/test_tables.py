@@ -145,7 +145,7 @@ def test_features_are_scaled_and_coded_from_training_rows_alone(tmp_path):
 def test_a_missing_column_is_named_and_nothing_shifts(plants):
     (plants / "lyon.csv").write_text(as_text([row[1:] for row in ROWS]), encoding="utf-8")
     sites = load(plants)
-    assert sites.intake.notes == ["lyon has no column 'heat', so its cells count as empty."]
+    assert sites.load_info.notes == ["lyon has no column 'heat', so its cells count as empty."]
     assert sites.inputs[24:, :2].tolist() == [[0, 1]] * 24
     loads = [float(row[1]) for row in ROWS[1:]]
     assert np.corrcoef(sites.inputs[24:, 2], loads)[0, 1] == pytest.approx(1)
@@ -162,7 +162,7 @@ def test_ids_dates_and_ignored_columns_are_left_out(plants):
         (plants / f"{name}.csv").write_text(text, encoding="utf-8")
     sites = load(plants, ignore="Cost")
     assert contents(sites) == clean
-    assert [note.partition(" To use one")[0] for note in sites.intake.notes] == [
+    assert [note.partition(" To use one")[0] for note in sites.load_info.notes] == [
         "Left out, as columns of ids or free text: 'part_id', 'remark'.",
         "Left out, as columns of dates: 'day'.",
     ]
@@ -225,7 +225,7 @@ def test_classes_that_differ_only_in_punctuation_are_pointed_out(tmp_path):
     (tmp_path / "a.csv").write_text("x,label\n5-,ok\n(2),ok.\n3,A+\n4,A-\n")
     data = fedkin.load(tmp_path / "a.csv")
     assert data.table.numbers("x", np.arange(2)).tolist() == [-5, -2]
-    assert data.origin.intake.notes == [
+    assert data.origin.load_info.notes == [
         "'ok', 'ok.' are separate classes. If they are one, spell them alike."
     ]
 
@@ -264,7 +264,7 @@ def test_one_table_splits_by_a_column_and_a_sites_name_stays_a_name(tmp_path):
 def test_corruption_replaces_whole_columns_with_likely_values(plants):
     sites = load(plants)
     rows = torch.tensor([[9.0, 0, 9, 9, 9]]).repeat(20_000, 1)
-    corrupted = sites.intake.columns.marginals().corrupt(rows, 0.3, np.random.default_rng(0))
+    corrupted = sites.load_info.columns.marginals().corrupt(rows, 0.3, np.random.default_rng(0))
     replaced = corrupted[:, [0, 2, 3]] != 9
     assert replaced.float().mean(0).tolist() == pytest.approx([0.3] * 3, abs=0.015)
     machines, train = corrupted[replaced[:, 2], 3:], sites.inputs[sites.rows("train")]

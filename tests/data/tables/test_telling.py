@@ -36,7 +36,7 @@ def test_a_file_that_is_no_site_is_named(sites, name):
 def test_a_site_that_seems_a_copy_is_named(sites, name, seed):
     (sites.folder / "a-east.csv").write_text(as_text(patients(4)), encoding="utf-8")
     (sites.folder / f"{name}.csv").write_text(as_text(patients(seed)), encoding="utf-8")
-    [finding] = sites.load().intake.account["."]
+    [finding] = sites.load().load_info.findings["."]
     assert finding.place == f"{name}.csv, beside a.csv" and "copy" in finding.reason
 
 

@@ -91,8 +91,8 @@ def test_every_use_of_the_models_agrees(tmp_path, target):
 def test_the_stored_forest_is_scikit_learns(monkeypatch):
     from sklearn.tree import DecisionTreeRegressor
 
-    from fedkin.methods.tables import forest
-    from fedkin.methods.tables.examples import Examples
+    from fedkin.methods.sums.tables import forest
+    from fedkin.methods.sums.tables.examples import Examples
     from fedkin.tasks import TASKS
 
     rng = np.random.default_rng(0)

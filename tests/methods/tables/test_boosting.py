@@ -12,7 +12,7 @@ from cohorts import FEATURES, cohort, fit
 
 
 def shared_trees(result):
-    tensors = dict(result._shared.weights.items())
+    tensors = dict(result._run.shared.weights.items())
     return [tensors[f"head.trees.{part}"][0, 0] for part in ("columns", "masks", "leaves")]
 
 

@@ -87,7 +87,7 @@ def test_site_effects_are_a_mixed_models(tmp_path):
     np.testing.assert_allclose(ours.standard_error, theirs.bse_fe, rtol=0.05)
     spread = result.report["personalize"]["site_deviation"]
     assert spread == pytest.approx(theirs.cov_re.iloc[0, 0] ** 0.5, rel=0.1)
-    blank = torch.zeros(1, *result._about.shape)
+    blank = torch.zeros(1, *result._run.metadata.shape)
     own = np.array([result.model(f"site-{n}")(blank)[0, 0].item() for n in range(30)])
     effects = np.array([theirs.random_effects[n].iloc[0] for n in range(30)])
     np.testing.assert_allclose(own - own.mean(), effects - effects.mean(), atol=0.3)
@@ -97,7 +97,7 @@ def test_a_site_of_one_class_has_a_finite_effect(tmp_path):
     frame = cohort()
     frame.loc[frame.site == 1, "ill"] = "no"
     result = fit(fedkin.GLM(penalty=0), tmp_path / "sites", frame, "binary")
-    blank = torch.zeros(1, *result._about.shape)
+    blank = torch.zeros(1, *result._run.metadata.shape)
     chance = result.model("site-1")(blank).softmax(1)[0, 1].item()
     assert 1e-4 < chance < 0.02
 

@@ -67,7 +67,7 @@ class Tables(Modality):
         table = spec.columns.read(path, spec.options)
         if note := spec.columns.check(table, needs_all=True):
             log.warning("%s", note)
-        for finding in table.account:
+        for finding in table.findings:
             log.warning("%s", printable(str(finding)))
         if not len(table):
             raise InputError(f"{path} has no rows.")

@@ -1,11 +1,17 @@
-"""Where files are, and which of them are only an operating system's litter."""
+"""Where files are, and which of them are not data or cannot be read."""
 
+import filecmp
+import itertools
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
 
+from fedkin.data.findings import Finding
+from fedkin.data.names import name_key
 from fedkin.errors import InputError
 
 LITTER = frozenset(
@@ -23,6 +29,9 @@ LITTER = frozenset(
         "lost+found",
     }
 )
+
+COPY = re.compile(r"^copy of |( - \w+|[ _-](copy|old|backup))?( ?\(\d+\)| copy \d+)?$")
+UNREAD = "it is not read: a site is a folder, or a .csv, .tsv, .xlsx, .parquet or .npz file"
 
 
 def cache_folder() -> Path:
@@ -69,3 +78,54 @@ def walk(
             others.append(entry.name)
     if passed_over is not None:
         passed_over += [prefix + name for name in others]
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Reports any failure as a fault of that file."""
+    try:
+        yield
+    except Exception as error:  # decoders answer damage with errors of every kind
+        detail = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise InputError(f"Cannot read {path} as {kind}: {detail}.") from error
+
+
+def about_sites(root: Path, sites: Mapping[str, Path]) -> list[Finding]:
+    """Lists what a folder of sites holds beside them, and warns of a site that seems a copy."""
+    hidden: list[str] = []
+    used = {path.name for path in sites.values()}
+    findings = [
+        Finding("left out", "file", "it is fedkin's own output" if entry.is_dir() else UNREAD, name)
+        for entry in children(root, hidden)
+        if (name := entry.name) not in used
+    ]
+    findings += [Finding("left out", "file", "it is hidden", name) for name in hidden]
+    reason = "it is read as a site of its own, but seems a copy of another. If so, move it away"
+    for original, copy in _copies(sites):
+        findings.append(Finding("warning", "file", reason, f"{copy.name}, beside {original.name}"))
+    return findings
+
+
+def about_files_beside(folder: Path, read: Collection[Path]) -> list[Finding]:
+    """Lists the files of a site's folder that lie beside its table or its arrays."""
+    reason = "it lies beside the site's data, and is not read"
+    hidden: list[str] = []
+    names = [name for name, _ in walk(folder, passed_over=hidden) if folder / name not in read]
+    return [Finding("left out", "file", reason, name) for name in names + hidden]
+
+
+def _copies(sites: Mapping[str, Path]) -> list[tuple[Path, Path]]:
+    """Finds names such as "north - Copy" beside "north", and files with the same bytes."""
+    by_key = {name_key(name): path for name, path in sites.items()}
+    pairs = [
+        (by_key[stem], path)
+        for key, path in by_key.items()
+        if (stem := COPY.sub("", key)) != key and stem in by_key
+    ]
+    files = sorted((path.stat().st_size, path) for path in sites.values() if path.is_file())
+    for _, group in itertools.groupby(files, key=lambda each: each[0]):
+        for (_, first), (_, second) in itertools.combinations(group, 2):
+            is_known = (first, second) in pairs or (second, first) in pairs
+            if not is_known and filecmp.cmp(first, second, shallow=False):
+                pairs.append((first, second))
+    return pairs

@@ -9,14 +9,12 @@ from typing import Literal
 from fedkin.core.state import digest
 from fedkin.data.dataset import records_of
 from fedkin.data.names import PARTS, in_order, name_key, some
-from fedkin.data.readers.arrays import in_frame
+from fedkin.data.readers.arrays import in_frame, read_npz
 from fedkin.data.readers.images.folders import TABLES, Listing, read_folders
 from fedkin.data.readers.images.parquet import is_image_parquet, read_parquet
-from fedkin.data.readers.locations import children
-from fedkin.data.readers.npz import read_npz
+from fedkin.data.readers.locations import about_files_beside, children
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
-from fedkin.data.readers.strays import about_files_beside
 from fedkin.data.readers.tables.files import read_tables
 from fedkin.errors import InputError
 
@@ -65,7 +63,7 @@ def read_paths(
         else:
             records = _read_files(path, found, settings, size)
             beside = about_files_beside(path, found) if path.is_dir() else []
-            read[path] = replace(records, account=records.account + beside)
+            read[path] = replace(records, findings=records.findings + beside)
     if listings:
         folders = read_folders(root, listings, settings, size)
         read |= {each.folder: records for each, records in zip(listings, folders, strict=True)}
@@ -128,17 +126,17 @@ def _read_files(
     if len(files) > 1 and sorted(map(str, parts.values())) != ["test", "train"]:
         raise InputError(f"{path} may hold one .npz file, or train.npz and test.npz.")
     in_turn = sorted(files, key=lambda file: parts[file] == "test")
-    data, account = read_npz(*in_turn, settings=settings)
-    return replace(records_of(in_frame(data, settings, size)), account=account)
+    data, findings = read_npz(*in_turn, settings=settings)
+    return replace(records_of(in_frame(data, settings, size)), findings=findings)
 
 
 def _parquet(path: Path, settings: ReadOptions, size: tuple[int, int] | None) -> Records:
     """Images are framed as they are decoded, unless their size is their own or is not square."""
     if size:
         settings = settings.model_copy(update={"size": size[0] if size[0] == size[1] else None})
-    data, account = read_parquet(path, settings)
+    data, findings = read_parquet(path, settings)
     framed = data if settings.size else in_frame(data, settings, size)
-    return replace(records_of(framed), account=account)
+    return replace(records_of(framed), findings=findings)
 
 
 def _part(file: Path, folder: Path) -> str | None:

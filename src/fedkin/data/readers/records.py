@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedkin.data.account import Finding
+from fedkin.data.findings import Finding
 from fedkin.data.readers.tables.table import Table
 
 
@@ -35,7 +35,7 @@ class Records:
     skipped: dict[str, str] = field(default_factory=dict)
     """The reason, for each file that could not be read."""
     notes: list[str] = field(default_factory=list)
-    account: list[Finding] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     """All else that reading left out, changed or doubted."""
     classes: tuple[str, ...] | None = None
     """The classes in order, where the source numbers them, as arrays do."""
@@ -72,7 +72,7 @@ class Records:
         first = next(iter(self.skipped.items()), None)
         if first:
             return " Every file was skipped, such as '{}': {}.".format(*first)
-        return "".join(f" {finding}" for finding in self.account[:1])
+        return "".join(f" {finding}" for finding in self.findings[:1])
 
 
 def copies_among(read: Mapping[str, Records]) -> list[list[str]]:

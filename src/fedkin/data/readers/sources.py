@@ -12,8 +12,9 @@ from fedkin.data.classes import agree_on_classes, class_indices, spelling_counts
 from fedkin.data.dataset import Dataset, names_by_number, numbered
 from fedkin.data.load_info import LoadInfo, SourceInfo
 from fedkin.data.pixels import with_channels
-from fedkin.data.readers import built_in, digits
+from fedkin.data.readers import built_in
 from fedkin.data.readers.arrays import from_torch, in_frame
+from fedkin.data.readers.built_in import plain_digits, shifted_digits
 from fedkin.data.readers.decoder import Decoder
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import fingerprint, read_paths, site_paths
@@ -23,7 +24,7 @@ from fedkin.data.readers.tables.table import Table
 from fedkin.errors import InputError, suggest
 
 Source = str | os.PathLike[str] | Dataset | torch.utils.data.Dataset[Any]
-EMBEDDED = {"digits": digits.plain, "digits-shifted": digits.shifted}
+EMBEDDED = {"digits": plain_digits, "digits-shifted": shifted_digits}
 BUILT_IN = (*EMBEDDED, *built_in.CATALOG)
 
 
@@ -66,16 +67,16 @@ def read_source(source: Source, settings: ReadOptions) -> Dataset:
     elif settings.size and not data.table:
         raise InputError("data.size applies to images, and these examples are vectors.")
     origin = data.origin or SourceInfo()
-    intake = replace(origin.intake, reading=settings)
-    return replace(data, origin=replace(origin, intake=intake, source=source))
+    load_info = replace(origin.load_info, reading=settings)
+    return replace(data, origin=replace(origin, load_info=load_info, source=source))
 
 
 def decoded_by(data: Dataset, decoder: Decoder) -> Dataset:
     """Reads a data set again with that decoder, unless its caller has altered it."""
     origin = data.origin
-    if origin is None or origin.source is None or origin.intake.reading.decoder == decoder:
+    if origin is None or origin.source is None or origin.load_info.reading.decoder == decoder:
         return data
-    settings = origin.intake.reading
+    settings = origin.load_info.reading
     fresh = read_source(origin.source, settings)
     is_unaltered = (
         (fresh.classes, fresh.test_size) == (data.classes, data.test_size)
@@ -96,12 +97,12 @@ def _from_records(records: Records, path: Path, settings: ReadOptions) -> Datase
     if classes is None or indices is None:
         classes, notes = agree_on_classes([spelling_counts(records.labels)], (), settings.decoder)
         indices = class_indices(records.labels, classes, settings.decoder)
-    intake = LoadInfo(
+    load_info = LoadInfo(
         fingerprint=fingerprint({"": records}),
         skipped={path.name: records.skipped},
         copies=copies_among({path.name: records}),
         notes=notes + [f"{path.name}: {note}" for note in records.notes],
-        account={path.name: records.account},
+        findings={path.name: records.findings},
     )
     is_test = np.array([part == "test" for part in records.parts])
     in_store = records.rows.argsort()
@@ -114,7 +115,7 @@ def _from_records(records: Records, path: Path, settings: ReadOptions) -> Datase
         "table" if isinstance(records.store, Table) else None,
         numbered(records.groups)[in_store] if has_groups else None,
         SourceInfo(
-            intake,
+            load_info,
             records=None if records.indices is not None else records,
             group_names=names_by_number(records.groups) if has_groups else {},
         ),

@@ -16,8 +16,7 @@ from fedkin.data.dataset import UNLABELED, numbered
 from fedkin.data.federation import SiteRows
 from fedkin.data.identities import content_digests, told_apart
 from fedkin.data.readers.records import Records
-from fedkin.data.splits.by_record import site_rows
-from fedkin.data.splits.holdout import HoldOut, linked
+from fedkin.data.splits.holdout import HoldOut, linked, site_rows
 from fedkin.errors import InputError
 
 Ids = NDArray[np.int64]

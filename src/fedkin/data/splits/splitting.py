@@ -10,8 +10,15 @@ from fedkin.data.dataset import UNLABELED, Dataset, Rows, numbered, records_of
 from fedkin.data.federation import SiteRows
 from fedkin.data.names import column_key, in_order, tidy
 from fedkin.data.readers.tables.table import Table
-from fedkin.data.splits.by_record import places_of, site_rows
-from fedkin.data.splits.holdout import Folds, HoldOut, apart_from, grouped, linked
+from fedkin.data.splits.holdout import (
+    Folds,
+    HoldOut,
+    apart_from,
+    grouped,
+    linked,
+    places_of,
+    site_rows,
+)
 from fedkin.data.splits.partitions import IID, Column, Counts, Partition, apportion
 from fedkin.errors import InputError, suggest
 

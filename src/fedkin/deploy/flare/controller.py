@@ -15,9 +15,9 @@ from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 
 from fedkin.config import read_config
-from fedkin.deploy.coordinator import Coordinator
 from fedkin.deploy.flare import BYTES, TASK
 from fedkin.deploy.flare.job import CONFIG, checked_name
+from fedkin.deploy.server.coordinator import Coordinator
 from fedkin.errors import InputError, RunError
 
 LONGEST_WAIT = 0.2  # seconds

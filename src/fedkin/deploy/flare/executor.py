@@ -10,10 +10,10 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 
-from fedkin.deploy.directories.site import SiteDirectory
 from fedkin.deploy.flare import BYTES
-from fedkin.deploy.messages import Reply, ReplyStatus
-from fedkin.deploy.worker import Worker
+from fedkin.deploy.protocol.messages import Reply, ReplyStatus
+from fedkin.deploy.site.folder import SiteDirectory
+from fedkin.deploy.site.worker import Worker
 from fedkin.errors import InputError
 
 log = logging.getLogger("fedkin")

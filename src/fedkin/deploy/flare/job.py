@@ -51,7 +51,7 @@ def flare_job(
     >>> sorted(path.name for path in job.iterdir())
     ['app', 'meta.json']
     """
-    from fedkin.deploy.coordinator import Coordinator  # late, since it needs the extra
+    from fedkin.deploy.server.coordinator import Coordinator
 
     folder, names = Path(out).expanduser(), list(dict.fromkeys(filter(None, sites)))
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):

@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 
 from fedkin.core.version import VERSION
-from fedkin.deploy.directories.common import host_and_port
-from fedkin.deploy.directories.site import SiteDirectory
+from fedkin.deploy.folders import host_and_port
 from fedkin.deploy.https.site import challenge_for, client_of, proxy_for
+from fedkin.deploy.site.folder import SiteDirectory
 from fedkin.errors import InputError, needing_extra
 
 with needing_extra("deploy", "Running across real sites"):

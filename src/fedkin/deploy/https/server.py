@@ -15,8 +15,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fedkin.core.version import VERSION
-from fedkin.deploy import https, peers
-from fedkin.deploy.directories.server import ServerDirectory
+from fedkin.deploy import https
+from fedkin.deploy.protocol import peers
+from fedkin.deploy.server.folder import ServerDirectory
 from fedkin.errors import InputError, RunError, needing_extra
 
 with needing_extra("deploy", "Running across real sites"):
@@ -116,7 +117,7 @@ class HttpsTransport:
 
     def _listen(self) -> tuple[uvicorn.Server, socket.socket]:
         routes = [
-            Route(https.ABOUT, self._about),
+            Route(https.ABOUT, self._metadata),
             Route(https.SESSION, self._sign_on, methods=["POST"]),
             Route(https.SESSION, self._heartbeat, methods=["PUT"]),
             Route(https.EXCHANGE, self._give_request),
@@ -158,7 +159,7 @@ class HttpsTransport:
         box.seen = self.now()
         return box
 
-    async def _about(self, request: Request) -> Response:
+    async def _metadata(self, request: Request) -> Response:
         box = self._with_key(request)
         return JSONResponse({"version": VERSION, "challenge": box and box.challenge})
 

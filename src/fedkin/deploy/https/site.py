@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from fedkin.core.version import VERSION
-from fedkin.deploy import certificates, https, peers
-from fedkin.deploy.directories.common import host_and_port
-from fedkin.deploy.directories.site import SiteDirectory
+from fedkin.deploy import https
+from fedkin.deploy.folders import host_and_port
+from fedkin.deploy.protocol import certificates, peers
+from fedkin.deploy.site.folder import SiteDirectory
 from fedkin.errors import InputError, needing_extra
 
 with needing_extra("deploy", "Running across real sites"):

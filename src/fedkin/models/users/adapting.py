@@ -1,8 +1,10 @@
-"""Hooks by which a user's module takes a batch and returns one vector for each example.
+"""fedkin's own copy of a user's module, with hooks by which it returns one vector an example.
 
 They go on fedkin's own copy. Unlike a wrapper, they leave the names of its tensors as they are.
 """
 
+import copy
+import inspect
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -10,14 +12,59 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedkin.core.imports import described, import_named, importing_beside
 from fedkin.errors import InputError
-from fedkin.models.users.building import copy_of
 from fedkin.models.users.trial import example_inputs, output_for, width_of
 
 OUTPUT_NAMES = (
     *("logits", "out", "output", "pooler_output", "image_embeds"),
     *("features", "embedding", "embeddings"),
 )
+
+
+def build_named(name: str, shape: tuple[int, ...]) -> nn.Module:
+    """Builds the module that ``module:name`` names: a class, a function or a finished module."""
+    builder = import_named(name)
+    if isinstance(builder, nn.Module):
+        return copy_of(builder)
+    if not callable(builder):
+        raise InputError(f"'{name}' is {type(builder).__name__}, not a function or a class.")
+    signature = inspect.signature(builder)
+    arguments = {"shape": shape} if "shape" in signature.parameters else {}
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise InputError(
+            f"Cannot call '{name}': {error}. Name a function that builds the module with those "
+            "arguments. It may take one argument, 'shape', or none."
+        ) from error
+    try:
+        with importing_beside(name):
+            module = builder(**arguments)
+    except Exception as error:  # a user's code can fail in any way
+        raise InputError(f"'{name}' fails as it builds the model: {described(error)}") from error
+    if not isinstance(module, nn.Module):
+        raise InputError(f"'{name}' returned {type(module).__name__}, not a torch.nn.Module.")
+    return module
+
+
+def copy_of(module: nn.Module) -> nn.Module:
+    """Copies a module, as is done for every site, or says what in it cannot be copied."""
+    # torch can copy a lazy layer's parameters, but not its buffers.
+    lazy = {id(each): type(each)() for each in module.buffers() if nn.parameter.is_lazy(each)}
+    try:
+        return copy.deepcopy(module, lazy)
+    except Exception as error:
+        if "graph leaves" in str(error):
+            raise InputError(
+                "The model cannot be copied, because it keeps a computed tensor as an attribute. "
+                "Store it with .detach(). If it uses weight_norm, take that from "
+                "torch.nn.utils.parametrizations."
+            ) from error
+        raise InputError(
+            f"The model cannot be copied: {described(error)} Keep open files, locks and loggers "
+            "outside the module."
+        ) from error
 
 
 def adapt(module: nn.Module, shape: tuple[int, ...]) -> list[str]:

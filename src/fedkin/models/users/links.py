@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.errors import InputError
-from fedkin.models.users.building import copy_of
+from fedkin.models.users.adapting import copy_of
 from fedkin.models.users.trial import example_inputs
 
 Link = Literal["logit", "sigmoid", "softmax"]

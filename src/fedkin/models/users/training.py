@@ -9,7 +9,7 @@ from torch.func import functional_call
 
 from fedkin.errors import InputError
 from fedkin.models.users import frozen
-from fedkin.models.users.building import copy_of
+from fedkin.models.users.adapting import copy_of
 from fedkin.models.users.trial import example_inputs, failure, output_for, width_of
 
 EXAMPLES = 3

@@ -20,8 +20,7 @@ from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.cells import Cells
 from fedkin.data.readers.tables.columns import Columns
-from fedkin.data.readers.tables.dates import DATE
-from fedkin.data.readers.tables.numbers import matches
+from fedkin.data.readers.tables.numbers import DATE, matches
 from fedkin.data.readers.tables.table import Table
 from fedkin.store.values import read_values
 

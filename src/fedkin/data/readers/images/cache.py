@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedkin.data.readers.images.decoding import Picture, decode, quiet_decoders
-from fedkin.data.readers.images.limits import TooLarge
+from fedkin.data.readers.images.samples import TooLarge
 from fedkin.data.readers.locations import cache_folder
 from fedkin.data.readers.options import ReadOptions
 from fedkin.errors import InputError

@@ -13,9 +13,15 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fedkin.data.readers.images import dicom, tiff
-from fedkin.data.readers.images.limits import SEVERAL_FRAMES, TooLarge, refuse_too_large
 from fedkin.data.readers.images.masks import looks_like_a_mask
-from fedkin.data.readers.images.samples import Rendered, Samples, render
+from fedkin.data.readers.images.samples import (
+    SEVERAL_FRAMES,
+    Rendered,
+    Samples,
+    TooLarge,
+    refuse_too_large,
+    render,
+)
 from fedkin.data.readers.options import ReadOptions
 
 # Named, because some of Pillow's other formats are read by running outside programs.

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedkin.data.readers.decoder import Step
-from fedkin.data.readers.images.limits import SEVERAL_FRAMES, TooLarge, refuse_too_large
-from fedkin.data.readers.images.samples import Rendered
+from fedkin.data.readers.images.samples import SEVERAL_FRAMES, Rendered, TooLarge, refuse_too_large
 from fedkin.errors import needing_extra
 
 PADDING_FIELDS = (

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from fedkin.data.account import Action, Finding
+from fedkin.data.findings import Action, Finding
 from fedkin.data.names import name_key, some
 from fedkin.data.readers.images.cache import Entry
 from fedkin.data.readers.images.masks import masks_among
@@ -29,18 +29,18 @@ def about_decoding(entries: Mapping[str, Entry], settings: ReadOptions) -> list[
             by_change[change].append(name)
         if entry.depth and not settings.bits:
             by_depth[entry.depth].append(name)
-    account = []
+    findings = []
     for change, names in by_change.items():
-        account += about_files("changed", names, change)
+        findings += about_files("changed", names, change)
     for depth, names in sorted(by_depth.items()):
         scale = "run from 0 to 1" if depth == 1 else f"hold {depth} bits"
         reason = f"by their brightest pixels, they are taken to {scale}"
         if len(by_depth) > 1:
             reason += ", unlike others. If all have one depth, set data.bits"
-            account += about_files("warning", names, reason)
+            findings += about_files("warning", names, reason)
         elif 1 < depth < 16:
-            account += about_files("changed", names, f"{reason}. data.bits sets the depth")
-    return account
+            findings += about_files("changed", names, f"{reason}. data.bits sets the depth")
+    return findings
 
 
 def about_masks(entries: Mapping[str, Entry]) -> list[Finding]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedkin.data.account import Finding
+from fedkin.data.findings import Finding
 from fedkin.data.names import name_key
 from fedkin.data.readers.images.cache import Cached, Stamp, cached
 from fedkin.data.readers.images.findings import (
@@ -78,8 +78,8 @@ def read_folders(
     cache = cached(root, stamps, settings, size or (side, side))
     rows = {name: row for row, name in enumerate(cache.entries)}
     return [
-        _records(cache, rows, prefix, annotations, account, settings)
-        for prefix, (annotations, account) in zip(prefixes, annotated, strict=True)
+        _records(cache, rows, prefix, annotations, findings, settings)
+        for prefix, (annotations, findings) in zip(prefixes, annotated, strict=True)
     ]
 
 
@@ -87,7 +87,7 @@ def _annotations(
     listing: Listing, settings: ReadOptions
 ) -> tuple[dict[str, Annotation], list[Finding]]:
     labels_files = _labels_files(listing)
-    annotations, account = annotate(list(listing.images), labels_files, settings)
+    annotations, findings = annotate(list(listing.images), labels_files, settings)
     has_labels = any(annotation.label for annotation in annotations.values())
     if settings.group and has_labels and not labels_files and settings.infers_layout:
         raise InputError(
@@ -98,7 +98,7 @@ def _annotations(
     tables = [name for name in unread if _may_hold_labels(name)]
     others = [name for name in unread if not _may_hold_labels(name)]
     return annotations, [
-        *account,
+        *findings,
         *about_files(
             "left out" if labels_files else "warning",
             tables,
@@ -119,7 +119,7 @@ def _records(
     rows: Mapping[str, int],
     prefix: str,
     annotations: dict[str, Annotation],
-    account: list[Finding],
+    findings: list[Finding],
     settings: ReadOptions,
 ) -> Records:
     entries = {name: cache.entries[prefix + name] for name in annotations if prefix + name in rows}
@@ -138,8 +138,8 @@ def _records(
         files=names,
         usual_side=int(np.median([e.shorter_side for e in entries.values()] or [0])),
         skipped={name: cache.skipped[prefix + name] for name in annotations if name not in entries},
-        account=[
-            *account,
+        findings=[
+            *findings,
             *about_decoding(entries, settings),
             *about_masks(entries),
             *about_copies(entries, labels),

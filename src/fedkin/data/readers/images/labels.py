@@ -1,20 +1,27 @@
-"""A labels file: what each row says about its image."""
+"""A labels file: which image each row names, and what it says about it."""
 
 import re
-from collections.abc import Collection, Iterable
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedkin.data.account import Finding
+from fedkin.data.findings import Finding
 from fedkin.data.names import PARTS, column_key, name_key, some, value_key
-from fedkin.data.readers.images.matching import Finder, file_column
 from fedkin.data.readers.options import ReadOptions
-from fedkin.data.readers.tables.labels import labels_in
+from fedkin.data.readers.tables.labels import event_key, labels_in, targets_in
 from fedkin.data.readers.tables.sheets import Sheet, read_sheet
-from fedkin.data.readers.tables.targets import event_key, targets_in
 from fedkin.errors import InputError
 from fedkin.tasks import TASKS
+
+IMAGE_FILES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".dcm", ".ima")
+FILE_HEADING = re.compile(
+    r"(image|img|picture|photo|scan|dicom|file)s?(file)?(name|path|id|index|no|number)?|path|fname"
+)
+SAMPLE_ROWS = 500
 
 USUAL_FILE_COLUMNS = (
     *("file", "filename", "file name", "path", "filepath", "file path"),
@@ -23,6 +30,103 @@ USUAL_FILE_COLUMNS = (
 
 LABEL_COLUMNS = ("label", "labels", "class")
 LABEL_HEADING = re.compile(r"(.+ )?labels?( ?(name|id))?|class ?(name|id|label)")
+
+
+class Finder:
+    """Finds the images that a cell means, by its path as written and then by looser forms."""
+
+    def __init__(self, files: Collection[str]) -> None:
+        self.files = set(files)
+
+    def find(self, written: str) -> list[str]:
+        path = written.replace("\\", "/")
+        if path in self.files:
+            return [path]
+        steps = [step for step in _folded(path).split("/") if step not in ("", ".")]
+        if not steps:
+            return []
+        # A path from further up, or from another machine, ends with the file's own.
+        for start in range(len(steps)):
+            if found := self._whole.get("/".join(steps[start:])):
+                return found
+        return self._endings.get("/".join(steps)) or self._numbers.get(
+            _unpadded("/".join(steps)), []
+        )
+
+    @cached_property
+    def _whole(self) -> dict[str, list[str]]:
+        return self._index(lambda path: [path])
+
+    @cached_property
+    def _endings(self) -> dict[str, list[str]]:
+        """The files by their paths without the first folders, with or without the extension."""
+
+        def endings(path: str) -> list[str]:
+            steps = path.split("/")
+            own = ["/".join(steps[start:]) for start in range(len(steps))]
+            return own + [ending.rpartition(".")[0] for ending in own if "." in steps[-1]]
+
+        return self._index(endings)
+
+    @cached_property
+    def _numbers(self) -> dict[str, list[str]]:
+        """The files by their numbers, since a spreadsheet turns the id 007 into 7."""
+        return self._index(lambda path: [_unpadded(path.rpartition("/")[2].rpartition(".")[0])])
+
+    def _index(self, forms: Callable[[str], list[str]]) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for file in sorted(self.files):
+            for form in filter(None, forms(_folded(file))):
+                index[form].append(file)
+        return index
+
+
+def _folded(path: str) -> str:
+    return unicodedata.normalize("NFC", path).casefold()
+
+
+def _unpadded(text: str) -> str:
+    text = name_key(text)
+    return text.lstrip("0") or "0" if text.isdecimal() else ""
+
+
+def file_column(sheet: Sheet, keys: Collection[str], finder: Finder) -> str | None:
+    """Chooses the column that names the images, by its cells before its heading.
+
+    Numbers are the weakest evidence, since any running number matches files named 1.png, 2.png.
+    """
+    if "file" in keys:
+        return "file"
+    evidence = {key: _evidence(key, sheet.text(key), finder) for key in keys}
+    best = max(evidence.values(), default=())
+    if not any(best):
+        return "id" if "id" in keys else None
+    chosen, *rivals = (key for key in keys if evidence[key] == best)
+    for rival in rivals:
+        for line, *cells in zip(sheet.lines, sheet.text(chosen), sheet.text(rival), strict=True):
+            if finder.find(cells[0]) != finder.find(cells[1]):
+                raise InputError(
+                    f"{sheet.path}: either of the columns '{sheet.names[chosen]}' and "
+                    f"'{sheet.names[rival]}' could name the images, and row {line} has "
+                    f"{some(cells)} in them. Change the right one's heading to 'file'."
+                )
+    return chosen
+
+
+def _evidence(key: str, column: Sequence[str], finder: Finder) -> tuple[bool, ...]:
+    """The signs that a column names the images, strongest first."""
+    filled = [cell for cell in column if cell]
+    cells = filled[:: len(filled) // SAMPLE_ROWS + 1]
+
+    def holds_for_most(test: Callable[[str], object]) -> bool:
+        return sum(bool(test(cell)) for cell in cells) > len(cells) / 2
+
+    has_heading = bool(FILE_HEADING.fullmatch(re.sub(r"\W", "", key)))
+    is_distinct = len(set(filled)) >= 0.9 * len(filled)
+    are_found = (has_heading or is_distinct or key == "id") and holds_for_most(finder.find)
+    are_names = not holds_for_most(_unpadded)
+    have_extension = holds_for_most(lambda cell: cell.lower().endswith(IMAGE_FILES))
+    return are_found and are_names, has_heading, have_extension, are_found
 
 
 class Annotation(NamedTuple):
@@ -50,7 +154,7 @@ class LabelsFile:
     annotations: dict[str, Annotation]
     has_labels: bool
     """False for a file that only gives groups or splits."""
-    account: list[Finding]
+    findings: list[Finding]
 
 
 def read_labels(path: Path, files: Collection[str], settings: ReadOptions) -> LabelsFile:
@@ -89,13 +193,13 @@ def read_labels(path: Path, files: Collection[str], settings: ReadOptions) -> La
         annotations[file] = annotation
         first_lines.setdefault(file, line)
 
-    account = sheet.account + on_labels
-    account += _about_columns(sheet, columns, settings) + _about_labels(path, labels)
+    findings = sheet.findings + on_labels
+    findings += _about_columns(sheet, columns, settings) + _about_labels(path, labels)
     if repeats:
         reason = "an earlier row names the same image, and the two are read as one"
         place = f"{path.name}, row {repeats[0]}" + (" and others" if repeats[1:] else "")
-        account.append(Finding("changed", "row", reason, place, len(repeats)))
-    return LabelsFile(annotations, bool(columns.label), account)
+        findings.append(Finding("changed", "row", reason, place, len(repeats)))
+    return LabelsFile(annotations, bool(columns.label), findings)
 
 
 def _why_unmatched(written: str, finder: Finder, sheet: Sheet, key: str) -> str:
@@ -165,7 +269,7 @@ def _merged(first: Annotation, second: Annotation, about: str, first_line: int) 
 
 
 def _about_columns(sheet: Sheet, columns: Columns, settings: ReadOptions) -> list[Finding]:
-    account = []
+    findings = []
     used = *columns, "split", event_key(settings)
     if unused := [name for key, name in sheet.names.items() if key not in used]:
         reason = f"the images are found by '{sheet.names[columns.file]}', and nothing else is read"
@@ -173,11 +277,11 @@ def _about_columns(sheet: Sheet, columns: Columns, settings: ReadOptions) -> lis
         if not columns.group:
             reason += ". If a column names the patient, set data.group"
         place = f"{sheet.path.name}: {some(unused)}"
-        account.append(Finding("left out", "column", reason, place, len(unused)))
+        findings.append(Finding("left out", "column", reason, place, len(unused)))
     if not settings.label and columns.label not in ("", *LABEL_COLUMNS):
         reason = f"'{sheet.names[columns.label]}' is taken for the label. data.label names another"
-        account.append(Finding("warning", "column", reason, sheet.path.name))
-    return account
+        findings.append(Finding("warning", "column", reason, sheet.path.name))
+    return findings
 
 
 def _about_labels(path: Path, labels: list[str | None]) -> list[Finding]:

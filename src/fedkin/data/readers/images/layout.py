@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from fedkin.data.account import Finding
+from fedkin.data.findings import Finding
 from fedkin.data.names import PARTS, name_key, tidy
 from fedkin.data.readers.decoder import LiteralLayout
 from fedkin.data.readers.images.findings import about_files
@@ -29,12 +29,12 @@ def annotate(
     if not TASKS[settings.task].has_classes:  # a folder's name is no target
         by_folder = {name: own._replace(label=None) for name, own in by_folder.items()}
     annotations = dict(by_folder)
-    account = []
+    findings = []
     by_file: set[str] = set()
     for prefix, path in labels_files.items():
         below = {name[len(prefix) :]: name for name in images if name.startswith(prefix)}
         listed = read_labels(path, below, settings)
-        account += listed.account
+        findings += listed.findings
         for name, whole in below.items():
             before = annotations[whole]
             row = listed.annotations.get(name, Annotation())
@@ -42,9 +42,9 @@ def annotate(
             group = row.group or (before.group if settings.infers_layout else None)
             annotations[whole] = labeled._replace(group=group, part=row.part or before.part)
         by_file.update(below.values() if listed.has_labels else ())
-        account += _against_folders(listed, {name: by_folder[w] for name, w in below.items()})
+        findings += _against_folders(listed, {name: by_folder[w] for name, w in below.items()})
     classes = {name: own.label for name, own in by_folder.items() if name not in by_file}
-    return annotations, account + _about_inner_folders(classes)
+    return annotations, findings + _about_inner_folders(classes)
 
 
 def _about_inner_folders(classes: Mapping[str, str | None]) -> list[Finding]:

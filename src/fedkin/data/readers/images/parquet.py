@@ -13,14 +13,14 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
-from fedkin.data.account import Finding
 from fedkin.data.dataset import UNLABELED, Dataset
+from fedkin.data.findings import Finding
 from fedkin.data.names import column_key, some
-from fedkin.data.readers.formats import reading
 from fedkin.data.readers.images.cache import FILES_AT_ONCE, describe, in_threads
 from fedkin.data.readers.images.decoding import Picture, decode, is_image
 from fedkin.data.readers.images.findings import about_decoding, about_files
-from fedkin.data.readers.images.limits import TooLarge
+from fedkin.data.readers.images.samples import TooLarge
+from fedkin.data.readers.locations import reading
 from fedkin.data.readers.options import ReadOptions
 from fedkin.errors import InputError
 
@@ -37,7 +37,7 @@ class Shard:
     groups: list[Any]
     classes: list[str] | None
     """The names that the file's metadata gives its labels."""
-    account: list[Finding]
+    findings: list[Finding]
 
 
 def is_image_parquet(path: Path, ignore: Sequence[str] = ()) -> bool:
@@ -70,11 +70,11 @@ def read_parquet(path: Path, settings: ReadOptions) -> tuple[Dataset, list[Findi
             classes=shards[0].classes,
             groups=[group for shard in shards for group in shard.groups] or None,
         )
-    account = [finding for shard in shards for finding in shard.account]
+    findings = [finding for shard in shards for finding in shard.findings]
     unread = sorted({*path.rglob("[!.]*.parquet")} - {*train, *test})
     reason = "image Parquet is read only from files or folders named train or test"
-    account += about_files("left out", [file.name for file in unread], reason)
-    return replace(data, test_size=len(data) - train_size), account
+    findings += about_files("left out", [file.name for file in unread], reason)
+    return replace(data, test_size=len(data) - train_size), findings
 
 
 def _files(folder: Path, part: str) -> list[Path]:
@@ -108,21 +108,21 @@ def _read_shard(parquet: Any, name: str, settings: ReadOptions) -> Shard:
     pictures = list(_pictures(parquet, images[0], settings))
 
     entries = {f"{name}, row {row}": describe(each, []) for row, each in enumerate(pictures, 1)}
-    account = [replace(finding, unit="row") for finding in about_decoding(entries, settings)]
+    findings = [replace(finding, unit="row") for finding in about_decoding(entries, settings)]
     if unused := [column for column in schema.names if column not in (*images, label, group)]:
         reason = "only the image, its label and its group are read"
-        account.append(
+        findings.append(
             Finding("left out", "column", reason, f"{name}: {some(unused)}", len(unused))
         )
     if asked.label and not _column(schema, asked.label):
         instead = f"'{label}' is the label" if label else "no image has a label"
         reason = f"it has no column '{asked.label}', so {instead}"
-        account.append(Finding("warning", "file", reason, name))
+        findings.append(Finding("warning", "file", reason, name))
     if label not in class_names and (unlabeled := labels.count(UNLABELED)):
-        account.append(
+        findings.append(
             Finding("changed", "cell", "the label -1 counts as no label", name, unlabeled)
         )
-    return Shard(pictures, labels, columns.get(group, []), class_names.get(label), account)
+    return Shard(pictures, labels, columns.get(group, []), class_names.get(label), findings)
 
 
 def _image_columns(parquet: Any, ignore: Sequence[str]) -> list[str]:

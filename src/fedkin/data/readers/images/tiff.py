@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedkin.data.readers.images.limits import SEVERAL_FRAMES, refuse_too_large
-from fedkin.data.readers.images.samples import Samples
+from fedkin.data.readers.images.samples import SEVERAL_FRAMES, Samples, refuse_too_large
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # The codes of the TIFF 6.0 specification.

@@ -10,13 +10,12 @@ from torch import Tensor
 
 from fedkin.core.releases import ColumnLayout
 from fedkin.core.state import Values
-from fedkin.data.account import Finding
-from fedkin.data.corruption import Marginals
+from fedkin.data.augment import Marginals
+from fedkin.data.findings import Finding
 from fedkin.data.names import column_key, some
 from fedkin.data.outliers import sentinel_in
 from fedkin.data.readers.options import ReadOptions
-from fedkin.data.readers.tables.grid import Floats, Rows
-from fedkin.data.readers.tables.limits import MOST_VALUES
+from fedkin.data.readers.tables.grid import MOST_VALUES, Floats, Rows
 from fedkin.data.readers.tables.sheets import Sheet, read_sheet
 from fedkin.data.readers.tables.table import Table
 from fedkin.data.readers.tables.totals import refuse_totals
@@ -79,7 +78,7 @@ class Columns:
         sheet = self.sheet(path, settings)
         table = Table.of([sheet], sheet.names.keys() - keys, settings)
         refuse_totals(table)
-        return replace(table, account=table.account + self.account(table, np.arange(len(table))))
+        return replace(table, findings=table.findings + self.findings(table, np.arange(len(table))))
 
     def check(self, table: Table, needs_all: bool) -> str:
         """Returns a note on any columns that the table lacks. Refuses one that lacks too many.
@@ -120,14 +119,14 @@ class Columns:
                 features[:, span.start + 1] = is_empty
         return torch.from_numpy(features)
 
-    def account(self, table: Table, rows: Rows) -> list[Finding]:
+    def findings(self, table: Table, rows: Rows) -> list[Finding]:
         """Lists the cells that `encode` clips or does not know, and those that look wrong."""
-        account = []
+        findings = []
         for column in self.columns:
             if column_key(column["name"]) in table.cells:
                 about = _about_categories if "categories" in column else _about_numbers
-                account += about(column, table, rows)
-        return account
+                findings += about(column, table, rows)
+        return findings
 
     def unused(self, table: Table) -> list[Finding]:
         """Lists the table's other columns, for a site that has not seen the server's notes."""
@@ -178,10 +177,10 @@ def _about_categories(column: Values, table: Table, rows: Rows) -> list[Finding]
     numbers, unknown = _category_numbers(column, table, rows)
     fate = f"counts as {RARE}" if RARE in column["categories"] else "counts as empty"
     reason = f"in '{column['name']}', a category that is new, or too rare to name, {fate}"
-    account = table.about("changed", rows[numbers == -2], reason, unknown)
+    findings = table.about("changed", rows[numbers == -2], reason, unknown)
     respelt, spellings = table.cells[column_key(column["name"])].respelt(rows)
     reason = f"in '{column['name']}', the spellings of one number are one category"
-    return account + table.about("changed", respelt, reason, spellings)
+    return findings + table.about("changed", respelt, reason, spellings)
 
 
 def _about_numbers(column: Values, table: Table, rows: Rows) -> list[Finding]:
@@ -194,14 +193,16 @@ def _about_numbers(column: Values, table: Table, rows: Rows) -> list[Finding]:
         reason = f"in '{name}', a value is very far from the rest. {hint}"
     is_far = np.abs(values - column["mean"]) > column.get("clip", FAR) * column["deviation"]
     shown = [f"{value:.15g}" for value in np.unique(values[is_far])[::-1]]
-    account = table.about("changed" if "clip" in column else "warning", rows[is_far], reason, shown)
+    findings = table.about(
+        "changed" if "clip" in column else "warning", rows[is_far], reason, shown
+    )
     if (sentinel := sentinel_in(values[~is_far & ~np.isnan(values)])) is not None:
         reason = f"in '{name}', one value recurs, and stands apart from the rest. {hint}"
-        account += table.about("warning", rows[values == sentinel], reason, [f"{sentinel:.15g}"])
+        findings += table.about("warning", rows[values == sentinel], reason, [f"{sentinel:.15g}"])
     if _counts_up(values):
         reason = f"'{name}' counts up with the rows. If it numbers them, list it in data.ignore"
-        account.append(Finding("warning", "column", reason, table.paths[0].name))
-    return account
+        findings.append(Finding("warning", "column", reason, table.paths[0].name))
+    return findings
 
 
 def _counts_up(values: Floats) -> bool:

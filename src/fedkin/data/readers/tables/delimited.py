@@ -13,10 +13,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedkin.core.text import decode, encoding_of
-from fedkin.data.account import Finding
+from fedkin.data.findings import Finding
 from fedkin.data.readers.options import ReadOptions
-from fedkin.data.readers.tables.grid import CELLS_AT_ONCE, Grid, Row
-from fedkin.data.readers.tables.limits import MOST_CHARACTERS, require_size
+from fedkin.data.readers.tables.grid import CELLS_AT_ONCE, MOST_CHARACTERS, Grid, Row, require_size
 
 SEPARATORS = ",;\t|"
 SAMPLE_CHARACTERS = 1 << 14
@@ -28,7 +27,7 @@ class Delimited:
 
     text: str
     separator: str
-    account: list[Finding]
+    findings: list[Finding]
 
     @classmethod
     def read(cls, path: Path, settings: ReadOptions) -> Self:
@@ -47,10 +46,10 @@ class Delimited:
         text = text.replace("\n\ufeff", "\n")  # files that were joined end to end
         if "\r" in text:
             text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-        account = [] if raw.isascii() else _about_encoding(path, text, raw, encoding, settings)
+        findings = [] if raw.isascii() else _about_encoding(path, text, raw, encoding, settings)
         if hint := re.match(r'"?sep=(.)"?\W*?\n', text, re.IGNORECASE):  # Excel's
-            return cls("\n" + text[hint.end() :], hint[1], account)
-        return cls(text, _separator(text), account)
+            return cls("\n" + text[hint.end() :], hint[1], findings)
+        return cls(text, _separator(text), findings)
 
     def rows(self) -> Iterator[Row]:
         csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))

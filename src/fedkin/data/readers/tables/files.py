@@ -6,14 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
-from fedkin.data.account import Finding
+from fedkin.data.findings import Finding
 from fedkin.data.names import column_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
-from fedkin.data.readers.tables.labels import Names, groups_in, labels_in, parts_in
+from fedkin.data.readers.tables.labels import (
+    Names,
+    event_key,
+    groups_in,
+    labels_in,
+    parts_in,
+    targets_in,
+)
 from fedkin.data.readers.tables.sheets import read_sheet
 from fedkin.data.readers.tables.table import Table
-from fedkin.data.readers.tables.targets import event_key, targets_in
 from fedkin.data.readers.tables.totals import refuse_totals
 from fedkin.errors import InputError, suggest
 from fedkin.tasks import TASKS
@@ -32,7 +38,7 @@ def read_tables(files: Mapping[Path, str | None], settings: ReadOptions) -> Reco
     labels: Names = []
     groups: Names = []
     parts: Names = []
-    account = []
+    findings = []
     for sheet, part in zip(sheets, files.values(), strict=True):
         if group and group not in sheet.columns:
             hint = suggest(group, list(sheet.names.values())[:100])
@@ -48,8 +54,8 @@ def read_tables(files: Mapping[Path, str | None], settings: ReadOptions) -> Reco
         if stated := [] if is_taken else parts_in(sheet):
             without.add("split")
         parts += stated if stated and part is None else [part] * len(sheet.lines)
-        account += on_labels
-        account += [
+        findings += on_labels
+        findings += [
             Finding("left out", "column", f"'{name}' is in data.ignore", sheet.path.name)
             for key, name in sheet.names.items()
             if key in ignored
@@ -60,9 +66,9 @@ def read_tables(files: Mapping[Path, str | None], settings: ReadOptions) -> Reco
     headers = {key: name for sheet in sheets for key, name in sheet.names.items()}
     notes = [] if label in headers else [f"it has no column '{label}', and so no labels."]
     rows = np.arange(len(table))
-    account = table.account + account
+    findings = table.findings + findings
     records = Records(table, rows, labels, groups, parts, headers=headers, notes=notes)
-    return replace(records, account=account, targets=np.concatenate(targets) if targets else None)
+    return replace(records, findings=findings, targets=np.concatenate(targets) if targets else None)
 
 
 def refuse_unknown_columns(read: Collection[Records], settings: ReadOptions) -> None:

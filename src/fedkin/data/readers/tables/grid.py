@@ -1,4 +1,4 @@
-"""A file's cells as columns, before anything is known of their meaning."""
+"""A file's cells as columns, and the limits that are checked before their memory is taken."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedkin.data.account import Action, Finding
+from fedkin.data.findings import Action, Finding
+
+LARGEST_FILE = 4 << 30  # bytes, also of an unpacked workbook
+MOST_ROWS = 20_000_000
+MOST_COLUMNS = 25_000
+MOST_CELLS = 500_000_000
+MOST_CHARACTERS = 1_000_000  # in one cell
+MOST_CATEGORIES = 1000  # in one column
+MOST_FEATURES = 50_000
+MOST_VALUES = 2_000_000_000  # rows times features
 
 CELLS_AT_ONCE = 1 << 20
 MOST_ROWS_NAMED = 20
@@ -20,6 +29,17 @@ Mask = NDArray[np.bool_]
 Rows = NDArray[np.int64]
 Row = tuple[int, list[str]]
 """The line that a row starts on, and its cells."""
+
+
+def require_at_most(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ValueError(f"it has {count:,} {what}, and the limit is {limit:,}")
+
+
+def require_size(rows: int, columns: int) -> None:
+    require_at_most(columns, MOST_COLUMNS, "columns")
+    require_at_most(rows, MOST_ROWS, "rows")
+    require_at_most(rows * columns, MOST_CELLS, "cells")
 
 
 class StoredNumber(str):

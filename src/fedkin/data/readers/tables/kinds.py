@@ -1,4 +1,4 @@
-"""What a column holds, as one site judges it by the values in its training rows."""
+"""What a column holds, as one site judges it by its name and its values."""
 
 import re
 from typing import Any, Literal
@@ -8,10 +8,8 @@ import pyarrow.compute as pc
 
 from fedkin.data.names import column_key
 from fedkin.data.readers.tables.cells import Cells, Fault
-from fedkin.data.readers.tables.dates import DATE, SPREADSHEET_DAYS
-from fedkin.data.readers.tables.grid import Floats, Rows
-from fedkin.data.readers.tables.limits import MOST_CATEGORIES
-from fedkin.data.readers.tables.numbers import AMOUNT, matches
+from fedkin.data.readers.tables.grid import MOST_CATEGORIES, Floats, Rows
+from fedkin.data.readers.tables.numbers import AMOUNT, DATE, SPREADSHEET_DAYS, matches
 from fedkin.data.readers.tables.values import MOST_WORDS
 
 Kind = Literal["empty", "id", "text", "date", "names", "number", "codes", "amounts"]
@@ -31,6 +29,13 @@ LIKE_ID_NAME = re.compile(
 )
 PERSON_NAME = re.compile(r"patient|subject|person|name|record|case")
 DATE_NAME = re.compile(r"\b(date|day|datetime|timestamp)\b")
+
+PERSON = re.compile(
+    r"\b(mrn|ssn|surname|e ?mail)\b|^(patient|person|participant)$"
+    r"|\b(pat|patient|subject|person|participant|nhs|record) ?(id|no|nr|num|number|name|key)\b"
+    r"|\b(first|last|given|family|full) ?name\b"
+)
+ROWS_IN_A_CATEGORY = 5  # on average; a machine's number with more rows than this names no record
 
 
 def kind_of(cells: Cells, rows: Rows) -> Kind:
@@ -133,3 +138,18 @@ def _are_amounts(text: Any) -> bool:
         return False
     units = pc.replace_substring_regex(text.filter(is_amount), r"[\d.,+ -]", "")
     return bool(pc.count_distinct(units).as_py() <= 3)
+
+
+def is_identifier(heading: str, rows: int, distinct: int, looks_like_ids: bool) -> bool:
+    """Judges a column by its heading, and by its numbers of filled rows and distinct values.
+
+    A person's number identifies them however many visits they have.
+
+    Args:
+        looks_like_ids: Whether the values alone suggest ids or free text.
+    """
+    heading = column_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading))
+    if PERSON.search(heading):
+        return distinct > 2
+    is_suspect = looks_like_ids or (bool(ID_NAME.search(heading)) and distinct > FEW_NAMES)
+    return is_suspect and distinct * ROWS_IN_A_CATEGORY > rows

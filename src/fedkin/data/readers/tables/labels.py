@@ -1,21 +1,26 @@
-"""The columns that say something about each row: its label, its group and its part."""
+"""The columns that say something about each row: its label or target, its group and its part."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from fedkin.data.account import Finding
-from fedkin.data.names import NO_LABEL, PARTS, PLAIN_NUMBER, name_key, tidy, value_key
+from fedkin.data.findings import Finding
+from fedkin.data.names import NO_LABEL, PARTS, PLAIN_NUMBER, column_key, name_key, tidy, value_key
 from fedkin.data.readers.options import ReadOptions
-from fedkin.data.readers.tables.grid import Rows, about_cells, as_text
+from fedkin.data.readers.tables.grid import Floats, Rows, about_cells, as_text
 from fedkin.data.readers.tables.sheets import Sheet
+from fedkin.data.readers.tables.table import Table
 from fedkin.data.readers.tables.values import empty_words, recoding_of
-from fedkin.errors import InputError
+from fedkin.errors import InputError, suggest
+from fedkin.tasks import TASKS
 
 Names = list[str | None]
+
+LARGEST = 1e15  # squares must stay well within float32, in which models compute
 
 
 def labels_in(sheet: Sheet, key: str, settings: ReadOptions) -> tuple[Names, list[Finding]]:
@@ -42,8 +47,8 @@ def labels_in(sheet: Sheet, key: str, settings: ReadOptions) -> tuple[Names, lis
         f"in '{sheet.names.get(key)}', a word or sign such as NA counts as no label. "
         "If it is a class, map it to itself in data.recode"
     )
-    account = about_cells("changed", sheet.path, sheet.lines[is_nothing[codes]], reason)
-    return _spread(labels, codes), account
+    findings = about_cells("changed", sheet.path, sheet.lines[is_nothing[codes]], reason)
+    return _spread(labels, codes), findings
 
 
 def groups_in(sheet: Sheet, key: str) -> Names:
@@ -81,3 +86,55 @@ def _distinct(sheet: Sheet, key: str) -> tuple[list[str], Rows]:
 
 def _spread(names: list[Any], codes: Rows) -> Names:
     return np.array(names, dtype=object)[codes].tolist()
+
+
+def event_key(settings: ReadOptions) -> str:
+    """Returns the key of the event column, or "" if the task has none."""
+    return column_key(settings.event or "")
+
+
+def targets_in(
+    sheet: Sheet, label: str, settings: ReadOptions
+) -> tuple[Names, Floats, list[Finding]]:
+    """Returns each row's stratum or None, its target, and what reading them found."""
+    task = TASKS[settings.task]
+    keys = {name: column_key(getattr(settings, name) or "") for name in task.columns}
+    keys["label"] = label
+    for name, key in keys.items():
+        if label in sheet.columns and key not in sheet.columns:
+            asked = getattr(settings, name)
+            hint = suggest(asked, list(sheet.names.values())[:100])
+            raise InputError(f"{sheet.path} has no column '{asked}' (data.{name}). {hint}")
+    table = Table.of([sheet], sheet.names.keys(), settings, targets=list(keys.values()))
+    targets = task.read(_Columns(table, keys))
+    return task.labels_of(targets), targets, [f for f in table.findings if f not in sheet.findings]
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """The `TargetColumns` of a table."""
+
+    table: Table
+    keys: dict[str, str]
+
+    def numbers(self, setting: str) -> Floats:
+        table, key = self.table, self.keys[setting]
+        cells = table.targets[key]
+        self.refuse(
+            setting,
+            np.isnan(cells.numbers) & ~cells.is_empty & (cells.faults == 0),
+            f'is not a number, which data.task = "{table.settings.task}" needs. Correct the cell, '
+            "or list its value in data.missing",
+        )
+        values = table.numbers(key, np.arange(len(table)))
+        self.refuse(setting, np.abs(values) > LARGEST, "is too large. Use a larger unit")
+        return values
+
+    def coded(self, setting: str, codes: Mapping[str, float]) -> Floats:
+        names, rows = self.table.targets[self.keys[setting]].categories(np.arange(len(self.table)))
+        return np.array([*(codes.get(value_key(name), np.inf) for name in names), np.nan])[rows]
+
+    def refuse(self, setting: str, is_bad: np.ndarray, problem: str) -> None:
+        if is_bad.any():
+            place = self.table.place(self.keys[setting], int(is_bad.argmax()))
+            raise InputError(f"{place} {problem}.")

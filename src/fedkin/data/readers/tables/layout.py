@@ -10,10 +10,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedkin.data.account import Finding
+from fedkin.data.findings import Finding
 from fedkin.data.readers.decoder import LiteralLayout
-from fedkin.data.readers.tables import header, limits
-from fedkin.data.readers.tables.grid import Grid, Row, Rows, as_mask, is_blank, left_out_rows
+from fedkin.data.readers.tables import header
+from fedkin.data.readers.tables.grid import (
+    Grid,
+    Row,
+    Rows,
+    as_mask,
+    is_blank,
+    left_out_rows,
+    require_size,
+)
 from fedkin.data.readers.tables.numbers import matches
 
 HEAD_ROWS = 201
@@ -33,10 +41,10 @@ class Layout:
         read: list[Row] = []
         filled: list[Row] = []
         for row in rows:
-            limits.require_size(len(read), columns=0)
+            require_size(len(read), columns=0)
             read.append(row)
             if not is_blank(row[1]):
-                limits.require_size(len(filled), len(row[1]))
+                require_size(len(filled), len(row[1]))
                 filled.append(row)
             if len(filled) == HEAD_ROWS:
                 break
@@ -56,7 +64,7 @@ class Layout:
         units = [filled[at + 1][0]] if rules.starts_with_units(head[at + 1 :]) else []
         last = max(filled[at][0], *units, 0)
         blank = [line for line, cells in read if line < last and is_blank(cells)]
-        account = [
+        findings = [
             *left_out_rows(self.path, [line for line, _ in filled[:at]], "above the header"),
             *left_out_rows(self.path, units, "units, and no values"),
             *left_out_rows(self.path, blank, "empty"),
@@ -64,7 +72,7 @@ class Layout:
         names = head[at]
         while not names[-1].strip():
             names = names[:-1]
-        return names, itertools.chain((row for row in read if row[0] > last), rows), account
+        return names, itertools.chain((row for row in read if row[0] > last), rows), findings
 
     def without_filler(self, grid: Grid, names: Sequence[str]) -> tuple[Grid, list[Finding]]:
         """Drops empty rows, notes, and repeats of the header in files that were joined."""
@@ -76,17 +84,17 @@ class Layout:
         if not self.literal:
             _refuse_another_header(columns, headings, grid.lines, repeats)
             notes = _notes(columns, repeats)
-        account = [
+        findings = [
             *left_out_rows(self.path, sorted([*grid.blank_lines, *grid.lines[blank]]), "empty"),
             *left_out_rows(self.path, grid.lines[repeats], "a repeat of the header"),
             *left_out_rows(self.path, grid.lines[notes], "a note, and no values"),
         ]
         filler = np.concatenate([blank, repeats, notes])
         if not len(filler):
-            return Grid(columns, grid.lines, grid.stored), account
+            return Grid(columns, grid.lines, grid.stored), findings
         kept = np.delete(np.arange(len(grid.lines)), filler)
         stored = {at: numbers[kept] for at, numbers in grid.stored.items()}
-        return Grid([column.take(kept) for column in columns], grid.lines[kept], stored), account
+        return Grid([column.take(kept) for column in columns], grid.lines[kept], stored), findings
 
 
 def _refuse_another_header(

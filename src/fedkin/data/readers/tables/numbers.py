@@ -1,13 +1,15 @@
-"""Numbers as people write them: with either decimal mark, marks between thousands, and signs."""
+"""Numbers and dates as people write them, and the decimal mark that each column uses."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedkin.data.readers.tables.grid import Floats, Mask, as_mask
+from fedkin.data.readers.tables.grid import Floats, Mask, Rows, as_mask
 
 LARGEST = 1e100
 SPACES = r" \x{a0}\x{202f}\x{2009}'\x{2019}"
@@ -20,6 +22,18 @@ CURRENCY = (
 UNIT = r" ?(?:[\pL°‰][\pL/²³]*(?:/\pL+\d)?\.?|[x\x{d7}*] ?10\S+|\(\pL+\)|\*+)"
 AMOUNT = rf"^(?:([+-]?\d[\d.,]*){UNIT}|(?:{CURRENCY}) ?([+-]?\d[\d.,]*))$"
 """A number with a unit, a flag or the name of a currency. One of the two groups is the number."""
+
+MARKS = (".", ",")
+LEAST_CELLS, LEAST_SHARE = 3, 0.05
+
+DATE = (
+    r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|\pL{3,9})[-/. ]\d{2,4}"
+    r"|\pL{3,9} \d\d?,? \d{4}|\d\d?:\d\d)([T :].*)?$"
+)
+"""What a date or a time looks like, for Arrow's regular expressions."""
+SECONDS_A_DAY = 86_400
+SPREADSHEET_DAYS = (20_000, 60_000)  # 1954 to 2064
+SPREADSHEET_DAY_OF_1970 = 25_569
 
 
 @dataclass(frozen=True)
@@ -125,3 +139,89 @@ def _parse(text: Any, mark: str, has_lakhs: bool = False) -> Floats:
 def _finite(text: Any) -> Floats:
     values = text.cast(pa.float64()).to_numpy(zero_copy_only=False)
     return np.where(np.abs(values) < LARGEST, values, np.nan)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """How many of a column's cells show each mark, and how many could be read with either."""
+
+    shown: dict[str, int]
+    doubtful: int
+    has_doubtful_comma: bool
+
+    @classmethod
+    def of(cls, readings: Readings, counts: Rows) -> Self:
+        shown = {mark: int(counts @ readings.shows(mark)) for mark in MARKS}
+        rows = np.flatnonzero(readings.is_doubtful)
+        has_comma = np.abs(readings.point[rows]) > np.abs(readings.comma[rows])
+        return cls(shown, int(counts[rows].sum()), bool(has_comma.any()))
+
+    @property
+    def clear_mark(self) -> str | None:
+        """The mark that more cells show than a few slips of the hand could."""
+        least = max(LEAST_CELLS, LEAST_SHARE * self.doubtful)
+        marks = [mark for mark in MARKS if self.shown[mark] >= least]
+        return marks[0] if len(marks) == 1 else None
+
+
+@dataclass(frozen=True)
+class Mark:
+    """The decimal mark of a column. ``mark`` is None if nothing tells which it is."""
+
+    mark: str | None
+    is_binding: bool
+    """Whether a cell with the other mark is an error, since some cell's value rests on this one."""
+    is_guess: bool = False
+    """Whether values rest on it though neither the user nor the column itself shows it."""
+
+
+def decimal_marks(
+    columns: Mapping[str, Evidence], separator: str | None, stated: str | None
+) -> dict[str, Mark]:
+    if stated:  # it holds for every site, so a column that is clear in itself may differ
+        return {
+            key: Mark(stated, is_binding=bool(own.doubtful or own.shown[stated]))
+            for key, own in columns.items()
+        }
+    unclear = {key for key, own in columns.items() if own.clear_mark is None}
+    is_needed = any(columns[key].doubtful for key in unclear)
+    of_file = _mark_of_file(columns, separator)
+    return {
+        key: Mark(of_file, is_needed, is_guess=bool(own.doubtful))
+        if key in unclear
+        else Mark(own.clear_mark, is_binding=bool(own.doubtful))
+        for key, own in columns.items()
+    }
+
+
+def _mark_of_file(columns: Mapping[str, Evidence], separator: str | None) -> str | None:
+    if clear := {own.clear_mark for own in columns.values()} - {None}:
+        return clear.pop() if len(clear) == 1 else None
+    if separator != ";" and not any(own.has_doubtful_comma for own in columns.values()):
+        return "."
+    # A file of a few rows has too few cells to be clear, so most of them must show the mark.
+    shown = {mark: sum(own.shown[mark] for own in columns.values()) for mark in MARKS}
+    doubtful = sum(own.doubtful for own in columns.values())
+    marks = [mark for mark in MARKS if shown[mark]]
+    return marks[0] if len(marks) == 1 and shown[marks[0]] >= doubtful else None
+
+
+def days_since_1970(text: str, date_format: str | None) -> float:
+    """Reads a date in ISO 8601, in ``date_format``, or as a spreadsheet counts. NaN if it is none.
+
+    >>> days_since_1970("1970-01-02 12:00", None), days_since_1970("3/1/1970", "%d/%m/%Y")
+    (1.5, 2.0)
+    """
+    readers = [datetime.fromisoformat]
+    if date_format:
+        readers.insert(0, lambda text: datetime.strptime(text, date_format))
+    for read in readers:
+        try:
+            moment = read(text)
+        except ValueError:
+            continue
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / SECONDS_A_DAY
+    low, high = SPREADSHEET_DAYS
+    if len(text) < 20 and text.replace(".", "", 1).isdecimal() and low < float(text) < high:
+        return float(text) - SPREADSHEET_DAY_OF_1970
+    return np.nan

@@ -9,10 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fedkin.data.account import Finding
+from fedkin.data.findings import Finding
 from fedkin.data.readers.options import ReadOptions
-from fedkin.data.readers.tables.grid import Grid, as_text
-from fedkin.data.readers.tables.limits import LARGEST_FILE, require_at_most, require_size
+from fedkin.data.readers.tables.grid import (
+    LARGEST_FILE,
+    Grid,
+    as_text,
+    require_at_most,
+    require_size,
+)
 
 
 def read_parquet_table(path: Path, settings: ReadOptions) -> tuple[list[str], Grid, list[Finding]]:
@@ -25,10 +30,10 @@ def read_parquet_table(path: Path, settings: ReadOptions) -> tuple[list[str], Gr
         table = file.read()
     class_names = _class_names(table.schema)
     header: list[str] = []
-    columns, stored, account = [], {}, []
+    columns, stored, findings = [], {}, []
     for name, column in zip(table.column_names, table.columns, strict=True):
         if name.startswith("__index_level"):
-            account.append(Finding("left out", "column", "it is pandas' index", path.name))
+            findings.append(Finding("left out", "column", "it is pandas' index", path.name))
             continue
         if is_coded := pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
@@ -45,11 +50,11 @@ def read_parquet_table(path: Path, settings: ReadOptions) -> tuple[list[str], Gr
             stored[len(header)] = column.cast(pa.float64(), safe=False).to_numpy()
         elif (column := _text_or_none(column)) is None:
             reason = f"'{name}' holds neither numbers nor text"
-            account.append(Finding("left out", "column", reason, path.name))
+            findings.append(Finding("left out", "column", reason, path.name))
             column = pa.chunked_array([pa.repeat(pa.scalar("", pa.large_string()), len(table))])
         header.append(name)
         columns.append(column)
-    return header, Grid(columns, np.arange(1, table.num_rows + 1), stored), account
+    return header, Grid(columns, np.arange(1, table.num_rows + 1), stored), findings
 
 
 def _is_number(kind: Any) -> bool:

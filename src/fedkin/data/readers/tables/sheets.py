@@ -11,13 +11,21 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedkin.data.account import Finding
+from fedkin.data.findings import Finding
 from fedkin.data.names import column_key, tidy
-from fedkin.data.readers.formats import reading
+from fedkin.data.readers.locations import reading
 from fedkin.data.readers.options import ReadOptions
-from fedkin.data.readers.tables import limits
 from fedkin.data.readers.tables.delimited import Delimited
-from fedkin.data.readers.tables.grid import Floats, Grid, Rows, as_text
+from fedkin.data.readers.tables.grid import (
+    LARGEST_FILE,
+    MOST_CHARACTERS,
+    Floats,
+    Grid,
+    Rows,
+    as_text,
+    require_at_most,
+    require_size,
+)
 from fedkin.data.readers.tables.layout import Layout
 from fedkin.data.readers.tables.parquet import read_parquet_table
 from fedkin.data.readers.tables.workbook import read_workbook
@@ -40,7 +48,7 @@ class Sheet:
     lines: Rows
     """Each row's number, as an editor or a spreadsheet shows it."""
     separator: str | None
-    account: list[Finding]
+    findings: list[Finding]
 
     def text(self, key: str) -> list[str]:
         if key not in self.columns:
@@ -60,7 +68,7 @@ def read_sheet(
     """
     layout = Layout(path, expected, settings.decoder.layout)
     with reading(path, "a table"):
-        limits.require_at_most(path.stat().st_size, limits.LARGEST_FILE, "bytes")
+        require_at_most(path.stat().st_size, LARGEST_FILE, "bytes")
         with path.open("rb") as file:
             start = file.read(4)  # what a file is called is no sure sign of what it is
         if start == b"PAR1":
@@ -76,12 +84,12 @@ def read_sheet(
 
 def _from_workbook(layout: Layout, settings: ReadOptions) -> Sheet:
     path = layout.path
-    rows, account = read_workbook(path, settings.sheet)
+    rows, findings = read_workbook(path, settings.sheet)
     names, body, above = layout.split(iter(rows))
-    limits.require_size(len(rows), len(names))
+    require_size(len(rows), len(names))
     grid = Grid.of_rows(body, len(names), may_be_ragged=True, is_typed=True)
     grid, between = layout.without_filler(grid, names)
-    return _sheet(path, names, grid, account + above + between, separator=None)
+    return _sheet(path, names, grid, findings + above + between, separator=None)
 
 
 def _from_text(layout: Layout, settings: ReadOptions, may_be_ragged: bool) -> Sheet:
@@ -94,16 +102,16 @@ def _from_text(layout: Layout, settings: ReadOptions, may_be_ragged: bool) -> Sh
     if grid is None:
         grid = Grid.of_rows(itertools.chain(first, body), len(names), may_be_ragged, is_typed=False)
     grid, between = layout.without_filler(grid, names)
-    return _sheet(path, names, grid, text.account + above + between, text.separator)
+    return _sheet(path, names, grid, text.findings + above + between, text.separator)
 
 
 def _sheet(
-    path: Path, names: Sequence[str], grid: Grid, account: list[Finding], separator: str | None
+    path: Path, names: Sequence[str], grid: Grid, findings: list[Finding], separator: str | None
 ) -> Sheet:
     keys = [re.sub(r"^unnamed: \d+$", "", column_key(name)) for name in names]
     if twice := [key for key, count in Counter(keys).items() if key and count > 1]:
         raise ValueError(f"it has two columns named '{twice[0]}'. Rename one")
-    sheet = Sheet(path, {}, {}, {}, grid.lines, separator, account)
+    sheet = Sheet(path, {}, {}, {}, grid.lines, separator, findings)
     for at, (key, name, chunks) in enumerate(zip(keys, names, grid.columns, strict=True)):
         column = chunks.combine_chunks()
         if column.type == pa.large_string():
@@ -119,12 +127,12 @@ def _sheet(
             if sheet.names:
                 raise ValueError(f"its column {at + 1} has values but no heading. Name it")
             place = f"{path.name}, column {at + 1}"
-            account.append(Finding("left out", "column", "an index, with no heading", place))
+            findings.append(Finding("left out", "column", "an index, with no heading", place))
     return sheet
 
 
 def _refuse_long_cells(column: Any, lines: Rows) -> None:
-    if (pc.max(pc.binary_length(column)).as_py() or 0) > limits.MOST_CHARACTERS:
+    if (pc.max(pc.binary_length(column)).as_py() or 0) > MOST_CHARACTERS:
         lengths = pc.utf8_length(column).to_numpy()
         what = f"characters in a cell of row {lines[lengths.argmax()]}"
-        limits.require_at_most(int(lengths.max()), limits.MOST_CHARACTERS, what)
+        require_at_most(int(lengths.max()), MOST_CHARACTERS, what)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedkin.data.account import Action, Finding
+from fedkin.data.findings import Action, Finding
 from fedkin.data.names import some
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.cells import Cells, Fault
@@ -48,7 +48,7 @@ class Table:
     settings: ReadOptions = field(default_factory=ReadOptions)
     targets: dict[str, Cells] = field(default_factory=dict)
     """The columns to predict, such as the label. `numbers` and `place` find these too."""
-    account: list[Finding] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -60,7 +60,7 @@ class Table:
     ) -> "Table":
         """Joins some files' rows. The ``targets`` are among the columns ``without``."""
         names = {k: name for sheet in sheets for k, name in sheet.names.items() if k not in without}
-        account: list[Finding] = []
+        findings: list[Finding] = []
         each = []
         for sheet in sheets:
             if lacking := names.keys() - sheet.names.keys():
@@ -72,7 +72,7 @@ class Table:
                 cells[key], on_target = _target(sheet, key, settings)
                 changes += [] if names else on_target  # beside features, `labels_in` tells them
             each.append(cells)
-            account += sheet.account + changes
+            findings += sheet.findings + changes
         lines = [sheet.lines for sheet in sheets]
         return cls(
             names,
@@ -82,7 +82,7 @@ class Table:
             np.concatenate([np.arange(0), *lines]),
             settings,
             {key: Cells.joined([own[key] for own in each]) for key in targets},
-            account,
+            findings,
         )
 
     def __len__(self) -> int:

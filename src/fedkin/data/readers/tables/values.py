@@ -7,18 +7,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedkin.data.account import Finding
+from fedkin.data.findings import Finding
 from fedkin.data.names import EMPTY, ERROR, column_key, value_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.cells import Cells, Fault
-from fedkin.data.readers.tables.dates import days_since_1970
 from fedkin.data.readers.tables.grid import Floats, Mask, about_cells, as_mask, as_text
-from fedkin.data.readers.tables.marks import Evidence, Mark, decimal_marks
 from fedkin.data.readers.tables.numbers import (
     AMOUNT,
     LARGEST,
     SAMPLE,
+    Evidence,
+    Mark,
     Readings,
+    days_since_1970,
+    decimal_marks,
     is_among,
     matches,
 )
@@ -37,7 +39,7 @@ def read_cells(
     marks = decimal_marks(evidence, sheet.separator, settings.decimal)
     of_names = Mark(settings.decimal or ".", is_binding=False)
     cells = {key: own.cells(marks.get(key, of_names)) for key, own in columns.items()}
-    return cells, [finding for own in columns.values() for finding in own.account]
+    return cells, [finding for own in columns.values() for finding in own.findings]
 
 
 def recoding_of(key: str, settings: ReadOptions) -> dict[str, str]:
@@ -61,7 +63,7 @@ class _Column:
         self.sheet = sheet
         self.name = sheet.names[key]
         self.settings = settings
-        self.account: list[Finding] = []
+        self.findings: list[Finding] = []
         self.is_date = key in map(column_key, settings.dates or ())
         self.is_stated = key in map(column_key, settings.numeric or ())
         self.are_names = pa.types.is_dictionary(sheet.columns[key].type)
@@ -224,4 +226,4 @@ class _Column:
         if which.any():
             lines = self.sheet.lines[which[self.codes]]
             reason = f"in '{self.name}', {reason}"
-            self.account += about_cells("changed", self.sheet.path, lines, reason)
+            self.findings += about_cells("changed", self.sheet.path, lines, reason)

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from fedkin.data.account import Finding
+from fedkin.data.findings import Finding
 from fedkin.data.names import name_key, some
-from fedkin.data.readers.tables.grid import Row, StoredNumber
-from fedkin.data.readers.tables.limits import LARGEST_FILE
+from fedkin.data.readers.tables.grid import LARGEST_FILE, Row, StoredNumber
 
 
 def read_workbook(path: Path, wanted: str | None) -> tuple[list[Row], list[Finding]]:
@@ -34,13 +33,13 @@ def read_workbook(path: Path, wanted: str | None) -> tuple[list[Row], list[Findi
             formulas = [c.coordinate for c in cells if c.data_type == "f"]
             formulas = [place for place in formulas if place in valueless]
 
-    account = []
+    findings = []
     if others := [other.title for other in sheets if other is not sheet]:
         place = f"{path.name}: '{sheet.title}', and not {some(others)}"
-        account.append(Finding("warning", "file", "only one of its sheets is read", place))
+        findings.append(Finding("warning", "file", "only one of its sheets is read", place))
     if merged:
         reason = "of cells that are merged across rows, only the first row has the value"
-        account.append(
+        findings.append(
             Finding("warning", "cell", reason, f"{path.name}, {some(merged)}", len(merged))
         )
     for places, reason in (
@@ -49,8 +48,8 @@ def read_workbook(path: Path, wanted: str | None) -> tuple[list[Row], list[Findi
     ):
         if places:
             place = f"{path.name}, {some(places)}"
-            account.append(Finding("changed", "cell", reason, place, len(places)))
-    return rows, account
+            findings.append(Finding("changed", "cell", reason, place, len(places)))
+    return rows, findings
 
 
 def _sheets(file: IO[bytes], with_formulas: bool) -> list[Any]:

@@ -1,0 +1,1 @@
+"""How the server and the sites agree on classes and inputs before round 1."""

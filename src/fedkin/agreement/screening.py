@@ -1,0 +1,165 @@
+"""What a site's policy makes of its files, before anything about them leaves."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from fedkin.agreement.header_check import has_sure_header
+from fedkin.data.dataset import Rows
+from fedkin.data.federation import SiteRows
+from fedkin.data.names import column_key, some
+from fedkin.data.readers.options import ReadOptions
+from fedkin.data.readers.records import Records
+from fedkin.data.readers.tables.cells import Cells
+from fedkin.data.readers.tables.grid import Floats
+from fedkin.data.readers.tables.kinds import FEW_NAMES, SAMPLE, Kind, is_identifier, kind_of
+from fedkin.data.readers.tables.table import Table
+from fedkin.errors import InputError
+from fedkin.privacy import Policy
+
+MOST_WORDS_IN_A_CLASS = 4
+MOST_RARE_CLASSES = 10
+
+
+class Withheld(InputError):
+    """A site's policy stops the run. The text holds no cell, so the server may be told."""
+
+
+@dataclass(frozen=True)
+class Screening:
+    """A screening says what one site keeps to itself. The default keeps nothing back."""
+
+    min_count: int = 1
+    unread: frozenset[str] = frozenset()
+    """The keys of the columns that the policy does not list."""
+    identifiers: frozenset[str] = frozenset()
+    """The keys of the columns that identify records."""
+    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    """What each column holds, going by its values and by no setting."""
+    unnamed_classes: frozenset[str] = frozenset()
+    """The labels that might be facts about single records, and not classes."""
+    notes: tuple[str, ...] = ()
+    is_declared: bool = False
+    """Whether the inputs' form is declared, so that no record has a say in it."""
+
+    @classmethod
+    def of(
+        cls, records: Records, rows: SiteRows, policy: Policy, settings: ReadOptions
+    ) -> "Screening":
+        """Judges a site's training examples. Raises `Withheld` if the site must refuse the run."""
+        cleared = set(map(column_key, policy.not_ids))
+        screening = cls(policy.least_count)
+        if isinstance(table := records.store, Table):
+            if policy.columns is None and not has_sure_header(records):
+                raise Withheld(
+                    f"{rows.name} cannot be sure that the first row of its table holds names and "
+                    "not a record. Add a header row, or list the columns in its policy.columns."
+                )
+            train = np.sort(records.rows[rows.train])
+            screening = screening._with_columns(records, table, train, policy)
+            declared = settings.schema.columns if settings.schema else ()
+            if ids := [c.name for c in declared if column_key(c.name) in screening.identifiers]:
+                raise Withheld(
+                    f"data.schema lists {some(ids)}, which identifies records at {rows.name}. "
+                    "If it does not, list it in that site's policy.not_ids."
+                )
+        heading = settings.label or "label"
+        if column_key(heading) in cleared or not (isinstance(table, Table) or settings.label):
+            return screening
+        if records.targets is None:
+            return screening._with_labels(records, rows, heading)
+        _refuse_numbering(records.targets[rows.train], len(records), rows.name, heading)
+        return screening
+
+    def readable(self, table: Table) -> Table:
+        """Returns the table without the columns that the policy does not list."""
+        if not self.unread:
+            return table
+        names = {key: name for key, name in table.names.items() if key not in self.unread}
+        return replace(table, names=names, cells={key: table.cells[key] for key in names})
+
+    def usable(self, table: Table) -> Table:
+        """Returns the table as the site trains on it, in which identifying columns are empty."""
+        table = self.readable(table)
+        blank = {key: Cells.empty(table.names[key], len(table)) for key in self.identifiers}
+        return replace(table, cells=table.cells | blank) if blank else table
+
+    def _with_columns(
+        self, records: Records, table: Table, train: Rows, policy: Policy
+    ) -> "Screening":
+        listed = table.cells.keys() if policy.columns is None else map(column_key, policy.columns)
+        unread = frozenset(table.cells.keys() - set(listed))
+        cleared = set(map(column_key, policy.not_ids))
+        dates = set(map(column_key, table.settings.dates or ()))
+        kinds: dict[str, Kind] = {}
+        identifiers = set()
+        for key in table.cells.keys() - unread:
+            cells = table.cells[key]
+            filled = train[~cells.is_empty[train]]
+            kinds[key] = kind_of(cells, filled) if len(filled) else "empty"
+            looks_like_ids = kinds[key] in ("id", "text") and key not in dates
+            if key not in cleared and _identifies(cells, filled, looks_like_ids):
+                identifiers.add(key)
+        lacking = [name for name in policy.columns or () if column_key(name) not in records.headers]
+        notes = (f"policy.columns lists {some(lacking)}, which it lacks.",) if lacking else ()
+        return replace(
+            self, unread=unread, identifiers=frozenset(identifiers), kinds=kinds, notes=notes
+        )
+
+    def _with_labels(self, records: Records, rows: SiteRows, heading: str) -> "Screening":
+        """Class names leave however few labels they have, so their column is judged strictly."""
+        counts = Counter(np.array(records.labels, dtype=object)[rows.train].tolist())
+        labeled = len(rows.train) - counts.pop(None, 0)
+        is_sparse = labeled <= len(rows.train) / 2
+        is_made_for_it = column_key(heading) == "label"
+        is_distinct = len(counts) > max(FEW_NAMES, 0.9 * labeled)
+        looks_like_ids = is_distinct and not (is_made_for_it and is_sparse)
+        if is_identifier(heading, labeled, len(counts), looks_like_ids):
+            raise _no_label(heading, rows.name)
+        rare = frozenset(label for label, count in counts.items() if count < self.min_count)
+        if is_made_for_it or not rare or _are_classes(counts, len(rare), is_sparse):
+            return self
+        note = (
+            f"{len(rare)} values of '{heading}' are too rare to be taken for classes, so they "
+            "count only if another site names them. If they are classes, list the column in "
+            "policy.not_ids."
+        )
+        return replace(self, unnamed_classes=rare, notes=(*self.notes, note))
+
+
+def _refuse_numbering(targets: Floats, records: int, site: str, heading: str) -> None:
+    """Numbers to predict are often all distinct. Ids are also whole, and leave few gaps."""
+    values = targets if targets.ndim == 1 else targets[:, 0]
+    values = values[np.isfinite(values)]
+    distinct = len(np.unique(values))
+    is_unique = distinct == len(values) > FEW_NAMES and not (values % 1).any()
+    is_numbering = bool(is_unique and np.ptp(values) < 2 * records)
+    if is_identifier(heading, len(values), distinct, is_numbering):
+        raise _no_label(heading, site)
+
+
+def _no_label(heading: str, site: str) -> Withheld:
+    return Withheld(
+        f"The column '{heading}' identifies records at {site}, so it cannot be the label. "
+        "If it does not, list it in that site's policy.not_ids."
+    )
+
+
+def _are_classes(counts: Counter[str], rare: int, is_sparse: bool) -> bool:
+    """Tells classes with few labels from a column of names, or of notes on a few records."""
+    has_repeats = len(counts) <= 0.75 * counts.total()
+    if not is_sparse:
+        return has_repeats and rare <= MOST_RARE_CLASSES
+    is_prose = max(len(label.split()) for label in counts) > MOST_WORDS_IN_A_CLASS
+    return has_repeats or (len(counts) > 1 and not is_prose)  # or one example of each class
+
+
+def _identifies(cells: Cells, filled: Rows, looks_like_ids: bool) -> bool:
+    # Counting distinct values takes time, and most columns are cleared whatever the count.
+    if not is_identifier(cells.name, len(filled), len(filled), looks_like_ids):
+        return False
+    sample = filled[:SAMPLE]
+    distinct = len(cells.text_in(sample).unique())
+    return is_identifier(cells.name, len(sample), distinct, looks_like_ids)

@@ -1,0 +1,247 @@
+"""How the server and the sites agree on classes and inputs, simulated or real."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedkin.agreement.scaling import agree_on_ranges
+from fedkin.agreement.server_columns import agree_on_columns
+from fedkin.agreement.site import class_names, example_counts, example_form
+from fedkin.agreement.warnings import few_labels, unshared_values
+from fedkin.core.releases import SiteFunction
+from fedkin.core.state import Values
+from fedkin.data import Federation, SiteRows
+from fedkin.data.classes import agree_on_classes, class_indices
+from fedkin.data.findings import without_places
+from fedkin.data.inputs import InputSpec
+from fedkin.data.load_info import LoadInfo
+from fedkin.data.modalities import modality_of
+from fedkin.data.modalities.base import Form, Modality
+from fedkin.data.modalities.tables import Tables
+from fedkin.data.readers.decoder import Decoder
+from fedkin.data.readers.options import ReadOptions
+from fedkin.data.readers.tables.columns import Columns
+from fedkin.errors import InputError, Misfit
+from fedkin.server.backend import Asking
+from fedkin.tasks import TASKS
+
+NO_SCHEMA = (
+    'privacy.scope = "all" needs data.schema, since a class or a category that a site named could '
+    "give a record away. `fedkin init DATA --schema schema.toml` drafts one."
+)
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """An agreement is all that the server learns of the sites' files before round 1."""
+
+    spec: InputSpec
+    sites: dict[str, Values]
+    """Each site's counts, as results.json gives them."""
+    notes: list[str]
+    warnings: list[str]
+
+    @classmethod
+    def reach(
+        cls,
+        asking: Asking,
+        options: ReadOptions,
+        earlier: InputSpec | None = None,
+        classes: tuple[str, ...] | None = None,
+        counted: Mapping[str, Values] | None = None,
+        is_private: bool = False,
+    ) -> "Agreement":
+        """Asks every site about its files.
+
+        Args:
+            earlier: What a run has already settled. These sites may only add classes to it.
+            classes: Those of the one data set that the sites were dealt from.
+            counted: The sites' replies to `example_counts`, if they have been asked for it.
+            is_private: Whether the sites may tell only what a privacy guarantee takes as public.
+        """
+        counted = asking.ask(example_counts) if counted is None else counted
+        counts = {site: reply["counts"] for site, reply in counted.items()}
+        wild = sorted({at for own in counts.values() for at in own.pop("wild_features", ())})
+        if not earlier and not any(own["train"] for own in counts.values()):
+            raise InputError("No site has a training example.")
+        if options.schema or is_private:
+            spec = _declared(asking, options, earlier, classes)
+            return cls(spec, {site: own | {"classes": {}} for site, own in counts.items()}, [], [])
+
+        spellings = {site: reply["classes"] for site, reply in asking.ask(class_names).items()}
+        notes: list[str] = []
+        warnings: list[str] = []
+        if classes is None and not TASKS[options.task].has_classes:
+            classes = TASKS[options.task].strata if earlier or any(spellings.values()) else ()
+        if classes is None:
+            known = earlier.classes if earlier else ()
+            classes, notes = agree_on_classes(list(spellings.values()), known, options.decoder)
+            if not classes and any(own["labeled"] for own in counts.values()):
+                raise InputError(
+                    f"No site names a class, since the values of '{options.label}' are too rare to "
+                    "be taken for classes. If they are, list the column in policy.not_ids."
+                )
+            warnings += unshared_values("the labels", {"the run": known, **spellings})
+
+        replies = asking.ask(example_form)
+        forms = {site: reply["form"] for site, reply in replies.items() if reply["form"]}
+        columns = ranges = None
+        if earlier:
+            _require_one_kind({"the run": earlier.form} | forms)
+            shape, columns, ranges = earlier.shape, earlier.columns, earlier.ranges
+        elif isinstance(modality := _require_one_kind(forms), Tables):
+            columns, on_columns, doubts = agree_on_columns(_Among(asking, forms), options)
+            shape = (columns.features,)
+            notes += on_columns
+            warnings += doubts
+        else:
+            shape = modality.common_shape(list(forms.values()), options)
+            if wild:
+                ranges = agree_on_ranges(asking, [at for at in wild if at < shape[0]], options)
+
+        sites = {
+            site: counts[site] | {"classes": _by_class(own, classes, options.decoder)}
+            for site, own in spellings.items()
+        }
+        if not earlier and TASKS[options.task].has_classes:
+            warnings += few_labels(sites)
+        spec = InputSpec(classes, shape, options, columns, ranges or None)
+        return cls(spec, sites, notes, warnings)
+
+    def stored(self) -> Values:
+        """Returns it as JSON, for a plan."""
+        spec = {"inputs": self.spec.briefing(), "reading": self.spec.options.stored()}
+        return spec | {"sites": self.sites, "notes": self.notes, "warnings": self.warnings}
+
+    @classmethod
+    def from_stored(cls, stored: Values, options: ReadOptions) -> "Agreement":
+        spec = InputSpec.from_briefing(stored["inputs"], options)
+        return cls(spec, stored["sites"], stored["notes"], stored["warnings"])
+
+    @property
+    def federation(self) -> Federation:
+        """The federation as the server sees it: names, classes and a shape, and no example."""
+        spec, none = self.spec, np.arange(0)
+        return Federation(
+            torch.zeros(0, *spec.shape),
+            torch.from_numpy(none),
+            spec.classes,
+            tuple(SiteRows(site, none, none, none, none) for site in self.sites),
+            load_info=LoadInfo(
+                spec.options,
+                spec.columns,
+                notes=self.notes,
+                warnings=self.warnings,
+                ranges=spec.ranges,
+                agreement=self.stored(),
+            ),
+        )
+
+    def sizes(self, part: str) -> list[int]:
+        return [own[part] for own in self.sites.values()]
+
+
+def data_section(
+    federation: Federation, sites: Mapping[str, Values] | None = None, has_groups: bool = False
+) -> Values:
+    """Returns the section "data" of results.json.
+
+    Args:
+        sites: The counts of an `Agreement`, for a server, whose federation holds no examples.
+        has_groups: Whether such a server knows that the data has groups.
+    """
+    findings = federation.load_info.findings
+    if sites is None:
+        sites = {site.name: _counts(federation, site) for site in federation.sites}
+        skipped = sum(map(len, federation.load_info.skipped.values()))
+    else:
+        skipped = sum(site["skipped"] for site in sites.values())
+    return {
+        "task": federation.load_info.reading.task,
+        "classes": list(federation.classes),
+        "shape": list(federation.shape),
+        "skipped": skipped,
+        "has_groups": has_groups or federation.groups is not None,
+        "notes": federation.load_info.notes,
+        "warnings": federation.load_info.warnings,
+        "account": {name: without_places(own) for name, own in findings.items() if own},
+        "sites": dict(sites),
+    }
+
+
+@dataclass(frozen=True)
+class _Among:
+    """This asks all the sites, and heeds only some. A site without data has no say in columns."""
+
+    asking: Asking
+    heeded: Collection[str]
+
+    def ask(self, function: SiteFunction, /, **payload: Any) -> dict[str, Values]:
+        replies = self.asking.ask(function, **payload)
+        return {site: reply for site, reply in replies.items() if site in self.heeded}
+
+
+def _declared(
+    asking: Asking, options: ReadOptions, earlier: InputSpec | None, classes: tuple[str, ...] | None
+) -> InputSpec:
+    """Takes the classes and the columns from the schema, and asks only for the examples' form."""
+    replies = asking.ask(example_form)
+    forms = {site: reply["form"] for site, reply in replies.items() if reply["form"]}
+    if earlier:
+        _require_one_kind({"the run": earlier.form} | forms)
+        return earlier
+    modality, schema = _require_one_kind(forms), options.schema
+    is_table = isinstance(modality, Tables)
+    if schema is None and (is_table or classes is None):
+        raise InputError(NO_SCHEMA)
+    if not TASKS[options.task].has_classes:
+        classes = TASKS[options.task].strata
+    elif classes is None:
+        classes = schema.classes if schema else ()
+    if not is_table:
+        return InputSpec(classes, modality.common_shape(list(forms.values()), options), options)
+    if not (schema and schema.columns):
+        raise InputError("The sites have tables, and data.schema declares no column.")
+    columns = Columns([each.agreed(options.clip is not False) for each in schema.columns])
+    return InputSpec(classes, (columns.features,), options, columns)
+
+
+def _require_one_kind(forms: Mapping[str, Form]) -> Modality:
+    """Returns the one kind of data that all have."""
+
+    def described(form: Form) -> str:
+        return modality_of(form).described(form)
+
+    kinds = {described(form): name for name, form in forms.items()}
+    if len(kinds) != 1:
+        found = ", and ".join(f"{name} has {kind}" for kind, name in kinds.items())
+        counts = Counter(map(described, forms.values()))
+        odd = kinds[min(reversed(counts), key=counts.__getitem__)] if kinds else ""
+        raise Misfit(odd, f"The sites need one kind of data, but {found or 'none has any'}.")
+    return modality_of(next(iter(forms.values())))
+
+
+def _by_class(
+    spellings: Mapping[str, int], classes: Sequence[str], decoder: Decoder
+) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    indices = class_indices(list(spellings), classes, decoder)
+    for spelling, index in zip(spellings, indices, strict=True):
+        counts[classes[index]] += spellings[spelling]
+    return dict(sorted(counts.items()))
+
+
+def _counts(federation: Federation, site: SiteRows) -> Values:
+    labels = federation.labels.numpy()[site.labeled].tolist()
+    return {
+        "train": len(site.train),
+        "labeled": len(site.labeled),
+        "validation": len(site.validation),
+        "test": len(site.test),
+        "skipped": len(federation.load_info.skipped.get(site.name, ())),
+        "classes": dict(sorted(Counter(federation.classes[label] for label in labels).items())),
+    }

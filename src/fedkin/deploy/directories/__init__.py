@@ -1,1 +1,0 @@
-"""The folders that a server and a site keep between runs."""

@@ -1,0 +1,1 @@
+"""What a server and its real sites both know: messages, the offered settings, and keys."""

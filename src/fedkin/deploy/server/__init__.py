@@ -1,0 +1,1 @@
+"""The server of a run with real sites, whichever transport carries its bytes."""

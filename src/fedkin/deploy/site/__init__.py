@@ -1,0 +1,1 @@
+"""A real site, whichever transport carries its bytes."""

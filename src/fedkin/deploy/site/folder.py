@@ -1,0 +1,152 @@
+"""The folder of `fedkin site init`: a site's settings and its key."""
+
+import ssl
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tomli_w
+
+from fedkin.config.checking import build, section
+from fedkin.config.text import read_text
+from fedkin.core.settings import Count, Settings
+from fedkin.deploy.folders import Address, Directory, make_private_folder
+from fedkin.deploy.protocol import certificates, peers
+from fedkin.errors import InputError
+from fedkin.store import files
+
+if TYPE_CHECKING:
+    from fedkin.deploy.protocol.job_config import SiteConfig
+
+
+SITE_TOML = """\
+format = {format}
+{server}
+# The only code, beside fedkin's own, that a run may use here: installed, or in this folder.
+# code = ["my_models:encoder"]
+
+# A run that would break this is refused before anything leaves.
+[policy]
+forbid = ["features"]
+# max_epsilon = 3.0
+# secure = true  # only runs in which the server sees nothing but sums
+# scope = "all"  # only runs whose epsilon covers all that leaves
+min_count = 5  # no category or column statistic leaves that rests on fewer records
+# columns = ["age", "sex", "diagnosis"]  # the only ones to read, the label among them
+# approve = true  # send nothing before `fedkin site approve`
+
+# These outrank the coordinator's [data]. Ignored columns are never read as features.
+[data]
+# label = "diagnosis"
+# ignore = ["name"]
+"""
+
+
+class SiteSettings(Settings):
+    """These are the settings in site.toml, without its [policy] and [data]."""
+
+    server: Address | None = None
+    """The coordinator's address."""
+    path: str | None = None
+    """Under FLARE, in place of `server`: the site's folder or table."""
+    code: tuple[str, ...] = ()
+    """The module:name of each model, method or objective of your own that a run may use."""
+    device: str = "auto"
+    """As at the top level of a config. The server has no say in it."""
+    largest_request: Count = 2048
+    """In MB."""
+
+
+class SiteDirectory(Directory):
+    """A site's directory holds its settings, its key and the CA that it trusts."""
+
+    def __init__(self, folder: Path) -> None:
+        # These import torch, which `create` does without.
+        from fedkin.config.sections import Runtime
+        from fedkin.data.readers.options import ReadOptions
+        from fedkin.privacy import Policy
+
+        super().__init__(folder, "site")
+        self.policy = self._built(Policy, section(self.table, "policy"), "policy")
+        self.reading = self._built(ReadOptions, section(self.table, "data"), "data")
+        own = {key: value for key, value in self.table.items() if key not in ("policy", "data")}
+        self.settings = self._built(SiteSettings, own)
+        self._built(Runtime, {"device": self.settings.device}).find_device()
+
+    @staticmethod
+    def create(folder: Path, server: str, authority: Path) -> None:
+        """Makes the folder with a new key, for the server that ``authority`` vouches for."""
+        settings = build(SiteSettings, {"server": server}, "")
+        trusted = certificates.certificates_in(read_text(authority), authority)
+        SiteDirectory._write(folder.expanduser(), settings)
+        files.replace_file(folder.expanduser() / "ca.crt", trusted)
+
+    @staticmethod
+    def create_for_flare(kit: Path, data: Path) -> Path:
+        """Makes the folder among a FLARE site's local settings, and returns it."""
+        kit, data = kit.expanduser(), data.expanduser()
+        if not (kit / "local").is_dir():
+            raise InputError(f"{kit} has no folder local, so it is not a FLARE site's startup kit.")
+        if not data.exists():
+            raise InputError(f"There is no data at {data}.")
+        SiteDirectory._write(kit / "local/fedkin", SiteSettings(path=str(data.resolve())))
+        return kit / "local/fedkin"
+
+    @staticmethod
+    def _write(folder: Path, settings: SiteSettings) -> None:
+        if (folder / "site.toml").exists():
+            raise InputError(
+                f"{folder} is a site's folder already. "
+                "For another server, edit its site.toml and replace its ca.crt."
+            )
+        make_private_folder(folder)
+        key = certificates.new_key(folder / "site.key").public_key()
+        files.replace_file(folder / "site.pub", f"{certificates.as_text(key)}\n".encode())
+        text = SITE_TOML.format(
+            format=files.FORMAT, server=tomli_w.dumps(settings.model_dump(exclude_unset=True))
+        )
+        files.replace_file(folder / "site.toml", text.encode())
+
+    def conditions(self, data: Path) -> "SiteConfig":
+        from fedkin.deploy.protocol.job_config import SiteConfig
+
+        if not (data := data.expanduser()).exists():
+            raise InputError(f"There is no data at {data}.")
+        reading = self.reading.model_dump(exclude_unset=True)
+        own = self.settings
+        pinned = self.folder / peers.PINNED
+        return SiteConfig(
+            data.resolve(),
+            self.folder.resolve(),
+            self.policy,
+            own.code,
+            reading,
+            own.device,
+            peers.read_roster(pinned) if pinned.exists() else None,
+        )
+
+    def pin(self, path: Path) -> peers.Roster:
+        """Keeps a list of sites as the only ones to sum with, in place of any earlier list."""
+        roster = peers.read_roster(path)
+        if certificates.as_text(self.private_key().public_key()) not in roster.values():
+            raise InputError(
+                f"{path} does not list this site's key. Send the coordinator "
+                f"{self.folder / 'site.pub'}, and ask for a new list."
+            )
+        peers.write_roster(self.folder / peers.PINNED, roster)
+        return roster
+
+    @property
+    def server(self) -> str:
+        if self.settings.server is None:
+            raise InputError(f"{self.path}: server must be set, to the coordinator's address.")
+        return self.settings.server
+
+    def trust(self) -> ssl.SSLContext:
+        """Returns TLS settings that accept only the server of ca.crt."""
+        try:
+            return ssl.create_default_context(cafile=self.folder / "ca.crt")
+        except OSError as error:
+            raise InputError(f"Cannot read {self.folder / 'ca.crt'}: {error}.") from error
+
+    def private_key(self) -> Any:
+        return certificates.read_private_key(self.folder / "site.key")

@@ -1,0 +1,240 @@
+"""What a real site would send before round 1, worked out from its files, and put in words."""
+
+import functools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fedkin.agreement.site import SiteFiles
+from fedkin.config import Config, read_config
+from fedkin.config.schema import EVERY_SITE
+from fedkin.core.ledger import Ledger
+from fedkin.core.state import Values, flatten
+from fedkin.core.text import printable
+from fedkin.data.names import some
+from fedkin.data.readers.records import Records
+from fedkin.deploy.protocol import job_config
+from fedkin.deploy.protocol.job_config import SiteConfig
+from fedkin.deploy.site import own_files
+from fedkin.deploy.site.approval import DIGITS, Approvals
+from fedkin.errors import InputError, Refusal
+from fedkin.local.federating import Terms, federate
+from fedkin.methods import Local
+from fedkin.models.trained import Standardize
+from fedkin.privacy.statement import described
+from fedkin.runs.deciding import decided
+from fedkin.runs.inputs import reading_for
+from fedkin.runs.policies import planned_releases
+from fedkin.runs.stage_plan import StagePlan, inputs_of
+from fedkin.site import functions
+from fedkin.site.baselines import private_runtime
+from fedkin.site.stage_data import StageData
+
+PathLike = str | os.PathLike[str]
+SERVER = "the server"
+RECIPIENTS = {
+    "classes": "the server; every site gets the names",
+    "columns": "the server; every site gets the names of those that are used",
+    "categories": "the server; every site gets the names, and their shares of all rows",
+    "moments": "the server; every site gets them pooled",
+    "mean": "the server; every site gets it pooled",
+    "variance": "the server; every site gets it pooled",
+}
+
+
+def as_text(
+    site: str,
+    fingerprint: str,
+    settings: Values,
+    releases: Sequence[Values],
+    withheld: Sequence[str],
+    later: Sequence[str],
+) -> str:
+    """Takes the fields of a `Preview`."""
+    lines = ["The plan"]
+    for name, value in settings.items():
+        shown = _pairs(flatten(value)) if isinstance(value, dict) else _shown(value)
+        lines += [f"  {name}: {shown}"] if shown else []
+    lines += ["", f"Before round 1, {site} would send"]
+    for each in releases:
+        lines += ["", f"  {each['what'].capitalize()}", f"  To {each['recipients']}."]
+        lines += [f"    {line}" for line in _lines(each["field"], each["value"])] or ["    nothing"]
+    if withheld:
+        lines += ["", "It would keep back", *(f"  {sentence}" for sentence in withheld)]
+    lines += ["", "From round 1 on, it may send", *(f"  {line}" for line in later)]
+    lines += ["", f"Nothing was sent. The plan's fingerprint is {fingerprint}."]
+    return "\n".join(map(printable, lines))
+
+
+def _lines(field: str, value: Any) -> Iterator[str]:
+    if field == "columns":
+        for own in value.values():
+            kind = f"{own['kind']}, withheld" if own.get("withheld") else own["kind"]
+            yield f"{own['name']}: {kind}, {own.get('filled') or 'few or no'} rows"
+    elif field == "moments":
+        for key, (count, mean, variance) in value["columns"].items():
+            yield f"{key}: {count} values, mean {mean:.6g}, variance {variance:.6g}"
+        if "wild" in value:
+            yield f"with wild values: {', '.join(value['wild'])}"
+    elif field == "categories":
+        yield from (f"{key}: {_pairs(counts) or 'none'}" for key, counts in value.items())
+    elif isinstance(value, dict):
+        yield from [_pairs(value)] if value else []
+    else:
+        yield _shown(value)
+
+
+def _pairs(values: Values) -> str:
+    return ", ".join(f"{name} = {_shown(value)}" for name, value in values.items())
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_shown, value))}]"
+    return f"{value:.6g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class Preview:
+    """A preview is what one site would send in one run. Printing it gives it in words."""
+
+    site: str
+    fingerprint: str
+    """The plan's, which `approve` takes."""
+    settings: Values
+    """The plan: what the server offers to the site."""
+    releases: list[Values]
+    """For each field before round 1: its "field", "what" it is, its "value" and "recipients"."""
+    withheld: list[str]
+    """Sentences on what the site's policy keeps back."""
+    later: list[str]
+    """What may leave from round 1 on."""
+
+    def __str__(self) -> str:
+        return as_text(**vars(self))
+
+
+def preview(
+    config: PathLike | None,
+    data: PathLike,
+    *,
+    site: str | None = None,
+    folder: PathLike | None = None,
+) -> Preview:
+    """Returns what ``fedkin site preview`` prints. It sends nothing.
+
+    Args:
+        config: The coordinator's. None takes the plan that waits for approval in ``folder``.
+        data: The site's folder or table.
+        site: Its name at the server, which decides its split. Default: that of ``data``.
+        folder: The site's own, whose site.toml applies. Without it, the default policy does.
+
+    >>> import fedkin, pathlib
+    >>> rows = [f"{40 + row % 7},{'fm'[row % 2]},{row % 3}" for row in range(30)]
+    >>> _ = pathlib.Path("north.csv").write_text("\\n".join(["age,sex,label", *rows]))
+    >>> _ = pathlib.Path("job.toml").write_text('data.sites = "sites"\\n[personalize]')
+    >>> seen = fedkin.preview("job.toml", "north.csv")
+    >>> [sorted(each["value"]["sex"]) for each in seen.releases if each["field"] == "categories"]
+    [['f', 'm']]
+    """
+    own = _own_settings(Path(data).expanduser(), folder)
+    if config is None:
+        job = Approvals(own.folder / "state").waiting()
+    else:
+        name = site or (own.data.name if own.data.is_dir() else own.data.stem)
+        asked = decided(read_config(config, {}))
+        job = job_config.job_for(asked, job_config.offer(asked), name)
+    name = job["site"]
+    try:
+        accepted = job_config.accept(job["offer"], own)
+        read = functools.cache(partial(own_files.read_own, name, accepted, own))
+        accepted = own_files.for_own_files(accepted, read)
+        own_files.require_allowed_plan(name, accepted)
+        records = read()
+    except Refusal as refusal:
+        reason = str(refusal).rstrip(".")
+        raise InputError(f"{name} would refuse this run, because {reason}.") from refusal
+    files = own_files.screened_files(name, records, accepted)
+    releases = [
+        {
+            "field": field,
+            "what": described(field, "statistic"),
+            "value": value,
+            "recipients": RECIPIENTS.get(field, SERVER),
+        }
+        for field, value in _told(records, name, accepted).items()
+    ]
+    planned = planned_releases(accepted, Ledger())
+    later = [f"{at}: {described(field, kind)}" for at, field, kind in planned if at != "handshake"]
+    withheld = _withheld(files, {each["field"]: each["value"] for each in releases})
+    fingerprint = job_config.digest_of_offer(job["offer"])[:DIGITS]
+    settings = dict(job["offer"])
+    if accepted.personalize:  # with the method that `auto` stands for
+        settings["personalize"] = accepted.personalize.as_table()
+    return Preview(name, fingerprint, settings, releases, withheld, list(dict.fromkeys(later)))
+
+
+def _own_settings(data: Path, folder: PathLike | None) -> SiteConfig:
+    if folder is not None:
+        from fedkin.deploy.site.folder import SiteDirectory
+
+        return SiteDirectory(Path(folder)).conditions(data)
+    if not data.exists():
+        raise InputError(f"There is no data at {data}.")
+    return SiteConfig(data.resolve(), Path.cwd())
+
+
+def _told(records: Records, name: str, config: Config) -> Values:
+    """The site's replies before round 1, in a run of which it is the only site."""
+    assert config.model and config.split
+    reading, seed = reading_for(config), config.runtime.seed
+    federation = federate({name: records}, config.split, reading, seed, Terms.of(config))
+    told = {
+        entry["field"]: entry.get("value") for _, entry in federation.load_info.ledger.entries()
+    }
+    # A published encoder brings its own scaling, and its features would take long to compute.
+    is_scaled = federation.spec.modality.is_scaled or config.model.mean or config.model.deviation
+    data = StageData.of(federation, labeled=not config.pretrain)
+    least = 1 if records.are_images else config.policy[EVERY_SITE].least_count
+    if config.is_fully_private or is_scaled or len(data.train[0]) < least:
+        return told
+    stage = StagePlan(Local(), nn.Sequential(), inputs_of(federation.spec), rounds=1)
+    site = private_runtime(stage, data, Standardize.nothing()).batch_of([0], 0)
+    return told | {field: value[0].tolist() for field, value in functions.measure(site).items()}
+
+
+def _withheld(files: SiteFiles, told: Values) -> list[str]:
+    """Says what stays, by columns and counts. It shows no cell, so that it can be passed on."""
+    screening, headers = files.screening, files.records.headers
+    numbers = [
+        key for key, own in told.get("columns", {}).items() if own["kind"] in ("number", "codes")
+    ]
+    rare = {
+        key: len(files.table.cells[key].categories(files.train)[0]) - len(named)
+        for key, named in told.get("categories", {}).items()
+    }
+    too_few = f"fewer than {screening.min_count} records"
+    lists = {
+        "Not read, since policy.columns does not list them": screening.unread,
+        "Not used, since they identify records": screening.identifiers,
+        f"No mean or variance, since they rest on {too_few}": [
+            key for key in numbers if key not in told["moments"]["columns"]
+        ],
+    }
+    sentences = [
+        f"{reason}: {some(sorted(headers[key] for key in keys), len(keys))}."
+        for reason, keys in lists.items()
+        if keys
+    ]
+    sentences += [
+        f"Not named, since they have {too_few}: {count} of the categories of '{headers[key]}'."
+        for key, count in rare.items()
+        if count
+    ]
+    return sentences + [f"At this site, {note}" for note in screening.notes]

@@ -1,0 +1,290 @@
+"""What a real site adds around its side of a run: consent, lasting state, and its own results."""
+
+import re
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from torch import Tensor
+
+from fedkin.agreement.server import data_section
+from fedkin.agreement.site import SiteFiles
+from fedkin.agreement.site_files import found_in, prepared
+from fedkin.config import Config
+from fedkin.config.schema import EVERY_SITE
+from fedkin.core.calls import SCORING
+from fedkin.core.state import Values, pack, unpack
+from fedkin.data import Federation
+from fedkin.data.inputs import InputSpec
+from fedkin.data.modalities import modality_in
+from fedkin.data.readers.records import Records
+from fedkin.data.splits.inherited import UNKNOWN_SPLIT, StoredSplit
+from fedkin.deploy.protocol import job_config
+from fedkin.deploy.protocol.messages import as_bytes
+from fedkin.deploy.site.approval import Approvals
+from fedkin.deploy.site.own_files import (
+    for_own_files,
+    read_own,
+    require_allowed_plan,
+    screened_files,
+)
+from fedkin.deploy.site.secure_site import SecureSite
+from fedkin.deploy.site.state_store import SiteStateStore
+from fedkin.errors import InputError, Refusal
+from fedkin.local.federating import Terms, federate
+from fedkin.local.joining import LateSite, for_one_site
+from fedkin.models.users.frozen import frozen_names
+from fedkin.privacy.account import DurableGaussianMechanism, GaussianMechanism
+from fedkin.privacy.budget import BudgetShare
+from fedkin.privacy.gate import Gate
+from fedkin.runs import inputs
+from fedkin.runs.finishing import report_of, write_result
+from fedkin.runs.folds import ending_message
+from fedkin.runs.inputs import announce, reading_for
+from fedkin.runs.plan import RunPlan
+from fedkin.runs.privacy_plan import Accounts, PrivacyPlan
+from fedkin.runs.recorder import Recorder
+from fedkin.runs.result import Result, RunModels, result_from
+from fedkin.runs.secure_sums import open_warning
+from fedkin.scoring.results import UNPROBED, score_warnings, scores_section, with_summary
+from fedkin.scoring.sums import all_sums
+from fedkin.site.run import SiteRun
+from fedkin.site.runtime import JsonRuntime, SiteRuntime
+from fedkin.store.folder import site_folder
+from fedkin.store.ledgers import Ledgers
+from fedkin.store.models import ENCODER, SHARED, StoredModels
+from fedkin.store.reading import bring_up_to_date
+from fedkin.store.splits import read_split, write_split
+
+SITE_ROLE = {"deployment": {"role": "site"}}
+OF_A_PARENT = ("parent", "privacy")
+
+
+class RealSite:
+    """One real site in one run.
+
+    Args:
+        offered: The server's first setup message, with the run's settings. Any that the site has
+            accepted before stands in its place.
+        out: The site's run folder.
+    """
+
+    def __init__(
+        self, offered: Values | None, own: job_config.SiteConfig, store: SiteStateStore, out: Path
+    ) -> None:
+        stored = store.plan() if "job" in store else None
+        job = store["job"] if stored or offered is None else offered
+        self.name = str(job["site"])
+        self.config = job_config.accept(job["offer"], own, stored)
+        offer = job_config.digest_of_offer(job["offer"])
+        self.plan = stored or self.config.plan(store.folder.name, id=offer, is_at_a_site=True)
+        self.parent: Values | None = job.get("parent")
+        """The id and the results of the run that this one builds on, if any."""
+        self._job = job
+        self.own = own
+        self.store = store
+        if (out / "ledgers").exists() and Ledgers.open(out).sites != [self.name]:
+            raise Refusal("its folder has a ledger under another name")
+        self.folder = site_folder(out, self.plan, self.name, self.config.as_table())
+        if stored is None:
+            store.accept(job, self.plan)
+        self.recorder = Recorder(self.config, self.folder, show_progress=False)
+        self.sums = SecureSite(self.name, self.config, own, store, self.plan.id, self.recorder.warn)
+        self._first_states: dict[str, Values] = {}
+        self._has_ended_pretraining = False
+        if parent := self._parent_store:
+            self.folder.ledgers.inherit(self.name, parent.spending())
+
+    def require_consent(self) -> None:
+        """Refuses a run that breaks the site's policy or lacks approval, before anything leaves."""
+        require_allowed_plan(self.name, self._as_it_would_run)
+        earlier = self._parent_store.spending() if self._parent_store else []
+        spent = max((entry["mechanism"]["epsilon"] for entry in earlier), default=0)
+        if self.config.is_fully_private and self.config.noise and spent > self.config.noise.spent:
+            raise Refusal(f"the parent run cost it epsilon {spent:.3g}, which this one leaves out")
+        if self.config.policy[EVERY_SITE].approve:
+            Approvals(self.store.folder.parent).require(self._job, self.plan.id)
+
+    @cached_property
+    def records(self) -> dict[str, Records]:
+        return {self.name: read_own(self.name, self.config, self.own)}
+
+    @cached_property
+    def files(self) -> SiteFiles:
+        return screened_files(self.name, self.records[self.name], self.config, self._earlier_split)
+
+    @cached_property
+    def _as_it_would_run(self) -> Config:
+        return for_own_files(self.config, lambda: self.records[self.name])
+
+    @property
+    def _parent_store(self) -> SiteStateStore | None:
+        """What the site kept of the parent run. None if there is none, or it took no part."""
+        if self.parent is None:
+            return None
+        if not re.fullmatch(r"[0-9a-f]{32}", run := str(self.parent["run"])):
+            raise Refusal("the parent run's id is not one")
+        folder = self.store.folder.with_name(run)
+        return SiteStateStore(folder) if folder.exists() else None
+
+    @cached_property
+    def _earlier_split(self) -> StoredSplit | None:
+        if self._parent_store is None:
+            return None
+        if not (earlier := read_split(self._parent_store.folder)).sites:
+            self.recorder.warn(UNKNOWN_SPLIT)
+        return earlier
+
+    @cached_property
+    def federation(self) -> Federation:
+        """This site alone, in the form that all agreed on."""
+        config, told, files = self.config, self.store["agreement"], self.files
+        assert config.split
+        agreed = InputSpec.from_briefing(told, inputs.reading_for(config))
+        if (modality := modality_in(files.records)) is not agreed.modality and len(files.records):
+            raise Refusal(f"the run is on {agreed.modality.name}, and it has {modality.name}")
+        load_info = found_in([files], config.split, agreed.options)
+        federation = prepared([files], load_info, agreed, is_settled=True)
+        inputs.announce(federation)
+        if not self.store.has_same_data(federation.digest()):
+            raise Refusal("its data has changed since the run began")
+        write_split(self.store.folder, StoredSplit.of(federation.load_info.files))
+        return replace(federation, augment=told["augment"])
+
+    @cached_property
+    def run(self) -> SiteRun:
+        """The site's side of the run."""
+        assert self.config.model
+        plan = RunPlan.unchecked(self.config, self.federation, self.config.model)
+        frozen, made = frozen_names(plan.encoder), plan.config.plan(self.plan.data)
+        self.plan = bring_up_to_date(self.store.folder, self.plan.continued_by(made), frozen)
+        self.folder.decide(made, plan.config.as_table(), frozen)
+        if self.config.secure and not self.sums.is_on:
+            plan = replace(plan, why_not_secure="the server found that the run does not allow them")
+            self.recorder.warn(open_warning(plan.why_not_secure or ""))
+        return SiteRun(
+            plan, self.federation, self.recorder, self.store, self._accounts, shows_embedding=True
+        )
+
+    def describing(self, subject: object) -> JsonRuntime:
+        """What answers a call outside training, whose function is given ``subject``."""
+        policy = {self.name: self.config.policy[EVERY_SITE]}
+        gate = Gate(policy, self.recorder.ledger, is_fully_private=self.config.is_fully_private)
+        return JsonRuntime([self.name], [subject], gate)
+
+    def training(self, stage: str, accepted: str | None) -> SiteRuntime:
+        """A stage's runtime, with the private state that the request ``accepted`` left."""
+        if stage != "pretrain":
+            self.end_pretraining()
+        runtime = self.run.runtime(stage)
+        first = self._first_states.setdefault(stage, runtime.private.table)
+        stored = self.store.state(stage, accepted) if accepted else {}
+        state = {name: stored.get(name, value) for name, value in first.items()}
+        runtime.private.table = unpack(*pack(state), runtime.device)
+        if f"{stage}_scaling" in self.store:
+            runtime.scale_by(self.run.scaling(stage))
+        return runtime
+
+    def scoring(self) -> SiteRuntime | JsonRuntime:
+        """What answers in scoring, once every stage is in the last state that the server used."""
+        for stage in ("personalize", *self.run.fold_stages):
+            self.training(stage, self.store[ending_message(stage)]["accepted"])
+        return self.run.answering(SCORING)
+
+    def end_pretraining(self) -> None:
+        """Goes back to the last state that the server used, before the encoder is taken from it."""
+        if not self.config.pretrain or self._has_ended_pretraining:
+            return
+        if accepted := self.store["pretrained"]["accepted"]:
+            self.training("pretrain", accepted)
+        self._has_ended_pretraining = True
+
+    def _accounts(self) -> Accounts:
+        """The site works out its own noise, and checks it against its own policy."""
+        folder, federation = self.store.folder / "privacy", self.federation
+
+        def mechanism(site: str, share: BudgetShare, place: tuple[str, ...]) -> GaussianMechanism:
+            about = federation.digest(), federation.load_info.by_record
+            return DurableGaussianMechanism(share, folder.joinpath(*place), *about)
+
+        return self._privacy_plan.accounts(self.config, mechanism)
+
+    @cached_property
+    def _privacy_plan(self) -> PrivacyPlan:
+        plan = self.run.plan
+        releases = 0 if self.config.is_fully_private else int(self.store["pretrain"]["releases"])
+        try:
+            privacy = PrivacyPlan.plan(plan.config, plan.federation, plan.whole_network, [releases])
+        except InputError as error:
+            raise Refusal(str(error)) from error
+        self.recorder.warnings += privacy.warnings
+        return privacy
+
+
+def own_result(site: RealSite) -> Result:
+    """The site's own models, and the results of the run as far as they concern it."""
+    run, setup = site.run, site.store
+    sections: Values = SITE_ROLE | {"data": data_section(site.federation)}
+    if site.parent:
+        earlier = site.parent["sections"]
+        sections |= {name: earlier[name] for name in OF_A_PARENT if name in earlier}
+    if site.config.pretrain:
+        sections["pretrain"] = setup["pretrained"]["section"] | UNPROBED
+        has_released = site.config.noise and setup["pretrained"]["accepted"]
+        if has_released and (spent := run.runtime("pretrain").privacy_spent()):
+            sections["privacy"] = {"sites": spent}
+    if site.config.is_fully_private and site.config.personalize:
+        sections["privacy"] = {"sites": run.runtime("personalize").privacy_spent()}
+    if not site.config.personalize:
+        report = report_of(site.recorder, sections, run.encoders, None)
+        return Result(report, RunModels(run.plan.metadata, run.encoders, None, None))
+
+    told, runtime = setup["personalized"], run.runtime("personalize")
+    scores = with_summary(_own_scores(site), told["summary"], told["section"]["left_out"])
+    sections["personalize"] = told["section"] | scores
+    handout = runtime.as_trained(told["handout"].map(lambda tensor: tensor.to(runtime.device)))
+    report = report_of(site.recorder, sections, run.encoders, run.models)
+    about = replace(run.plan.metadata_for(runtime.stage), temperature=run.temperature)
+    return Result(report, RunModels(about, run.encoders, run.models, handout, run.held_out))
+
+
+def _own_scores(site: RealSite) -> Values:
+    """The scores of a federation of this site alone, with any warnings about them."""
+    run = site.run
+    [own], [rows] = run.predictions, site.federation.sites
+    sums = all_sums(own)
+    scores = scores_section(own.metrics, sums, {site.name: sums}, {site.name: len(rows.labeled)})
+    for warning in score_warnings(own.metrics, scores, sums, run.plan.inputs):
+        site.recorder.warn(warning)
+    return scores | {"temperature": run.temperature}
+
+
+def joined_result(site: RealSite, served: Values) -> Result:
+    """What `fedkin join` gives, from the finished run that the server sent. Nothing leaves."""
+    config, folder = site.config, site.folder
+    sent = {name: raw for name in (ENCODER, SHARED) if isinstance(raw := served.get(name), Tensor)}
+    if not sent:
+        raise Refusal("the request holds no model")
+    stored = {n: StoredModels.read(folder.path / n, as_bytes(raw)) for n, raw in sent.items()}
+    spec = InputSpec.from_briefing(served["agreement"], reading_for(config))
+    for each in stored.values():  # a site reads by the settings that it has accepted
+        each.metadata["reading"] = spec.options.stored()
+    run = result_from(served["report"], stored, config.model)
+    assert config.split
+    terms = Terms(config.policy, earlier=spec)
+    federation = federate(site.records, config.split, spec.options, config.runtime.seed, terms)
+    announce(federation)
+    if config.personalize:
+        late = LateSite(run, for_one_site(config), federation)
+        recorder = Recorder(late.plan.config, folder, show_progress=False, keeps_ledger=False)
+        return late.train(recorder, **SITE_ROLE)
+    sections = SITE_ROLE | {"data": data_section(federation), "pretrain": run.report["pretrain"]}
+    report = report_of(site.recorder, sections, run._run.encoders, None)
+    result = Result(
+        report,
+        RunModels(
+            replace(run._run.metadata, sites=federation.names), run._run.encoders, None, None
+        ),
+    )
+    write_result(site.recorder, result, federation)
+    return result

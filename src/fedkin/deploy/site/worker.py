@@ -1,0 +1,240 @@
+"""A real site: bytes in, bytes out. The ledger and the state are on disk before a reply leaves."""
+
+import inspect
+import logging
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import Tensor
+
+from fedkin.agreement.screening import Withheld
+from fedkin.agreement.site import HANDSHAKE
+from fedkin.config.schema import STAGES
+from fedkin.core import Method, Weights
+from fedkin.core.calls import ENDING, SCORING, Call
+from fedkin.core.releases import SiteFunction
+from fedkin.core.state import Values, pack, unpack
+from fedkin.core.text import printable
+from fedkin.deploy.protocol.job_config import SiteConfig
+from fedkin.deploy.protocol.messages import NOTICE, Header, Reply, ReplyStatus, Request
+from fedkin.deploy.site import real_site
+from fedkin.deploy.site.real_site import RealSite
+from fedkin.deploy.site.secure_site import OFFER_KEY, SIGN_GROUPS
+from fedkin.deploy.site.state_store import SiteStateStore
+from fedkin.errors import InputError, NotFinite, OutOfRange, Refusal, RunError
+from fedkin.models.trained import fitting
+from fedkin.runs.finishing import write_result
+from fedkin.runs.folds import fold_of
+from fedkin.runs.result import Result
+from fedkin.site import functions
+from fedkin.site.runtime import JsonRuntime, SiteRuntime
+from fedkin.store.folder import stored_run
+
+IN_EVERY_STAGE = {
+    each.__name__: each
+    for each in (functions.count, functions.measure, functions.measure_for_a_sum)
+}
+IN_SCORING = {each.__name__: each for each in (functions.temperature_losses, functions.score_sums)}
+AT_THE_END = {each.__name__: each for each in (functions.finish, functions.finish_in_silence)}
+log = logging.getLogger("fedkin")
+
+
+class Worker:
+    """Answers a server's requests at one real site.
+
+    Args:
+        out: The site's run folder, or what gives one for each run's id.
+        private: The folder that holds its state and secrets.
+    """
+
+    def __init__(self, own: SiteConfig, out: Path | Callable[[str], Path], private: Path) -> None:
+        self.own = own
+        self._out = out if callable(out) else lambda run: out
+        self.private = private
+        self.is_done = False
+        self.result: Result | None = None
+        self.dismissal: str | None = None
+        """Why the server left this site out, if it did."""
+        self._site: RealSite | None = None
+
+    def answer(self, raw: bytes) -> bytes:
+        """The reply to a request. A failure's cause may name files, so it is told only here."""
+        digest = None
+        try:
+            request = Request.from_bytes(raw)
+            digest = request.digest()
+            if request.header.function == NOTICE:
+                return self._noted(request, digest)
+            return self._reply(request, digest)
+        except (Refusal, Withheld) as refusal:
+            log.warning("Refused the server, because %s.", printable(str(refusal).rstrip(".")))
+            answer = ReplyStatus(request=digest, outcome="refused", reason=str(refusal)[:2000])
+        except OutOfRange as error:
+            log.warning("%s", error)
+            reason = "a value is too large for a secure sum. Its own log says which"
+            answer = ReplyStatus(request=digest, outcome="failed", reason=reason)
+        except NotFinite as error:
+            log.warning("%s", error)
+            reason = "its training gave NaN or infinity. A lower lr usually cures this"
+            answer = ReplyStatus(request=digest, outcome="failed", reason=reason)
+        except (InputError, RunError) as error:
+            log.warning("%s", error)
+            reason = "its data or its disk does not allow this. Its own log says why"
+            answer = ReplyStatus(
+                request=digest,
+                outcome="refused" if isinstance(error, InputError) else "failed",
+                reason=reason,
+            )
+        except Exception:
+            log.warning("A request failed.\n%s", traceback.format_exc())
+            answer = ReplyStatus(
+                request=digest, outcome="failed", reason="it failed. Its own log says why"
+            )
+        return Reply(answer).to_bytes()
+
+    def _noted(self, request: Request, digest: str) -> bytes:
+        text = f"The server says: {printable(str(request.payload['text'])[:2000])}"
+        if request.payload["is_final"]:
+            self.dismissal, self.is_done = text, True
+        else:
+            log.warning("%s", text)
+        return Reply(ReplyStatus(request=digest)).to_bytes()
+
+    def _reply(self, request: Request, digest: str) -> bytes:
+        header, site = request.header, self._site_for(request)
+        is_ending = header.stage == ENDING
+        if not (is_ending and header.function == functions.join.__name__):
+            site.require_consent()
+        stored = site.store.reply(header.stage, digest)
+        if stored and (not is_ending or (site.folder.path / "results.json").exists()):
+            site.sums.note_answered(request, digest)
+            self.is_done = is_ending
+            return stored
+        if header.function == OFFER_KEY or header.function.startswith(SIGN_GROUPS):
+            return Reply(ReplyStatus(request=digest), _signed(site, request)).to_bytes()
+
+        state: Values = {}
+        if header.stage == SCORING:
+            if header.function not in IN_SCORING:
+                raise Refusal(f"it has no function '{header.function}'")
+            call = Call(SCORING, 0, IN_SCORING[header.function], {}, digest, request.terms)
+            site.sums.admit(request, call)
+            reply = _answered(site.scoring(), call)
+        elif header.stage in STAGES or fold_of(header.stage) is not None:
+            runtime = site.training(header.stage, header.accepted)
+            call = _training_call(runtime, request, digest)
+            site.sums.admit(request, call, len(runtime.loader.data.train[0]))
+            reply = _answered(runtime, call)
+            state = runtime.private.table
+        else:
+            function, subject = self._end(site, request) if is_ending else _describe(site, header)
+            payload = {} if is_ending else request.payload
+            call = Call(header.stage, 0, function, payload, digest, request.terms)
+            site.sums.admit(request, call)
+            reply = _answered(site.describing(subject), call)
+        raw = site.sums.masked(call, reply).to_bytes()
+        site.recorder.record()
+        site.store.commit(header.stage, digest, header.accepted, raw, state)
+        site.sums.note_answered(request, digest)
+        _note_progress(site, header, reply)
+        if is_ending and self.result:
+            site.store.keep_spending(site.folder.ledgers.protected(site.name))
+            # After the last release is in the ledger, so that the report has it.
+            if header.function != functions.join.__name__:  # a late site has written its own
+                write_result(site.recorder, self.result, site.federation)
+            self.is_done = True
+        return raw
+
+    def _end(self, site: RealSite, request: Request) -> tuple[SiteFunction, object]:
+        """Makes the site's result, and returns the function that answers with what it is given."""
+        name = request.header.function
+        if name == functions.join.__name__:
+            self.result = real_site.joined_result(site, request.payload)
+            return functions.join, None
+        site.end_pretraining()
+        if name not in AT_THE_END:
+            raise Refusal(f"it has no function '{name}'")
+        if site.config.personalize:
+            site.scoring()
+        self.result = real_site.own_result(site)
+        return AT_THE_END[name], site.run.shared_scores[0]
+
+    def _site_for(self, request: Request) -> RealSite:
+        """The site in the request's run, with any new setup messages stored."""
+        store = SiteStateStore(self.private / request.header.run)
+        if self._site is None or self._site.store.folder != store.folder:
+            self._refuse_a_second_run(request.header.run)
+            out = self._out(request.header.run)
+            self._site = RealSite(request.setup.get("job"), self.own, store, out)
+        store.receive(request.setup)
+        return self._site
+
+    def _refuse_a_second_run(self, run: str) -> None:
+        """Privacy costs add up, so once any is spent, only the operator can begin another run."""
+        if (earlier := stored_run(self._out(run))) in (None, run):
+            return
+        has_spent = any((self.private / str(earlier)).glob("privacy/**/release-*"))
+        if has_spent or (self._out(run) / "results.json").exists():
+            raise Refusal(
+                "its folder holds another run. Its operator can allow a new one with another --out"
+            )
+
+
+def _answered(runtime: SiteRuntime | JsonRuntime, call: Call) -> Reply:
+    """The reply to a call, after the gate. A site whose budget is spent declines."""
+    parts = list(runtime.answer(call, [0]))
+    if not parts:
+        return Reply(ReplyStatus(request=call.digest, outcome="declined"))
+    status = ReplyStatus(request=call.digest, mechanisms=runtime.gate.spent(call, runtime.names[0]))
+    return Reply(status, dict(parts[0][1]))
+
+
+def _signed(site: RealSite, request: Request) -> Values:
+    """The site's key, or its consent to some groups. Neither tells anything of its data."""
+    if request.header.function == OFFER_KEY:
+        return site.sums.offer_key()
+    stage, groups = request.payload["stage"], request.payload["groups"]
+    return site.sums.sign_groups(stage, groups, site.run.runtime(stage).workloads[0][0] > 0)
+
+
+def _describe(site: RealSite, header: Header) -> tuple[SiteFunction, object]:
+    """A function of the handshake, and what it is given."""
+    if header.function not in HANDSHAKE:
+        raise Refusal(f"it has no function '{header.function}'")
+    return HANDSHAKE[header.function], site.files
+
+
+def _training_call(runtime: SiteRuntime, request: Request, digest: str) -> Call:
+    """The call that a request asks for. It refuses a payload of the wrong form."""
+    header, payload = request.header, {}
+    function = _function(runtime.stage.method, header.function)
+    if not runtime.workloads[0][0] and function is not functions.count:
+        raise Refusal("it has too few examples to train")
+    assert runtime.gate.shapes
+    for name, value in unpack(*pack(request.payload), runtime.device).items():
+        if isinstance(value, Weights):
+            fitting(value, runtime.gate.shapes.model)
+        elif isinstance(value, Tensor):
+            if value.shape[:1] != (1,):
+                raise Refusal(f"the request's '{name[:80]}' is misshapen")
+            value = value[0]  # the runtime adds the site axis again
+        payload[name] = value
+    return Call(header.stage, header.round, function, payload, digest, request.terms)
+
+
+def _function(method: Method, name: str) -> SiteFunction:
+    """A function that every stage has, or one that the run's method declares. No other runs."""
+    if name in IN_EVERY_STAGE:
+        return IN_EVERY_STAGE[name]
+    if not hasattr(inspect.getattr_static(type(method), name, None), "declaration"):
+        raise Refusal(f"the method has no site function '{name}'")
+    return getattr(method, name)
+
+
+def _note_progress(site: RealSite, header: Header, reply: Reply) -> None:
+    if "loss" in reply.fields and reply.fields["loss"].numel() == 1:
+        line = {"stage": header.stage, "round": header.round, "loss": float(reply.fields["loss"])}
+        site.folder.metrics.append(line, durably=False)
+        rounds = site.run.runtime(header.stage).stage.rounds
+        log.info("%s: round %d/%d, loss %.4f", header.stage, header.round, rounds, line["loss"])

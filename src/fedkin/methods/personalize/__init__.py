@@ -1,0 +1,1 @@
+"""The methods that give each site its own model by gradient steps."""

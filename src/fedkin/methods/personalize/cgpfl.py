@@ -1,0 +1,206 @@
+"""CGPFL: each site's model is guided by the sites most like it."""
+
+from typing import ClassVar, Literal, Self
+
+import torch
+from pydantic import model_validator
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from fedkin.core import (
+    METRIC,
+    MODEL,
+    Count,
+    Fraction,
+    Method,
+    NonNegative,
+    PerSite,
+    Positive,
+    Replies,
+    Site,
+    Sites,
+    State,
+    Values,
+    Weights,
+    on_site,
+    per_site,
+)
+from fedkin.methods.personalize.contexts import (
+    SKETCH,
+    Points,
+    match,
+    most_contexts,
+    paper_error,
+    recluster,
+    relative_error,
+    sketched,
+    without_small_clusters,
+)
+from fedkin.objectives import Supervised
+
+
+class CGPFL(Method):
+    """Tang, Guo and Guo (IJCAI 2022), Algorithm 1. With one context it is pFedMe.
+
+    A site keeps its own model theta, and gets its context's model omega. On each of
+    ``local_steps`` (R) batches::
+
+        repeat inner_steps times:  theta -= lr (grad f(theta) + pull (theta - omega))
+        omega += follow_rate (theta - omega)
+
+    The server clusters the returned omegas by k-means, and moves each context's model toward its
+    cluster's mean. CGPFL-Heur, ``contexts="auto"``, picks their number after round 1.
+
+    Leaves a site: omega and its loss.
+    Stays: theta, with its BatchNorm statistics.
+
+    Where the paper is silent: all models start equal, so that round 1 clusters pure updates;
+    ``follow_rate`` is pFedMe's; every site takes part in round 1; and later rounds start k-means
+    from the last assignment.
+
+    Secure sums hide the omegas. The contexts are then formed once, from a sketch of each site's
+    first update, and stay as they are.
+    """
+
+    name: ClassVar[str] = "cgpfl"
+    needs_single_replies: ClassVar[bool] = False
+    tunable: ClassVar[tuple[str, ...]] = ("lr", "pull")
+
+    objective: Supervised = Supervised()
+    """Cross-entropy."""
+    lr: Positive = 0.005
+    """The learning rate of a site's own model (eta)."""
+    contexts: Literal["auto"] | Count = "auto"
+    """The number of contexts (K), or "auto" to choose it after round 1."""
+    inner_steps: Count = 5
+    """Steps on each batch (S)."""
+    pull: NonNegative = 12.0
+    """How strongly a site's model is drawn to its context's (lambda)."""
+    follow_rate: Fraction | None = None
+    """How far omega follows theta after a batch (gamma), or 2 beta / N. Default: lr x pull."""
+    context_rate: Fraction = 1.0
+    """How far a context's model moves toward its cluster's mean (alpha)."""
+    criterion: Literal["relative", "paper"] = "relative"
+    """The e(K) that "auto" minimises: scaled to suit any model, or the paper's own."""
+    cost_weight: Positive = 5.0
+    """The weight of the clustering cost in e(K) (mu). The paper's form needs a far larger one."""
+    max_contexts: Count = 32
+    """The most contexts that "auto" tries. It never tries more than half the sites."""
+
+    @model_validator(mode="after")
+    def _stable(self) -> Self:
+        if self.lr * self.pull >= 2:
+            raise ValueError(f"lr x pull is {self.lr * self.pull:g}; it diverges unless below 2")
+        return self
+
+    def start(self, model: Weights, sites: Sites) -> State:
+        return State(centers=model, context=torch.zeros_like(sites.sizes), curve=None)
+
+    def site_state(self, model: Weights) -> Values:
+        return {"theta": model}
+
+    def round(self, state: State, sites: Sites) -> State:
+        means, label = (
+            self.fixed_means(state, sites) if sites.is_secure else self.means(state, sites)
+        )
+        state.centers[label] = state.centers[label].lerp_(means, self.context_rate)
+        sites.log(context=state.context.tolist())
+        return state
+
+    def means(self, state: State, sites: Sites) -> tuple[Weights, Tensor]:
+        """Clusters the returned omegas. Returns each cluster's mean, and its context."""
+        asked = sites.everyone if sites.round == 1 else sites
+        uploads = asked.ask(self.train, omega=per_site(state.centers, state.context))
+        if sites.round == 1:
+            cluster = self.form_contexts(state, sites, uploads, uploads.omega.flat())
+            return uploads.omega.mean(one_hot(cluster).T), cluster.unique()
+        cluster = recluster(uploads.omega.flat(), start=state.context[uploads.sites])
+        means = uploads.omega.mean(one_hot(cluster).T)
+        label = match(means.flat(), state.centers.flat())
+        state.context[uploads.sites] = label[cluster]
+        return means, label
+
+    def fixed_means(self, state: State, sites: Sites) -> tuple[Weights, Tensor]:
+        """Returns the mean omega of each context, from sums alone."""
+        if sites.round == 1 and self.most(sites, len(sites.sizes)) > 1:
+            sketches = sites.ask(self.sketch, omega=state.centers)
+            self.form_contexts(state, sites, sketches, sketches.sketch)
+        members = one_hot(state.context, state.centers.width).T
+        means = sites.mean(self.train, members, omega=per_site(state.centers, state.context))
+        return means.omega, torch.arange(len(members)).to(members)
+
+    @on_site(releases={"omega": MODEL, "loss": METRIC})
+    def train(self, site: Site, omega: Weights) -> Values:
+        theta, losses = site.state.theta, []
+        lr = self.lr * self.decay(site.progress)
+        follow_rate = lr * self.pull if self.follow_rate is None else self.follow_rate
+        for batch in site.batches():
+            loss = site.descend(
+                theta,
+                batch,
+                lr=lr,
+                steps=self.inner_steps,
+                toward=omega,
+                pull=self.pull,
+                weight_decay=self.weight_decay,
+            )
+            omega.lerp_(theta, follow_rate)
+            losses.append(loss)
+        return {"omega": omega, "loss": torch.stack(losses).mean(0)}
+
+    @on_site(releases={"sketch": SKETCH})
+    def sketch(self, site: Site, omega: Weights) -> Values:
+        """Rehearses the round, and sketches the update that it gives."""
+        first, theta = omega.flat(), site.state.theta.clone()
+        update = self.train(site, omega)["omega"].flat() - first
+        site.state.theta = theta
+        return {"sketch": sketched(update)}
+
+    def form_contexts(self, state: State, sites: Sites, replies: Replies, rows: Tensor) -> Tensor:
+        """Clusters a row for each site: into K contexts, or for CGPFL-Heur by the least e(K)."""
+        points, most = Points(rows, sites.key("cluster")), self.most(sites, len(rows))
+        tried = [points.cluster(k) for k in range(1 if self.contexts == "auto" else most, most + 1)]
+        if sites.is_secure:
+            tried = [without_small_clusters(cluster, rows) for cluster in tried]
+        cluster = tried[0]
+        if self.contexts == "auto":
+            state.curve = self.errors(points, tried, replies.sizes, state.centers.size)
+            cluster = tried[state.curve.index(min(state.curve))]
+        state.centers = state.centers[torch.zeros(int(cluster.max()) + 1, dtype=torch.long)]
+        state.context.fill_(cluster.bincount().argmax())  # for sites that cannot train
+        state.context[replies.sites] = cluster
+        return cluster
+
+    def most(self, sites: Sites, replies: int) -> int:
+        """The most contexts that there may be."""
+        is_chosen = self.contexts == "auto"
+        wanted = self.max_contexts if self.contexts == "auto" else self.contexts
+        if sites.is_secure:
+            return min(wanted, most_contexts(sites.sizes))
+        return max(1, min(wanted, replies // 2)) if is_chosen else wanted
+
+    def errors(
+        self, points: Points, tried: list[Tensor], sizes: Tensor, params: int
+    ) -> list[float]:
+        """e(K) of the clusterings that were tried for K = 1, 2, ..."""
+        costs = [points.cost(cluster, sizes) for cluster in tried]
+        if self.criterion == "relative":
+            return relative_error(costs, self.cost_weight)
+        return paper_error(costs, self.cost_weight, params, int(sizes.sum()))
+
+    def handout(self, state: State) -> PerSite:
+        return per_site(state.centers, state.context)
+
+    def personal(self, site: Site, model: Weights) -> Weights:
+        return site.state.theta
+
+    @property
+    def gradients_per_batch(self) -> int:
+        return self.inner_steps
+
+    def summary(self, state: State) -> Values:
+        return {
+            "contexts": state.centers.width,
+            "context_error": state.curve,
+            "sites": {"context": state.context.tolist()},
+        }

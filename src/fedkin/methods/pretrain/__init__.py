@@ -1,0 +1,1 @@
+"""The methods that learn one encoder without labels."""

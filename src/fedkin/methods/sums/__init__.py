@@ -1,0 +1,1 @@
+"""The methods that solve for a model from sums over the sites."""

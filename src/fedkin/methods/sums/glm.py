@@ -1,0 +1,294 @@
+"""Generalised linear models and Cox regression, exactly as on the pooled rows."""
+
+from dataclasses import dataclass, field
+from types import MethodType, SimpleNamespace
+from typing import ClassVar, Self
+
+import numpy as np
+import torch
+
+from fedkin.core import Inputs, NonNegative, Values
+from fedkin.core.fixed_point import FOR_RAW_UNITS
+from fedkin.core.releases import SiteFunction
+from fedkin.errors import InputError
+from fedkin.methods.sums.tables.base import Fitting, Model, TableMethod
+from fedkin.methods.sums.tables.examples import Examples, summed
+from fedkin.methods.sums.tables.newton import hessian, ridge_fit
+from fedkin.methods.sums.tables.terms import Terms
+from fedkin.models.tabular import TableHead
+from fedkin.tasks import TASKS
+from fedkin.tasks.base import Array
+
+MOST_COEFFICIENTS = 2500
+MOST_STEPS, MOST_ESTIMATES = 40, 8
+USUAL_SITE_VARIANCE, USUAL_SQUARED_NORM = 0.25, 0.05
+"""What the estimates of the two penalties lean toward, with the weight of one observation."""
+LONG_STEP = 0.003
+LEAST_PENALTY = 0.01
+"""This keeps finite what no user reads: the folds' fits, and the odds of a class that is absent."""
+NEXT_TO_NONE = 1e-12
+"""A number's intercept must not be shrunk, but a tiny site may leave a fold no row to fit it by."""
+
+
+@summed(
+    FOR_RAW_UNITS,
+    summed_loss=lambda method: (method.versions,),
+    gradient=lambda method: (method.versions, size_of(method.inputs)),
+    hessian=lambda method: (method.versions, size_of(method.inputs), size_of(method.inputs)),
+    squared_effect=lambda method: (method.versions,),
+    freedom=lambda method: (method.versions,),
+    rows=lambda method: (method.versions,),
+)
+def derivatives(method: TableMethod, own: Examples, linear: Array, shrinkage: float) -> Values:
+    """Releases the loss and its derivatives, with the site's effect a at its best value.
+
+    The Hessian is then the Schur complement H - H[:, a] (H[a, a] + shrinkage)^-1 H[a, :].
+    """
+    replies = []
+    for coefficients, rows in zip(linear, own.learnt_by, strict=True):
+        features, targets = own.features[rows], own.targets[rows]
+        scores = features @ coefficients
+        if shrinkage:
+            effect, expansion = ridge_fit(own.task, features[:, :1], targets, scores, shrinkage)
+        else:
+            effect, expansion = np.zeros(0), own.task.expand(scores, targets)
+        curvature = hessian(expansion, features)
+        with_effect = curvature[: effect.size]  # the effect's feature is the intercept's
+        of_effect = with_effect[:, : effect.size] + shrinkage * np.eye(effect.size)
+        taken_up = np.linalg.solve(of_effect, with_effect)
+        replies.append(
+            {
+                "summed_loss": expansion.loss,
+                "gradient": (features.T @ expansion.gradient).ravel(),
+                "hessian": curvature - with_effect.T @ taken_up,
+                "squared_effect": np.square(effect).sum(),
+                "freedom": taken_up.trace(),
+                "rows": len(rows),
+            }
+        )
+    return {name: np.array([reply[name] for reply in replies]) for name in replies[0]}
+
+
+class GLM(TableMethod):
+    """This is logistic, multinomial, linear or Cox regression, by Newton's method on sums.
+
+    It minimises, over the coefficients b and an effect a for each site,
+
+        sum over sites of [ loss(X b + a) + shrinkage |a|^2 / 2 ] + penalty |b|^2 / 2.
+
+    Gradients and Hessians add over sites, so the steps are those on the pooled rows (GLORE; Wu et
+    al., 2012). Each site solves for its own effect, and eliminates it from what it sends. The
+    shrinkage is estimated as in a mixed model, by MacKay's (1992) rule. Cox regression is
+    stratified by site, which takes the place of that effect.
+
+    Leaves a site, for sums only, at each step: its loss, gradient and Hessian, and the square and
+    the degrees of freedom of its effect.
+    Stays: its effect.
+    """
+
+    name: ClassVar[str] = "glm"
+    tunable: ClassVar[tuple[str, ...]] = ("penalty",)
+    reads_unclipped: ClassVar[bool] = True
+
+    penalty: NonNegative = 1.0
+    """The ridge penalty, on columns that are scaled to a deviation of 1. 0 gives maximum
+    likelihood."""
+    site_effects: bool = True
+    """Whether each site has an intercept of its own, which is shrunk toward the shared one."""
+
+    derivatives: ClassVar[SiteFunction] = derivatives
+
+    def suited_to(self, inputs: Inputs) -> Self:
+        require_few_coefficients(self.name, inputs)
+        return super().suited_to(inputs)
+
+    def head(self) -> TableHead:
+        return TableHead(self.inputs, {}, {"shrinkage": torch.zeros(())})
+
+    def advance(self, fitting: Fitting, round: int) -> None:
+        terms = Terms(self.columns, self.task, self.inputs.class_names, self.width)
+        newton = Newton.start(self, fitting, self.penalty, self.site_effects)
+        is_reported = bool(self.inputs.columns) and not fitting.is_alone
+        if is_reported:
+            warnings = terms.drop_redundant(newton.sums.hessian[0], bool(self.penalty))
+            fitting.results["warnings"] = warnings
+            newton.is_free &= terms.is_fitted[:, None]
+        newton.converge(tolerance=1e-8)
+        if newton.runs_away.any() and not (self.penalty or self.task.has_unit):
+            raise InputError(terms.about_separation(newton.runs_away))
+        if is_reported:
+            estimate = newton.linear[0], newton.covariance, newton.residual_freedom
+            fitting.results |= terms.results(*estimate) | newton.results()
+
+    def adapt(self, own: Examples, model: Model) -> Array:
+        add_site_effect(own, model)
+        return own.held_out(own.features @ model["linear"])
+
+    def for_one_site(self) -> Self:
+        # A single site's rows are often separable, and the baseline must not end the run.
+        return self.model_copy(update={"penalty": self.penalty or 1.0, "site_effects": False})
+
+
+@dataclass
+class Newton:
+    """This is the server's side of Newton's method, for all versions of a linear model at once."""
+
+    method: TableMethod
+    fitting: Fitting
+    linear: Array
+    """[versions, 1 + features, scores]."""
+    is_free: Array
+    """Which coefficients are fitted: [1 + features, scores]. The others stay 0."""
+    penalty: float
+    estimates_penalty: bool
+    shrinkage: float
+    """Of the sites' effects; 0 for none."""
+    dispersion: float = 1.0
+    """The variance of a number's errors."""
+    residual_freedom: float = 1.0
+    sums: SimpleNamespace = field(init=False)
+    """The totals of `derivatives` at ``linear``."""
+    runs_away: Array = field(init=False)
+    """The features whose coefficients grow without end."""
+
+    @classmethod
+    def start(
+        cls, method: TableMethod, fitting: Fitting, penalty: float | None, site_effects: bool
+    ) -> "Newton":
+        """Asks for the derivatives at 0. A ``penalty`` of None is estimated too."""
+        linear = np.zeros_like(fitting.model["linear"])
+        is_free = np.ones(linear.shape[1:], dtype=bool)
+        is_free[0] = method.task.has_intercept
+        shrinkage = (site_effects and method.task.has_intercept) / USUAL_SITE_VARIANCE
+        first = float(len(is_free)) if penalty is None else penalty
+        newton = cls(method, fitting, linear, is_free, first, penalty is None, shrinkage)
+        newton.sums = newton._asked(linear)
+        newton.runs_away = np.zeros(len(is_free), dtype=bool)
+        return newton
+
+    def converge(self, tolerance: float) -> None:
+        """Takes steps until one promises to gain under ``tolerance``, and sets the model."""
+        longest = np.inf
+        for number in range(MOST_STEPS):
+            step, gain = self._step()
+            is_settled = number > MOST_ESTIMATES or (number > 0 and self._estimate(step))
+            lengths = np.abs(step[0]).max(1)
+            if is_settled and gain < tolerance:
+                # Under separation the loss flattens while the steps stay long.
+                is_long = lengths.max() > max(longest / 2, LONG_STEP)
+                self.runs_away = is_long & (lengths > lengths.max() / 10)
+                self.linear -= step
+                break
+            longest = lengths.max()
+            self._move(step if is_settled else self._step()[0])
+        self.fitting.model["linear"] = self.linear.copy()
+        self.fitting.model["shrinkage"] = np.array(self.shrinkage)
+        self.fitting.model["deviation"] = np.array(np.sqrt(self.dispersion))
+
+    @property
+    def covariance(self) -> Array:
+        """That of version 0's coefficients, flattened from [1 + features, scores]."""
+        free = self.is_free.ravel()
+        covariance = np.zeros((len(free), len(free)))
+        covariance[np.ix_(free, free)] = np.linalg.inv(self._curvature(0))
+        return self.dispersion * covariance
+
+    def results(self) -> Values:
+        if not self.shrinkage:
+            return {}
+        return {"site_deviation": float(np.sqrt(self.dispersion / self.shrinkage))}
+
+    def _asked(self, linear: Array) -> SimpleNamespace:
+        function = MethodType(derivatives, self.method)
+        return self.fitting.total(function, linear=linear, shrinkage=self.shrinkage)
+
+    def _penalties(self, version: int) -> Array:
+        """Returns the ridge penalty of each coefficient: [1 + features, 1]."""
+        penalty = max(self.penalty, LEAST_PENALTY) if version else self.penalty
+        penalties = np.full((len(self.is_free), 1), penalty)
+        penalties[0] = NEXT_TO_NONE if self.method.task.has_unit else min(penalty, LEAST_PENALTY)
+        return penalties
+
+    def _curvature(self, version: int) -> Array:
+        """Returns the objective's Hessian in the free coefficients."""
+        (terms, width), free = self.is_free.shape, self.is_free.ravel()
+        curvature = self.sums.hessian[version] + np.diag(self._penalties(version).repeat(width))
+        if width > 1:  # a change to all classes alike does nothing, so it is ruled out
+            curvature += np.kron(np.eye(terms), np.ones((width, width)))
+        return curvature[np.ix_(free, free)]
+
+    def _step(self) -> tuple[Array, float]:
+        """Returns each version's step, and twice the gain that version 0's promises."""
+        steps, gains = np.zeros_like(self.linear), []
+        for version, linear in enumerate(self.linear):
+            pull = self._penalties(version) * linear
+            gradient = (self.sums.gradient[version].reshape(pull.shape) + pull)[self.is_free]
+            step = np.linalg.solve(self._curvature(version), gradient)
+            steps[version, self.is_free] = step
+            gains.append(step @ gradient / self.dispersion)
+        return steps, gains[0]
+
+    def _move(self, step: Array) -> None:
+        """Takes the step, which is halved for as long as it makes a version's objective worse."""
+        before = self._objective(self.sums, self.linear)
+        for _ in range(MOST_STEPS):
+            sums = self._asked(self.linear - step)
+            is_worse = self._objective(sums, self.linear - step) > before + 1e-6 * np.abs(before)
+            # Totals over other sites than before cannot be compared.
+            is_worse &= (sums.rows == self.sums.rows) & (not self.method.task.has_unit)
+            if not is_worse.any():
+                break
+            step[is_worse] /= 2
+        self.linear, self.sums = self.linear - step, sums
+
+    def _objective(self, sums: SimpleNamespace, linear: Array) -> Array:
+        ridge = [(self._penalties(v) * np.square(linear[v])).sum() for v in range(len(linear))]
+        return sums.summed_loss + (self.shrinkage * sums.squared_effect + ridge) / 2
+
+    def _estimate(self, step: Array) -> bool:
+        """Sets each penalty to its degrees of freedom over its sum of squares.
+
+        Returns whether they have settled.
+        """
+        sums, width = self.sums, self.is_free.shape[1]
+        variances = np.linalg.inv(self._curvature(0)).diagonal()
+        penalties = self._penalties(0).repeat(width, axis=1)[self.is_free]
+        freedom = (1 - penalties * variances).sum()
+        if width > 1:
+            freedom -= (self.is_free[:, 0] * width / (width + self._penalties(0)[:, 0])).sum()
+        self.residual_freedom = max(sums.rows[0] - freedom - sums.freedom[0], 1)
+        if self.method.task.has_unit:
+            self.dispersion = max(2 * sums.summed_loss[0] / self.residual_freedom, 1e-30)
+
+        earlier = self.penalty, self.shrinkage
+        if self.estimates_penalty:
+            squares = np.square(self.linear[0, 1:] - step[0, 1:]).sum() / self.dispersion
+            self.penalty = float(max(freedom, 1) / (squares + USUAL_SQUARED_NORM))
+        if self.shrinkage:
+            squares = sums.squared_effect[0] / self.dispersion
+            self.shrinkage = float((sums.freedom[0] + 1) / (squares + USUAL_SITE_VARIANCE))
+        if is_settled := np.allclose((self.penalty, self.shrinkage), earlier, rtol=0.03, atol=0):
+            self.penalty, self.shrinkage = earlier
+        return is_settled
+
+
+def add_site_effect(own: Examples, model: Model) -> None:
+    """Adds the site's own effect to the intercept of each version."""
+    shrinkage = float(model["shrinkage"])
+    for linear, rows in zip(model["linear"], own.learnt_by, strict=True) if shrinkage else ():
+        features, targets = own.features[rows], own.targets[rows]
+        fit = ridge_fit(own.task, features[:, :1], targets, features @ linear, shrinkage)
+        linear[0] += fit.coefficients[0]
+
+
+def size_of(inputs: Inputs) -> int:
+    """Returns the number of coefficients of a linear model on such inputs."""
+    return (1 + inputs.features) * TASKS[inputs.task].width(inputs.classes)
+
+
+def require_few_coefficients(name: str, inputs: Inputs) -> None:
+    if (size := size_of(inputs)) > MOST_COEFFICIENTS:
+        raise InputError(
+            f"{name} would have {size:,} coefficients, and its limit is {MOST_COEFFICIENTS:,}. "
+            "List some columns in data.ignore, or choose another method."
+        )

@@ -1,0 +1,253 @@
+"""A blend of ridge heads from sums and of each site's corrections to them."""
+
+import math
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from fedkin.core import Inputs, Site, Sites, State, Weights, on_site, statistic
+from fedkin.core.releases import Shape
+from fedkin.core.state import Values
+from fedkin.core.sum_method import LoneSite
+from fedkin.methods.sums.heads import mixtures, ridge
+from fedkin.methods.sums.heads.base import (
+    FrozenHead,
+    Labeled,
+    head_of,
+    unlabeled_features,
+    with_head,
+)
+from fedkin.methods.sums.heads.mixtures import Mixtures
+
+SOURCES, CORRECTIONS = Mixtures(heads=2), Mixtures(heads=3)
+# The shares to take without any evidence.
+USUAL_SOURCES = {"pretrained": 0.75, "as published": 0.25}
+USUAL_CORRECTIONS = {"shared": 0.3, "corrected by own labels": 0.2, "self-trained": 0.5}
+SITE_FIRMNESS = 2.0
+"""How firmly a site's own blend starts from that of all sites. See `Mixtures.posterior`."""
+
+
+def _by_part(method: "HeadBlend", inputs: Inputs, columns: int | None = None) -> Shape:
+    rows = inputs.features // method.parts + 1
+    return method.parts, rows, columns or rows
+
+
+MOMENTS = {
+    "products": statistic(sized=_by_part),
+    "cross": statistic(sized=lambda method, inputs: _by_part(method, inputs, inputs.classes)),
+}
+
+
+class Recipe(NamedTuple):
+    """These are the weighings' results. The model holds them, so that a late site can follow."""
+
+    sources: Tensor
+    corrections: Tensor
+    scale: Tensor
+    """What turns the blend's scores into logits."""
+    guessing_scale: Tensor
+    """The same for the shared head, when it guesses for self-training."""
+
+    @classmethod
+    def of(cls, model: Weights) -> "Recipe":
+        """Returns the model's own tensors, so a change to them changes it."""
+        return cls(*(model.buffers[f"unit.{name}"][0] for name in cls._fields))
+
+
+class HeadBlend(FrozenHead):
+    """fedkin's own method for the features of a published encoder, and `auto`'s choice there.
+
+    1. Summed moments give a ridge head for each part of the features: that of the pooled labels.
+    2. The heads on what pretraining learnt are weighed against those on the encoder as it was.
+       Without pretraining, the first part's head is weighed against the others'.
+    3. Each site corrects that head in two ways: by its own labels, and by self-training on its
+       unlabeled examples. The corrections are weighed against leaving the head as it is.
+
+    Both weighings are by cross-validation. A site takes each fold of its labels out of the sums,
+    solves again, and adds up the fold's log loss under every mixture and scale. The server averages
+    the mixtures by how probable they are, so thin evidence gives a blend. Each site then moves that
+    blend as far as its own losses warrant. The same folds give its scores, each under the blend
+    that the site's other folds favour.
+
+    Leaves a site, for sums only: its label counts, its features' sum and moments, and two tables
+    of losses. Every site gets the summed moments.
+    Stays: its corrections, its own blend, its prior, and the head without each of its folds.
+    """
+
+    name: ClassVar[str] = "head-blend"
+
+    self_training: bool = True
+    """Whether a site's unlabeled examples may correct its head."""
+
+    def layers(self, features: int, classes: int) -> dict[str, nn.Module]:
+        layers = super().layers(features, classes)
+        sources = list(USUAL_SOURCES.values()) if self.inputs.learnt_parts else [0.5, 0.5]
+        scale = mixtures.USUAL_SCALE
+        usual = sources, list(USUAL_CORRECTIONS.values()), scale, scale
+        for name, value in zip(Recipe._fields, usual, strict=True):
+            layers["unit"].register_buffer(name, torch.tensor(value))
+        return layers
+
+    def site_state(self, model: Weights) -> Values:
+        head, folds = head_of(model), self.inputs.folds
+        return {
+            "fold_losses": head.new_zeros(1, folds, *CORRECTIONS.shape),
+            "fold_heads": head.new_zeros(1, folds, CORRECTIONS.heads, *head.shape),
+        }
+
+    def solve(self, model: Weights, counts: Tensor, sites: Sites) -> Values:
+        sources, corrections, scale, guessing_scale = Recipe.of(model)
+        moments = sites.sum(self.moments, model=model, counts=counts).fields
+        losses = sites.sum(self.judge_sources, model=model, counts=counts, **moments).losses
+        sources[:], guessing_scale[...] = SOURCES.posterior(losses, sources, guessing_scale)
+        source_losses = SOURCES.of_each_head(losses)
+        losses = sites.sum(self.judge_corrections, model=model, counts=counts, **moments).losses
+        corrections[:], scale[...] = CORRECTIONS.posterior(losses, corrections, scale)
+        with_head(model, scale * mixed(sources, self.heads(**moments)))
+        return {"source_losses": source_losses}
+
+    def join(self, state: State, sites: Sites) -> State:
+        sites.sum(self.judge_late, model=state.model)
+        return state
+
+    def adapted(self, site: Site, model: Weights, head: Tensor) -> Tensor:
+        head = head / Recipe.of(model).scale
+        heads = self.corrected(head, site, model, unlabeled_features(site, model))
+        return self.blended(heads, site.state.fold_losses[0].sum(0), model)
+
+    def alone(self, site: Site, model: Weights) -> Weights:
+        return self.personal(*self._fitted_alone(site, model))
+
+    def out_of_fold(self, site: Site, model: Weights) -> dict[str, Tensor]:
+        alone = self._fitted_alone(site, model)
+        return {"own": self.held_out_logits(site, model), "alone": self.held_out_logits(*alone)}
+
+    def held_out_logits(self, site: Site, model: Weights) -> Tensor:
+        """Gives each labeled example the logits of the site's model without that example's fold."""
+        features, unlabeled = Labeled.of(site, model).features, unlabeled_features(site, model)
+        losses, heads = site.state.fold_losses[0], site.state.fold_heads[0]
+        logits = features.new_full((len(features), heads.shape[-1]), math.nan)
+        if not heads.any():  # the site missed the exchange that judges the folds
+            return logits
+        for fold in site.folds().unique().tolist():
+            head = self.blended(heads[fold], losses.sum(0) - losses[fold], model)
+            head = self.with_prior(head, site.fold(fold)[0], unlabeled)
+            is_held = (site.folds() == fold).to(features.device)
+            logits[is_held] = features[is_held] @ head
+        return logits
+
+    def blended(self, heads: Tensor, losses: Tensor, model: Weights) -> Tensor:
+        """Mixes a site's three heads as all sites do, moved as far as its own losses warrant."""
+        recipe = Recipe.of(model)
+        shares, scale = CORRECTIONS.posterior(
+            losses, recipe.corrections, recipe.scale, SITE_FIRMNESS
+        )
+        return scale * mixed(shares, heads)
+
+    @on_site(releases=MOMENTS, batched=False)
+    def moments(self, site: Site, model: Weights, counts: Tensor) -> Values:
+        products, cross = self.sums(Labeled.of(site, model, counts[0]))
+        return {"products": products[None], "cross": cross[None]}
+
+    @on_site(releases={"losses": statistic(lambda method: SOURCES.shape)}, batched=False)
+    def judge_sources(self, site: Site, model: Weights, counts: Tensor, **sums: Tensor) -> Values:
+        losses = counts.new_zeros(1, *SOURCES.shape)
+        for fold, heads in self.without_each_fold(site, model, counts[0], **sums).items():
+            held = Labeled.of(site.fold(fold)[1], model, counts[0])
+            losses += SOURCES.losses(heads, held, counts[0])
+        return {"losses": losses}
+
+    @on_site(releases={"losses": statistic(lambda method: CORRECTIONS.shape)}, batched=False)
+    def judge_corrections(
+        self, site: Site, model: Weights, counts: Tensor, **sums: Tensor
+    ) -> Values:
+        by_source = self.without_each_fold(site, model, counts[0], **sums).items()
+        heads = {fold: mixed(Recipe.of(model).sources, own) for fold, own in by_source}
+        return {"losses": self.judge(site, model, counts[0], heads)}
+
+    @on_site(releases={}, batched=False)
+    def judge_late(self, site: Site, model: Weights) -> Values:
+        """The shared head never saw a late site's labels, so it serves for every fold."""
+        head = self.without_stated_prior(model) / Recipe.of(model).scale
+        counts = site.label_counts(head.shape[1])[0].to(head)
+        self.judge(site, model, counts, dict.fromkeys(site.folds().unique().tolist(), head))
+        return {}
+
+    def judge(self, site: Site, model: Weights, counts: Tensor, heads: dict[int, Tensor]) -> Tensor:
+        """Corrects each fold's head without that fold, keeps it, and returns the summed losses."""
+        own, unlabeled = site.state, unlabeled_features(site, model)
+        for fold, head in heads.items():
+            rest, held = site.fold(fold)
+            own.fold_heads[0, fold] = corrected = self.corrected(head, rest, model, unlabeled)
+            labeled = Labeled.of(held, model, counts)
+            own.fold_losses[0, fold] = CORRECTIONS.losses(corrected, labeled, counts)
+        return own.fold_losses.sum(1)
+
+    def without_each_fold(
+        self, site: Site, model: Weights, counts: Tensor, products: Tensor, cross: Tensor
+    ) -> dict[int, Tensor]:
+        """Returns, for each of the site's folds, the `heads` of all labels but that fold's."""
+        heads = {}
+        for fold in site.folds().unique().tolist():
+            own_products, own_cross = self.sums(Labeled.of(site.fold(fold)[1], model, counts))
+            heads[fold] = self.heads(products[0] - own_products, cross[0] - own_cross)
+        return heads
+
+    def sums(self, own: Labeled) -> tuple[Tensor, Tensor]:
+        """Returns the moments of each part of the features, with an intercept of its own."""
+        by_part = own.features[:, :-1].unflatten(1, (self.parts, -1)).transpose(0, 1)
+        return ridge.sums(pad(by_part, (0, 1), value=1.0), ridge.centred(own.targets), own.weights)
+
+    def heads(self, products: Tensor, cross: Tensor) -> Tensor:
+        """Returns the mean head of the first parts, and of the rest: [2, features + 1, classes]."""
+        by_part = ridge.solve(products, cross, self.penalty)
+        is_first = torch.arange(self.parts) < max(1, self.inputs.learnt_parts)
+        members = torch.stack([is_first, is_first if is_first.all() else ~is_first]).to(by_part)
+        shared_out = (members / members.sum(1, keepdim=True))[..., None, None] * by_part
+        intercepts = shared_out[:, :, -1].sum(1, keepdim=True)
+        return torch.cat([shared_out[:, :, :-1].flatten(1, 2), intercepts], 1)
+
+    def corrected(self, head: Tensor, site: Site, model: Weights, unlabeled: Tensor) -> Tensor:
+        """Returns the head as it is, and with each correction: [3, features + 1, classes]."""
+        own, penalty = Labeled.of(site, model), 2 * self.penalty
+        # The first part and the intercept are enough, and keep the equations small.
+        rows = torch.tensor([*range((len(head) - 1) // self.parts), -1], device=head.device)
+        heads = head.repeat(3, 1, 1)
+        heads[1, rows] += ridge.own_correction(head, own, rows, penalty)
+        if self.self_training:
+            scale = Recipe.of(model).guessing_scale
+            heads[2, rows] += ridge.self_training(head, own, unlabeled, rows, penalty, scale)
+        return heads
+
+    def summary(self, state: State) -> Values:
+        recipe = Recipe.of(state.model)
+        told: Values = {
+            "heads": dict(zip(USUAL_CORRECTIONS, recipe.corrections.tolist(), strict=True))
+        }
+        losses = vars(state).get("source_losses")  # a late site has weighed none
+        if self.inputs.learnt_parts and losses:
+            pretrained, published = losses
+            told["encoder"] = {
+                "shares": dict(zip(USUAL_SOURCES, recipe.sources.tolist(), strict=True)),
+                "winner": "as published" if published < pretrained else "pretrained",
+            }
+            if published == pretrained:  # no class has two labels
+                told["encoder"]["winner"] = None
+        return told
+
+    def _fitted_alone(self, site: Site, like: Weights) -> tuple[Site, Weights]:
+        """Returns the site with the state of fitting by itself, and the model it then shares."""
+        if "alone" not in site.cache:
+            first = Weights.of(
+                self.network(nn.Identity(), self.inputs.features, self.inputs.classes)
+            )
+            first = first.map(lambda tensor: tensor.to(like.params["head.bias"]))
+            lone = LoneSite.of(self, site, first)
+            site.cache["alone"] = lone.site, lone.fitted(self, first)
+        return site.cache["alone"]
+
+
+def mixed(shares: Tensor, heads: Tensor) -> Tensor:
+    return torch.tensordot(shares, heads, 1)

@@ -1,0 +1,228 @@
+"""A blend of a linear model, boosted trees and each site's own models, for a table."""
+
+from typing import Annotated, ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import nn
+
+from fedkin.core import Inputs, Positive, Values
+from fedkin.core.releases import SiteFunction
+from fedkin.core.state import digest
+from fedkin.methods.sums import boosting, glm
+from fedkin.methods.sums.tables import forest, stacking
+from fedkin.methods.sums.tables.base import Fitting, Model, TableMethod
+from fedkin.methods.sums.tables.examples import Examples, summed
+from fedkin.methods.sums.tables.newton import ridge_fit
+from fedkin.methods.sums.tables.trees import loss_rises, measure_importance
+from fedkin.models.tabular import Forest, TableHead
+from fedkin.tasks.base import Array
+
+USUAL = {
+    "the shared linear model": 0.4,
+    "the shared trees": 0.3,
+    "the linear model, adapted to the site": 0.1,
+    "the trees, adapted to the site": 0.1,
+    "the site's own forest": 0.1,
+}
+"""The members, and their weights without any evidence."""
+FIRMNESS, SITE_FIRMNESS, SUM_FIRMNESS = 10.0, 40.0, 30.0
+"""The precision of the prior on all sites' weights, on one site's around those, and on a sum."""
+OWN_PENALTY = 30.0
+"""The ridge penalty on a site's correction to the linear model."""
+LEAST_DEVIATION = 0.01
+"""Of a number's errors, as a share of what the linear model explains."""
+MOST_WITH_TREES = 600
+"""With more coefficients the Hessian is costly, and a table's trees start from a constant."""
+
+
+class Members(NamedTuple):
+    """These are one site's members, and what it has fitted for them."""
+
+    scores: Array
+    """Held out: [examples, scores, members]."""
+    linear: Array
+    """The shared coefficients, with the site's effect."""
+    linear_change: Array
+    leaf_change: Array | None
+    forest: Model
+
+
+class TableBlend(TableMethod):
+    """fedkin's own method for a table, a number or survival, and `auto`'s choice there.
+
+    1. `glm` fits a linear model with site effects. Its penalty is estimated too.
+    2. `boosting` grows trees on what that leaves unexplained, while the held-out loss falls.
+    3. Each site adapts both to its own rows, and grows a random forest of its own.
+    4. The scores of these five are added, with weights that minimise the held-out loss of all
+       sites. Each site then moves the weights as far as its own rows warrant.
+
+    So the sites' own members count where sites differ, and get no weight where they do not.
+    An encoder's features get only the linear members, and survival gets no forest.
+
+    Leaves a site, for sums only: what `glm` and `boosting` send, and the derivatives of its
+    held-out loss in the weights.
+    Stays: its effect, its adaptations, its forest and its weights.
+    """
+
+    name: ClassVar[str] = "table-blend"
+    tunable: ClassVar[tuple[str, ...]] = ("lr",)
+
+    ignores: ClassVar[frozenset[str]] = TableMethod.ignores - {"lr"}
+
+    lr: Positive = 0.1
+    """The share of each tree's Newton step that is taken."""
+    trees: Annotated[int, Field(ge=0, le=5000)] = 150
+    """The most shared trees."""
+    depth: Annotated[int, Field(ge=1, le=8)] = 4
+    """The levels of splits in a shared tree."""
+    own_forest: bool = True
+    """Whether each site grows a forest of its own."""
+
+    derivatives: ClassVar[SiteFunction] = glm.derivatives
+    moments: ClassVar[SiteFunction] = boosting.moments
+    probe: ClassVar[SiteFunction] = boosting.probe
+    histograms: ClassVar[SiteFunction] = boosting.histograms
+    rises: ClassVar[SiteFunction] = loss_rises
+
+    def suited_to(self, inputs: Inputs) -> Self:
+        if inputs.kind == "table":
+            return super().suited_to(inputs)
+        glm.require_few_coefficients(self.name, inputs)
+        return super().suited_to(inputs).model_copy(update={"trees": 0, "own_forest": False})
+
+    def for_one_site(self) -> Self:
+        # At one site the forest does the trees' work, at far less cost.
+        return self.model_copy(update={"trees": 0}) if self.forest else self
+
+    @property
+    def booster(self) -> boosting.Boosting:
+        settings: Values = {"lr": self.lr, "trees": self.trees, "depth": self.depth, "patience": 15}
+        return boosting.Boosting.model_construct(None, **settings).reading(self.inputs)
+
+    @property
+    def forest(self) -> Forest | None:
+        has_forest = self.own_forest and not self.task.compares_examples
+        return forest.module(self.inputs.classes, self.task.has_unit) if has_forest else None
+
+    @property
+    def has_slopes(self) -> bool:
+        return self.inputs.kind != "table" or glm.size_of(self.inputs) <= MOST_WITH_TREES
+
+    def rounds_needed(self, rounds: int) -> int:
+        return 1 + (self.booster.rounds_needed(rounds) if self.trees else 1)
+
+    def head(self) -> TableHead:
+        parts: dict[str, nn.Module] = {"trees": self.booster.module()} if self.trees else {}
+        if own := self.forest:
+            parts["forest"] = own
+        weights = torch.tensor([list(USUAL.values())] * self.versions)
+        kept = {"shrinkage": torch.zeros(()), "weights": weights}
+        return TableHead(self.inputs, parts, kept | {"centre": torch.zeros(self.width)})
+
+    def advance(self, fitting: Fitting, round: int) -> None:
+        if round == 1:
+            self.begin(fitting)
+        if round == self.rounds_needed(round):
+            if self.trees:
+                self.booster.end(fitting)
+                measure_importance(fitting, self)
+            self.stack(fitting)
+        elif self.trees:
+            self.booster.grow(fitting, self, step=round - 1)
+
+    def begin(self, fitting: Fitting) -> None:
+        if self.has_slopes:
+            newton = glm.Newton.start(self, fitting, None, site_effects=not fitting.is_alone)
+            newton.converge(tolerance=0.01)
+            if self.task.has_unit:  # later sums are in units of the deviation, so it cannot be 0
+                least = LEAST_DEVIATION * np.linalg.norm(newton.linear[0, 1:])
+                fitting.model["deviation"] = np.array(max(np.sqrt(newton.dispersion), least))
+        else:
+            boosting.start_from_a_constant(fitting, self)
+        if self.task.has_unit:  # so that weights which do not add up to 1 shrink toward the mean
+            fitting.model["centre"] = fitting.model["linear"][0, 0].copy()
+        if self.trees:
+            self.booster.begin(fitting, self)
+
+    def stack(self, fitting: Fitting) -> None:
+        model = fitting.model
+        shared = {name: value for name, value in model.items() if not name.startswith("forest.")}
+
+        def derivatives(weights: Array) -> tuple[Array, Array]:
+            sums = fitting.total(self.judge, **shared | {"weights": weights})
+            return sums.gradient, sums.hessian
+
+        model["weights"] = stacking.fitted(derivatives, model["weights"], _prior(FIRMNESS))
+        fitting.results["members"] = dict(zip(USUAL, model["weights"][0].tolist(), strict=True))
+
+    @summed(
+        gradient=lambda method: (method.versions, len(USUAL)),
+        hessian=lambda method: (method.versions, len(USUAL), len(USUAL)),
+    )
+    def judge(self, own: Examples, **model: Array) -> Values:
+        """Releases the derivatives of the held-out loss in the members' weights."""
+        gradient, hessian = self._derivatives(own, model)(model["weights"])
+        return {"gradient": gradient, "hessian": hessian}
+
+    def adapt(self, own: Examples, model: Model) -> Array:
+        members = self.members(own, model)
+        by_version = stacking.fitted(
+            self._derivatives(own, model), model["weights"], _prior(SITE_FIRMNESS)
+        )
+        # All members but the forest are sums of the same parts, which so get the summed weights.
+        linear, trees, own_linear, own_trees, own_forest = by_version[0]
+        of_shared = linear + trees + own_linear + own_trees
+        model["linear"] = of_shared * members.linear + own_linear * members.linear_change
+        if members.leaf_change is not None:
+            leaves = (trees + own_trees) * model["trees.leaves"]
+            model["trees.leaves"] = leaves + own_trees * members.leaf_change
+        if members.forest:
+            model |= members.forest | {"forest.weight": np.array(own_forest)}
+        else:
+            model["linear"] += own_forest * members.linear
+        model["linear"][:, 0] += (1 - by_version[0].sum()) * model["centre"]
+        return model["centre"] + np.einsum(
+            "nsm,nm->ns", members.scores, by_version[own.left_out_of]
+        )
+
+    def members(self, own: Examples, model: Model) -> Members:
+        given = ["linear", "shrinkage", *["trees.leaves"] * bool(self.trees)]
+        name = digest({part: torch.tensor(model[part]) for part in given})
+        return own.once("members", name, lambda: self._members(own, model))
+
+    def _members(self, own: Examples, model: Model) -> Members:
+        start = {name: model[name].copy() for name in ("linear", "shrinkage")}
+        glm.add_site_effect(own, start)
+        linear = own.features @ start["linear"]
+
+        linear_change = np.zeros_like(start["linear"])
+        terms = slice(None if self.has_slopes else 1)
+        for version, rows in enumerate(own.learnt_by):
+            examples = own.features[rows, terms], own.targets[rows], linear[version, rows]
+            linear_change[version, terms] = ridge_fit(own.task, *examples, OWN_PENALTY).coefficients
+
+        trees, own_trees, leaf_change = linear, linear, None
+        if self.trees:
+            trees = self.booster.shared_scores(own, model)
+            leaf_change, change = self.booster.own_corrections(own, model, trees)
+            own_trees = trees + change
+        scores = [linear, trees, linear + own.features @ linear_change, own_trees]
+        held_out = list(map(own.held_out, scores))
+
+        # A site without a forest puts the linear model in its place.
+        own_forest: Model = {}
+        out_of_bag = held_out[0]
+        if (like := self.forest) and own.groups.max() + 1 >= forest.FEWEST_GROUPS:
+            own_forest, out_of_bag = own.once("forest", "", lambda: forest.grown(own, like))
+        stacked = np.stack([*held_out, out_of_bag], 2) - model["centre"][:, None]
+        return Members(stacked, start["linear"], linear_change, leaf_change, own_forest)
+
+    def _derivatives(self, own: Examples, model: Model) -> stacking.Derivatives:
+        scores, variance = self.members(own, model).scores, float(model["deviation"]) ** 2
+        return lambda weights: stacking.derivatives(own, scores, model["centre"], weights, variance)
+
+
+def _prior(firmness: float) -> Array:
+    return firmness * np.eye(len(USUAL)) + SUM_FIRMNESS

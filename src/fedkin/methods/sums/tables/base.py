@@ -1,0 +1,174 @@
+"""The base of the methods that fit a `TableHead` from sums alone."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedkin.core import Inputs, Key, Site, Sites, State, Values, Weights
+from fedkin.core.releases import ColumnLayout
+from fedkin.core.state import digest
+from fedkin.core.sum_method import LoneSite, SumMethod
+from fedkin.errors import InputError
+from fedkin.methods.sums.tables.examples import Examples, Total, as_array, over, summed
+from fedkin.models.tabular import TableHead
+from fedkin.objectives import Supervised
+from fedkin.tasks import TASKS
+from fedkin.tasks.base import Array, Task
+from fedkin.tasks.number import REACH_OF_90
+
+Model = dict[str, Array]
+"""The tensors of one `TableHead`, by name."""
+ERROR_SIZES = 2 ** np.arange(-10, 4, 1 / 16)
+"""The sizes, in deviations, at which the errors of a number are counted."""
+
+
+@dataclass
+class Fitting:
+    """This is the server's side of a fit, which a site that trains alone plays itself."""
+
+    model: Model
+    total: Total
+    key: Key
+    notes: Values = field(default_factory=dict)
+    """JSON that lasts from round to round."""
+    results: Values = field(default_factory=dict)
+    """Entries for results.json."""
+    is_alone: bool = False
+
+
+class TableMethod(SumMethod):
+    """This is the base of `glm`, `boosting` and their blend, which serve every task."""
+
+    tasks: ClassVar[tuple[str, ...]] = tuple(TASKS)
+    is_calibrated: ClassVar[bool] = True
+    usual_folds: ClassVar[int] = 3  # every exchange carries a model for each
+    objective: Supervised = Supervised()
+    """The task's loss."""
+
+    @abstractmethod
+    def head(self) -> TableHead:
+        """Returns the model before it is fitted."""
+
+    @abstractmethod
+    def advance(self, fitting: Fitting, round: int) -> None:
+        """Does one round's part of the fit."""
+
+    @abstractmethod
+    def adapt(self, own: Examples, model: Model) -> Array:
+        """Makes the model the site's own, in place. Returns the examples' held-out scores."""
+
+    def suited_to(self, inputs: Inputs) -> Self:
+        if type(self.objective).loss is not Supervised.loss:
+            raise InputError(f"{self.name} minimises the task's own loss, and takes no other.")
+        return self.reading(inputs)
+
+    @property
+    def versions(self) -> int:
+        """One model learns from all examples, and one more from all but each fold."""
+        return 1 + self.inputs.folds
+
+    @property
+    def task(self) -> Task:
+        return TASKS[self.inputs.task]
+
+    @property
+    def width(self) -> int:
+        """The number of scores for each example."""
+        return self.task.width(self.inputs.classes)
+
+    @property
+    def columns(self) -> tuple[ColumnLayout, ...]:
+        """A table's columns. Of other inputs, each feature is one."""
+        features = range(self.inputs.features)
+        return self.inputs.columns or tuple(ColumnLayout(f"feature {n + 1}", n) for n in features)
+
+    def layers(self, features: int, classes: int) -> dict[str, nn.Module]:
+        head = self.head()
+        head.register_buffer("is_finished", torch.tensor(False))
+        return {"head": head}
+
+    def start(self, model: Weights, sites: Sites) -> State:
+        return State(model=model, notes={}, results={})
+
+    def fit(self, state: State, sites: Sites) -> State:
+        model, is_alone = _arrays(state.model), isinstance(sites, LoneSite)
+        fitting = Fitting(
+            model, over(sites), sites.key("fit"), state.notes, state.results, is_alone
+        )
+        self.advance(fitting, sites.round)
+        if sites.round == self.rounds_needed(sites.round):
+            model["is_finished"] = np.array(True)
+            if self.task.has_unit:
+                # As in conformal prediction, the interval holds 90% of the held-out errors.
+                counts = fitting.total(self.errors, **model).error_counts
+                size = np.interp(0.9 * (counts[-1] + 1), counts[:-1], ERROR_SIZES)
+                size = min(size, ERROR_SIZES[counts[:-1].argmax()])  # with under 9, the largest
+                model["deviation"] = np.array(model["deviation"] * size / REACH_OF_90)
+        return State(model=_weights(model, state.model), notes=fitting.notes, results=state.results)
+
+    def summary(self, state: State) -> Values:
+        return state.results
+
+    def personal(self, site: Site, model: Weights) -> Weights:
+        return self._personal(site, model)[0] if model.buffers["head.is_finished"] else model
+
+    def alone(self, site: Site, model: Weights) -> Weights:
+        return self._alone(site, model)[0]
+
+    def out_of_fold(self, site: Site, model: Weights) -> dict[str, Tensor]:
+        return {"own": self._personal(site, model)[1], "alone": self._alone(site, model)[1]}
+
+    @summed(error_counts=lambda method: (len(ERROR_SIZES) + 1,))
+    def errors(self, own: Examples, **model: Array) -> Values:
+        """Releases the held-out errors' counts: within each of `ERROR_SIZES`, and in all."""
+        errors = np.abs(self.adapt(own, model)[:, 0] - own.targets)
+        counts = np.sort(errors).searchsorted([*ERROR_SIZES * model["deviation"], np.inf], "right")
+        return {"error_counts": counts}
+
+    def _personal(self, site: Site, model: Weights) -> tuple[Weights, Tensor]:
+        own = Examples.of(site, self.inputs)
+        name = digest(dict(model.items()))
+        return own.once("personal", name, lambda: self._adapted(own, _arrays(model), model))
+
+    def _alone(self, site: Site, like: Weights) -> tuple[Weights, Tensor]:
+        own, method = Examples.of(site, self.inputs), self.for_one_site()
+
+        def fitted() -> tuple[Weights, Tensor]:
+            first = Weights.of(method.network(nn.Identity(), 0, 0).double())
+            model = _arrays(LoneSite.of(method, site, first).fitted(method, first))
+            # Parts that only sites together fit stay empty.
+            empty = _arrays(Weights.of(self.network(nn.Identity(), 0, 0)))
+            return method._adapted(own, empty | model, like)
+
+        return own.once("alone", "", fitted)
+
+    def _adapted(self, own: Examples, model: Model, like: Weights) -> tuple[Weights, Tensor]:
+        """Returns the site's model, and the outputs that its examples get when held out."""
+        scores = torch.from_numpy(self.adapt(own, model))
+        weights = _weights(model, like)
+        head = self.head().to(scores.dtype)
+        head.deviation.fill_(float(model["deviation"]))
+        return weights, head.outputs(scores).to(weights.params["head.linear"])
+
+
+def as_shares(names: list[str], amounts: Array) -> dict[str, float]:
+    """Returns each name's share of the total in percent, from the largest down."""
+    amounts = amounts.clip(min=0)
+    shares = 100 * amounts / (amounts.sum() or 1)
+    return {names[at]: round(float(shares[at]), 2) for at in np.argsort(-shares, kind="stable")}
+
+
+def _arrays(weights: Weights) -> Model:
+    return {name: as_array(t[0]).copy() for name, t in weights.inside("head").items()}
+
+
+def _weights(model: Model, like: Weights) -> Weights:
+    params, buffers = (
+        {n: torch.as_tensor(model[n.removeprefix("head.")]).to(t)[None] for n, t in group.items()}
+        for group in (like.params, like.buffers)
+    )
+    return Weights(params, buffers).clone()

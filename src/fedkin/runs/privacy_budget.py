@@ -1,0 +1,115 @@
+"""A run under `privacy.scope = "all"`: what it must be like, and how its budget is divided."""
+
+import inspect
+import math
+import statistics
+from collections.abc import Sequence
+
+from fedkin.config import Config
+from fedkin.config.schema import STAGES
+from fedkin.core import Inputs, Method
+from fedkin.core.releases import Release
+from fedkin.errors import InputError
+from fedkin.privacy.budget import BudgetShare, cost_of
+from fedkin.tasks import TASKS
+
+PRETRAININGS_SHARE = 0.1
+"""Of a budget that both stages draw on. It raises the second stage's noise by a twentieth."""
+LEAST_LEFT = 1e-3
+COVERED = {
+    "pretrain": 'Remove [pretrain], or use "fedsc-linear" on a published encoder.',
+    "personalize": 'Set personalize.method to "auto" or "dp-linear".',
+}
+
+
+def require_covered(config: Config) -> None:
+    """Refuses settings that the run's epsilon cannot cover."""
+    if config.is_fully_private:
+        divided_budget(config)
+
+
+def divided_budget(config: Config) -> list[BudgetShare]:
+    """Divides what is left of the budget. Refuses settings that it cannot cover."""
+    privacy = config.privacy
+    assert privacy and privacy.epsilon
+    if config.split and config.split.labels_per_site:
+        raise InputError(
+            "split.labels_per_site lets one record decide which others keep their labels, which "
+            'privacy.scope = "all" cannot cover. Remove it.'
+        )
+    if config.data and not TASKS[config.data.task].has_classes:
+        raise InputError('privacy.scope = "all" covers only the task "classes".')
+    whole = cost_of(privacy.epsilon, privacy.delta)
+    left = whole - cost_of(privacy.spent, privacy.delta)
+    if left < LEAST_LEFT * whole:
+        raise InputError(
+            f"Earlier runs have spent epsilon {privacy.spent:.3g}, and privacy.epsilon is the "
+            f"total for all of them. Raise it above {privacy.spent:.3g} to give this run a budget."
+        )
+    first = PRETRAININGS_SHARE if config.personalize else 1.0
+    shares = {"pretrain": first, "personalize": 1 - first if config.pretrain else 1.0}
+    return [
+        share
+        for name in STAGES
+        if (stage := getattr(config, name))
+        for share in _of_stage(name, stage.method, left * shares[name])
+    ]
+
+
+def noise_in_total(config: Config, sites: int, is_secure: bool) -> float:
+    """Returns how many times the noise that one site needs ends up in the total of all."""
+    assert config.privacy
+    sharers = max(1, sites - config.privacy.colluders) if is_secure else 1
+    return math.sqrt(sites / sharers)
+
+
+def doubts(config: Config, inputs: Inputs, labeled: Sequence[int], is_secure: bool) -> list[str]:
+    """Warns if the noise will take what federating gives. ``inputs`` are what the head reads.
+
+    That is when the noise on the pooled gradient exceeds the sampling error of one site's own.
+    """
+    privacy, sizes = config.privacy, [size for size in labeled if size]
+    assert privacy and privacy.epsilon
+    if not (config.personalize and sizes):
+        return []
+    cost = sum(each.cost for each in divided_budget(config) if each.stage == "personalize")
+    noise = 2 / math.sqrt(cost) * noise_in_total(config, len(sizes), is_secure) / sum(sizes)
+    own_error = 1 / math.sqrt(inputs.features * inputs.classes * statistics.median(sizes))
+    if noise <= own_error:
+        return []
+    sharing = "" if is_secure else "privacy.secure with three sites or more, "
+    return [
+        f"The sites may have too few labeled records to gain at epsilon {privacy.epsilon:g}: the "
+        f"noise is {noise / own_error:.1f} times the error that a typical site has alone. It would "
+        f"take {sharing}more sites, or a larger epsilon."
+    ]
+
+
+def _of_stage(stage: str, method: Method, cost: float) -> list[BudgetShare]:
+    declared, allowances = _releases(method), method.allowances()
+    uncovered = [
+        field
+        for field, release in declared
+        if release.sensitivity is None or field not in allowances
+    ]
+    if uncovered or not allowances:
+        sends = f"'{uncovered[0]}' has no bound" if uncovered else "it plans for no budget"
+        raise InputError(
+            f'privacy.scope = "all" cannot cover {method.name}, since {sends}. {COVERED[stage]}'
+        )
+    whole = sum(each.share for each in allowances.values())
+    return [
+        BudgetShare(
+            stage,
+            field,
+            max(each.sensitivity or 0 for name, each in declared if name == field),
+            math.sqrt(allowance.releases * whole / (cost * allowance.share)),
+            allowance.releases,
+        )
+        for field, allowance in allowances.items()
+    ]
+
+
+def _releases(method: Method) -> list[tuple[str, Release]]:
+    functions = inspect.getmembers_static(type(method), lambda each: hasattr(each, "declaration"))
+    return [item for _, function in functions for item in function.declaration.releases.items()]

@@ -1,0 +1,1 @@
+"""From held-out predictions to the scores of a run, and the doubts about them."""

@@ -1,0 +1,175 @@
+"""From a site's held-out predictions to the sums that it releases, and from sums to scores."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fedkin.core import Inputs
+from fedkin.core.state import Values, under
+from fedkin.metrics.base import Metrics, Sums
+from fedkin.store.values import read_values, write_values
+from fedkin.tasks import TASKS
+
+Source = Literal["folds", "validation", "test"]
+SOURCES: tuple[Source, ...] = ("folds", "validation", "test")
+HELD_OUT = "held_out.safetensors"
+
+BASELINES = ("alone", "isolated")
+
+
+class Predictions(NamedTuple):
+    """These are one model's outputs and the true targets, as `Metrics` takes them."""
+
+    outputs: Tensor
+    targets: Tensor
+
+    @classmethod
+    def of(cls, outputs: Tensor, targets: Tensor) -> "Predictions":
+        """Takes tensors of any type and device. A model that overflowed still gets a score."""
+        return cls(outputs.detach().cpu().double().nan_to_num(0, 1e30, -1e30), targets.cpu())
+
+    @classmethod
+    def joined(cls, metrics: Metrics, parts: Iterable["Predictions"]) -> "Predictions":
+        return cls(*map(torch.cat, zip(metrics.nothing(), *parts, strict=True)))
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """These are a site's calibrated outputs on labeled examples that their model never saw."""
+
+    outputs: Tensor
+    labels: Tensor
+    source: Source
+
+    @property
+    def probabilities(self) -> Tensor:
+        return self.outputs.softmax(1)
+
+
+@dataclass(frozen=True)
+class SitePredictions:
+    """This is all that one site's scores follow from."""
+
+    metrics: Metrics
+    made: Mapping[tuple[str, Source], Predictions] = field(default_factory=dict)
+    """By the model, which is "own", "alone" or "isolated", and by the examples."""
+    checks: Sums = field(default_factory=dict)
+    """What the search for a given-away answer found."""
+    temperature: float = 1.0
+
+    @property
+    def scored_on(self) -> Source:
+        """A test set is used as it is. Without one, the scores are cross-validated."""
+        return "test" if len(self.raw("own", "test").targets) else "folds"
+
+    def raw(self, model: str, source: Source) -> Predictions:
+        return self.made.get((model, source)) or Predictions(*self.metrics.nothing())
+
+    def calibrated(self, source: Source) -> Predictions:
+        """Returns the predictions of the site's own model, as `predict` would make them."""
+        outputs, targets = self.raw("own", source)
+        return Predictions(outputs / self.temperature, targets)
+
+    def held_out(self) -> HeldOut | None:
+        """Returns those to base a decision on. The test set comes last, as it is for scoring."""
+        for source in SOURCES:
+            outputs, targets = self.calibrated(source)
+            if len(targets):
+                return HeldOut(outputs.float(), targets, source)
+        return None
+
+
+def write_held_out(folder: Path, by_site: Mapping[str, HeldOut]) -> None:
+    values = {
+        f"{number}/{name}": value
+        for number, own in enumerate(by_site.values())
+        for name, value in vars(own).items()
+    }
+    write_values(folder / HELD_OUT, values | {"sites": list(by_site)})
+
+
+def read_held_out(folder: Path) -> dict[str, HeldOut]:
+    """Reads what `write_held_out` stored. A folder may have none, as a server's does not."""
+    if not (folder / HELD_OUT).exists():
+        return {}
+    values = read_values(folder / HELD_OUT)
+    return {
+        site: HeldOut(*(values[f"{number}/{name}"] for name in ("outputs", "labels", "source")))
+        for number, site in enumerate(values["sites"])
+    }
+
+
+def metrics_of(inputs: Inputs) -> Metrics:
+    return TASKS[inputs.task].metrics(inputs.class_names)
+
+
+def own_sums(site: SitePredictions) -> Sums:
+    """Returns the few sums that give one site's row of scores."""
+    metrics, source = site.metrics, site.scored_on
+    own = site.calibrated(source)
+    alone = site.raw("alone", source)
+    sums = _prefixed("own", metrics.sums(*own))
+    for baseline in BASELINES:
+        sums |= _prefixed(baseline, metrics.sums(*site.raw(baseline, source)))
+    tested = torch.tensor(len(own.targets)).double()
+    return sums | {
+        "gaps": metrics.gaps(own.outputs, alone.outputs, own.targets),
+        "tested": tested,
+        "cross_validated": tested * (source == "folds"),
+    }
+
+
+def all_sums(site: SitePredictions) -> Sums:
+    """Returns a site's part of the total, from which the scores of all sites together follow."""
+    metrics = site.metrics
+    return {
+        **own_sums(site),
+        **_prefixed("own", metrics.details(*site.calibrated(site.scored_on))),
+        **_prefixed("validation", metrics.sums(*site.calibrated("validation"))),
+        **_prefixed("validation_alone", metrics.sums(*site.raw("alone", "validation"))),
+        **_prefixed("checks", site.checks),
+    }
+
+
+@lru_cache(maxsize=4)
+def no_sums(inputs: Inputs) -> Sums:
+    """Returns `all_sums` of no examples, which have the names and shapes of any."""
+    lengths = {"columns": len(inputs.columns) + 1, "copies": 2, "lone": 1}
+    checks = {name: torch.zeros(length, dtype=torch.float64) for name, length in lengths.items()}
+    return all_sums(SitePredictions(metrics_of(inputs), checks=checks))
+
+
+def flattened(sums: Sums) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in sums.values()])
+
+
+def unflattened(vector: Tensor, like: Sums) -> Sums:
+    pieces = vector.cpu().double().split([tensor.numel() for tensor in like.values()])
+    return {name: piece.view_as(like[name]) for name, piece in zip(like, pieces, strict=True)}
+
+
+def are_possible(metrics: Metrics, sums: Sums) -> bool:
+    """Whether some examples could have given these sums. A faulty site may send any."""
+    models = {name.partition("/")[0] for name in sums if "/" in name} - {"checks"}
+    return metrics.are_possible_gaps(sums["gaps"], under("own/", sums)) and all(
+        metrics.are_possible(under(f"{model}/", sums)) for model in models
+    )
+
+
+def scores_of(metrics: Metrics, sums: Sums) -> Values:
+    """Returns the entries that one site's row has, as have all sites together."""
+    own = under("own/", sums)
+    scores = metrics.summary(own)
+    for baseline in BASELINES:
+        scores |= metrics.as_baseline(baseline, metrics.summary(under(f"{baseline}/", sums)))
+    counts = {"test": int(sums["tested"]), "cross_validated": int(sums["cross_validated"])}
+    return scores | metrics.gain(sums["gaps"], own) | counts
+
+
+def _prefixed(prefix: str, sums: Sums) -> Sums:
+    return {f"{prefix}/{name}": tensor for name, tensor in sums.items()}

@@ -1,0 +1,116 @@
+"""Gathering what each site's scores follow from: its own model's outputs, and the baselines'."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from fedkin.core import Weights
+from fedkin.methods import Local
+from fedkin.metrics.temperature import is_lone
+from fedkin.models.adapted import base_of
+from fedkin.models.trained import Standardize, Trained
+from fedkin.runs.plan import RunPlan
+from fedkin.scoring.sums import SitePredictions, Source, metrics_of
+from fedkin.site.baselines import Baselines, Thumbnail, private_runtime, scaled_by_each_site
+from fedkin.site.leakage import column_errors
+from fedkin.site.predictions import Collected, on_held_out, out_of_fold
+from fedkin.site.stage_data import StageData
+
+if TYPE_CHECKING:
+    from fedkin.site.run import SiteRun
+
+
+class HeldOutPredictions:
+    """This runs the sites' models, once personalization and its folds have ended."""
+
+    def __init__(self, run: "SiteRun") -> None:
+        self._run, self._plan = run, run.plan
+        self._metrics = metrics_of(run.plan.inputs)
+        self._found = Collected(self._metrics, len(run.federation))
+        source = f"{run.federation.digest()} {run.encoders_digest}"
+        self._baselines = Baselines(run.plan, run.recorder, run.setup, source)
+        sites = run.federation.sites
+        self._are_folds_scored = any(len(s.labeled) and not len(s.test) for s in sites)
+        """Otherwise the folds only calibrate, and need no baseline."""
+
+    def by_site(self) -> list[SitePredictions]:
+        self._federated()
+        if encoder := self._own_encoder():
+            self._isolated(encoder)
+        else:
+            self._found.repeat("alone", "isolated")
+        data = StageData.of(self._run.federation, labeled=True)
+        found = enumerate(self._found.by_site())
+        return [self._with_checks(own, data, site) for site, own in found]
+
+    def _federated(self) -> None:
+        run, found = self._run, self._found
+        runtime = run.runtime("personalize")
+        models = {"own": run.models, "alone": self._alone("personalize")}
+        found.add("test", on_held_out(runtime, models, "test"))
+        found.add("validation", on_held_out(runtime, models, "validation"))
+        if self._plan.folds and runtime.stage.method.cross_validates_itself:
+            found.add("folds", out_of_fold(runtime, run.handout("personalize")))
+        for stage in run.fold_stages:
+            models = {"own": run.final_models(stage)}
+            if self._are_folds_scored:
+                models["alone"] = self._alone(stage)
+            found.add("folds", on_held_out(run.runtime(stage), models, "test"))
+
+    def _alone(self, stage: str) -> Trained:
+        runtime = self._run.runtime(stage)
+        if isinstance(runtime.stage.method, Local):
+            return self._run.final_models(stage)
+        return self._baselines.trained(runtime, "alone")
+
+    def _isolated(self, encoder: Trained) -> None:
+        """Trains each site alone once more, on an encoder that owes nothing to the others."""
+        run, runtime = self._run, self._plan.config.runtime
+        encoder = encoder.to(runtime.find_device(), runtime.dtype)
+        whole = _from_the_start(self._plan).personalization(encoder, train_encoder=False)
+        labeled = run.labeled_data(encoder, whole.method.uses_unlabeled)
+        labeled = scaled_by_each_site(labeled)
+        stages: list[tuple[str | None, Source]] = [(None, "test")]
+        stages += [(name, "folds") for name in run.fold_stages if self._are_folds_scored]
+        for called, source in stages:
+            stage = replace(whole, called=called)
+            own = private_runtime(stage, run.in_stage(labeled, stage), Standardize.nothing())
+            models = self._baselines.trained(own, "isolated")
+            self._found.add(source, on_held_out(own, {"isolated": models}, "test"))
+            if self._plan.folds and stage.method.cross_validates_itself:
+                by_site = out_of_fold(own, models.first().weights)
+                self._found.add("folds", [{"isolated": e["alone"]} if e else {} for e in by_site])
+
+    def _own_encoder(self) -> Trained | None:
+        """What a site has without the others, or None if that is what the run used."""
+        plan, run = self._plan, self._run
+        pretrain = plan.config.pretrain
+        if run.encoders is None:
+            return None
+        if base := base_of(run.encoders):
+            return base
+        if pretrain and isinstance(pretrain.method, Local):
+            return None
+        if pretrain and plan.inputs.is_published:
+            first = run.stage_plan("pretrain").network
+            return Trained(first, Weights.of(first), run.scaling("pretrain")).encoders()
+        is_learnt = pretrain or (plan.is_pretrained and not plan.inputs.is_published)
+        return Thumbnail.encoder() if is_learnt else None
+
+    def _with_checks(self, own: SitePredictions, data: StageData, site: int) -> SitePredictions:
+        columns = column_errors(data, data.train[site], self._plan.inputs, self._metrics)
+        checks = {
+            "columns": columns,
+            "copies": self._run.near_copies(site),
+            "lone": columns[:1] * 0,
+        }
+        if self._metrics.has_temperature and own.scored_on == "folds":
+            checks["lone"] += is_lone(own.raw("own", "folds").targets).sum()
+        return replace(own, checks=checks)
+
+
+def _from_the_start(plan: RunPlan) -> RunPlan:
+    """Returns the plan without what a late site takes from its run, except for the method."""
+    if not (plan.late and plan.config.personalize):
+        return plan
+    personalize = plan.config.personalize.model_copy(update={"method": plan.late.method})
+    return replace(plan, late=None, config=replace(plan.config, personalize=personalize))
