@@ -1,7 +1,7 @@
 """Prints fedkin's dependencies, each pinned to the lower bound that pyproject.toml declares.
 
-It covers every extra but `deploy` and `flare`, or the extras that its arguments name: Flower and
-FLARE need newer versions of some packages than fedkin does. PyTorch is left to constraints.txt.
+It covers every extra but `deploy` and `flare`, or the extras that its arguments name: those
+need newer versions of some packages than fedkin does. PyTorch is left to constraints.txt.
 """
 
 import re

@@ -1,10 +1,9 @@
-"""Times an exchange with three real sites on loopback: fedkin's, and stock Flower's.
+"""Times a round with three real sites over the direct link on loopback, and the same one simulated.
 
     python benchmarks/exchange.py [MB ...]
 
-fedkin runs rounds of FedAvg with one small step, so its time includes the gates, the sites' commits
-and the server's journal. Stock Flower, which starts a process for each message, only echoes the
-same number of bytes, and imports no torch. Both use TLS. It needs the extra `deploy`.
+The rounds are FedAvg's, with one small step and sums in the open. So the difference is that of TLS,
+the sites' commits and the server's journal. It needs the extra `deploy`.
 
 The memory is the most that fedkin's server, and one site, held with their child processes.
 """
@@ -27,10 +26,11 @@ from common import show
 from fedkin.deploy.protocol import certificates
 from fedkin.deploy.server.folder import ServerDirectory
 from fedkin.deploy.site.folder import SiteDirectory
-from fedkin.metrics.base import Metrics
-
 SITES, FEATURES, EXCHANGES = ("a", "b", "c"), 250, 5
 JOB = """
+data.sites = "sites"
+split.folds = 0
+privacy.secure = false
 model = {{ name = "mlp", width = {width} }}
 personalize = {{ method = "fedavg", rounds = {rounds}, local_steps = 1, batch_size = 2, lr = 1e-5 }}
 """
@@ -77,15 +77,15 @@ def main(grid, context):
         times.append(time.perf_counter() - started)
     json.dump(times, open({result!r}, "w"))
 """
-RunPlan = Callable[..., subprocess.Popen]
+Start = Callable[..., subprocess.Popen]
 
 
 @contextmanager
-def processes(folder: Path) -> Iterator[RunPlan]:
+def processes(folder: Path) -> Iterator[Start]:
     """Ends those that it started, and their children."""
     started = []
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path, "FLWR_HOME": str(folder), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1"}
 
     def start(*command: str) -> subprocess.Popen:
         with (folder / "log").open("a") as log:
@@ -112,17 +112,28 @@ def megabytes_held(process: subprocess.Popen) -> float:
         return 0
 
 
-def with_fedkin(folder: Path, values: int) -> list[float]:
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def round_seconds(run: Path) -> float:
+    """The median, without the first round's one-off work."""
+    lines = MetricsLog(run / "metrics.jsonl").lines("personalize")
+    return statistics.median(np.diff([line["train_seconds"] for line in lines]))
+
+def with_real_sites(folder: Path, values: int) -> float:
     address, rng = f"127.0.0.1:{free_port()}", np.random.default_rng(0)
     server = ServerDirectory.create(folder / "fedkin-server", {"address": address}, None)
     (folder / "job.toml").write_text(JOB.format(width=values // (FEATURES + 3), rounds=EXCHANGES))
+    (folder / "sites").mkdir()
     with processes(folder) as start:
         for site in SITES:
             SiteDirectory.create(folder / site, address, server.folder / "ca.crt")
             server.add_site(site, folder / site / "site.pub")
             inputs = rng.standard_normal((8, FEATURES), np.float32)
-            np.savez(folder / f"{site}.npz", inputs=inputs, labels=np.arange(8) % 2)
-            last = start("fedkin", "site", "run", "--dir", site, "--data", f"{site}.npz")
+            np.savez(folder / f"sites/{site}.npz", inputs=inputs, labels=np.arange(8) % 2)
+            last = start("fedkin", "site", "run", "--dir", site, "--data", f"sites/{site}.npz")
         serving, memory = start("fedkin", "server", "run", "job.toml", "--out", "run"), np.zeros(2)
         while serving.poll() is None:
             memory = np.maximum(memory, [megabytes_held(serving), megabytes_held(last)])
@@ -130,63 +141,18 @@ def with_fedkin(folder: Path, values: int) -> list[float]:
         if serving.returncode:
             raise SystemExit((folder / "log").read_text())
     show("Memory", "{:,.0f} MB at the server, {:,.0f} at a site".format(*memory))
-    lines = Metrics(folder / "run/metrics.jsonl").lines("personalize")
-    return np.diff([0, *(line["train_seconds"] for line in lines)]).tolist()
+    return round_seconds(folder / "run")
 
 
-def with_stock_flower(folder: Path, values: int) -> list[float]:
-    certificates.issue(folder, "127.0.0.1")
-    port, result, app = str(free_port()), folder / "times.json", folder / "app"
-    app.mkdir()
-    (app / "pyproject.toml").write_text(STOCK_PROJECT)
-    (app / "echo.py").write_text(
-        STOCK_APP.format(exchanges=EXCHANGES, values=values, result=str(result))
-    )
-    authority, address, here = str(folder / "ca.crt"), f"127.0.0.1:{port}", ("--host", "127.0.0.1")
-    (folder / "config.toml").write_text(
-        f"[superlink.own]\naddress = '{address}'\nroot-certificates = '{authority}'\n"
-    )
+def simulated(folder: Path) -> float:
     with processes(folder) as start:
-        secure = (
-            "--ssl-ca-certfile",
-            authority,
-            "--ssl-certfile",
-            "server.crt",
-            "--ssl-keyfile",
-            "server.key",
-        )
-        start(
-            "flower-superlink",
-            *here,
-            "--port",
-            port,
-            *secure,
-            "--disable-runtime-dependency-installation",
-        )
-        time.sleep(8)
-        for _ in SITES:
-            own = *here, "--port", str(free_port())
-            start(
-                "flower-supernode", "--superlink", address, "--root-certificates", authority, *own
-            )
-        start("flwr", "run", "app", "own", "--stream").wait()
-    if not result.exists():
-        raise SystemExit((folder / "log").read_text())
-    return json.loads(result.read_text())
+        start("fedkin", "run", "job.toml", "--out", "simulated").wait()
+    return round_seconds(folder / "simulated")
 
 
 if __name__ == "__main__":
     for megabytes in map(float, sys.argv[1:] or (1, 45)):
-        medians = []
-        for measure in (with_fedkin, with_stock_flower):
-            with tempfile.TemporaryDirectory() as folder:
-                # The first exchange has one-off work.
-                medians.append(
-                    statistics.median(measure(Path(folder), int(megabytes * 250_000))[1:])
-                )
-        own, stock = medians
-        show(
-            f"{megabytes:g} MB each way",
-            f"{stock / own:.1f} times stock Flower",
-            f"{own:.2f} s against {stock:.2f}",
-        )
+        with tempfile.TemporaryDirectory() as scratch:
+            real = with_real_sites(Path(scratch), int(megabytes * 250_000))
+            plain = simulated(Path(scratch))
+        show(f"{megabytes:g} MB each way", f"{real:.2f} s", f"{real / plain:.0f} times simulated")

@@ -1,9 +1,9 @@
-"""Times one site's encoding and masking of a model, beside the arithmetic of Flower's SecAgg+.
+"""Times one site's encoding and masking of a model, beside drawing as many plain random integers.
 
     python benchmarks/masking.py [MILLIONS_OF_VALUES [SITES]]
 
-Both start from float32 weights and agreed secrets, and end with the integers to send. Flower's
-steps are those of its `secaggplus_mod`, at its default ranges. It needs the extra `deploy`.
+The plain form adds one array of NumPy's random integers for each peer, which is the least that
+pairwise masks take. It needs the extra `deploy`.
 """
 
 import secrets
@@ -14,7 +14,6 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-import fedkin.deploy.flower  # noqa: F401, which turns off Flower's telemetry before it is imported
 from common import ratio, show
 from fedkin.core import MODEL, Weights, on_site
 from fedkin.core.calls import Call, SumTerms
@@ -24,7 +23,6 @@ from fedkin.privacy import masks
 from fedkin.privacy.encoding import decode, encode
 
 TENSORS, REPEATS = 60, 3
-CLIPPING, TARGET, MODULUS = 8.0, 1 << 22, 1 << 32
 
 
 @on_site(releases={"model": MODEL})
@@ -36,11 +34,11 @@ def fedkins(names: list[str]) -> tuple[Call, Callable[[str, Weights], Values]]:
     """Returns a call for the mean of all sites' models, and what gives a site's masked reply."""
     keys = {name: masks.new_key() for name in names}
     public = {name: masks.public_key(key) for name, key in keys.items()}
-    terms = SumTerms(groups=[names], by_size=False, divisors=[len(names)], examples=1)
+    terms = SumTerms(groups=[names], is_mean=True)
     call = Call("pretrain", 1, train, terms=terms)
 
     def reply(site: str, model: Weights) -> Values:
-        encoded = masked_replies.with_check(encode(call, [site], [1], {"model": model}))
+        encoded = masked_replies.with_check(encode(call, [site], {"model": model}))
         masks.Masks(site, keys[site], public).add_to(encoded.values(), names, b"benchmark")
         return masked_replies.packed(call, encoded, {})
 
@@ -52,8 +50,7 @@ def flowers(arrays: list[np.ndarray], sites: int) -> list[np.ndarray]:
     from flwr.common.secure_aggregation.quantization import quantize
     from flwr.common.secure_aggregation.secaggplus_utils import pseudo_rand_gen
 
-    masked = quantize(arithmetic.parameters_multiply(arrays, 1 / sites), CLIPPING, TARGET)
-    shapes = [array.shape for array in masked]
+    masked = quantize(arithmetic.parameters_multiply(arrays, 1 / sites),     shapes = [array.shape for array in masked]
     for _ in range(sites):  # one for each peer, and a private one
         mask = pseudo_rand_gen(secrets.token_bytes(32), MODULUS, shapes)
         masked = arithmetic.parameters_addition(masked, mask)
@@ -92,7 +89,7 @@ def main(millions: float = 11, sites: float = 10) -> None:
     print(f"{millions:g} million values, {len(names)} sites, in processor time:")
     show("fedkin", f"{np.median(ours):.2f} s", f"largest error of the mean {error:.0e}")
     show(
-        "Flower",
+        "plain",
         f"{np.median(theirs):.2f} s",
         f"{ratio(list(theirs), list(ours)):.1f} times as long",
     )

@@ -10,9 +10,11 @@ from torch import nn
 import fedkin
 from fedkin.config.sections import Runtime
 from fedkin.core import Weights
+from fedkin.core.releases import Protection
 from fedkin.data import Federation, SiteRows
 from fedkin.data.readers import built_in
 from fedkin.models.trained import Standardize
+from fedkin.privacy.budget import BudgetShare
 from fedkin.runs import networks
 from fedkin.simulation.stage import Simulation
 
@@ -113,6 +115,12 @@ def toy_federation(sizes, shape=(6,), classes=3, test=5, seed=0, names=None):
 def site_data(federation, number):
     rows = federation.sites[number].train
     return federation.inputs[rows], federation.labels[rows]
+
+
+def matrix_share(privacy, mu, records, releases):
+    """The budget of FedSC's matrix."""
+    protection = Protection("matrix", mu, None, range(releases))
+    return BudgetShare.for_matrix(privacy, protection, records, releases)
 
 
 def seeded(build):

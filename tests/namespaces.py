@@ -2,6 +2,7 @@
 
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -89,3 +90,8 @@ def until(condition):
 def ends(process, status=0):
     assert process.wait(LONGEST) == status, process.log.read_text()
     return process.log.read_text()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

@@ -9,12 +9,12 @@ import fedkin
 from fedkin import recipes
 from fedkin.config import read_config
 from fedkin.simulation.sources import federation_of
-from helpers import needs_data, simulate, toy_federation
+from helpers import matrix_share, needs_data, simulate, toy_federation
 
 SHAPES = {"mnist": (1, 28, 28), "fashion-mnist": (1, 28, 28), "digits-shifted": (1, 16, 16)}
 
 
-PRIVATE = [name for name in recipes.names() if "[privacy]\n" in recipes.text(name)]
+PRIVATE = [name for name in recipes.names() if "\nepsilon = " in recipes.text(name)]
 
 
 @pytest.mark.parametrize("name", PRIVATE)
@@ -22,9 +22,10 @@ def test_the_papers_private_settings_stay_within_their_budget(name):
     config = read_config(name, {})
     records = {"svhn": 10_000, "cifar10": 5000, "cifar100": 2500}[config.data.source]
     protection = config.pretrain.method.protection(config.pretrain.rounds)
-    budget = Budget.plan(config.privacy, protection.bound, records, len(protection.rounds))
+    budget = matrix_share(config.privacy, protection.bound, records, len(protection.rounds))
     assert budget.releases == len(protection.rounds) == (100 if "svhn" in name else 50)
-    assert config.privacy.epsilon / 2 < budget.epsilon(budget.releases) <= config.privacy.epsilon
+    spent = budget.epsilon(budget.releases, config.privacy.delta)
+    assert config.privacy.epsilon / 2 < spent <= config.privacy.epsilon
 
 
 @pytest.mark.parametrize("name", recipes.names())

@@ -1,33 +1,34 @@
 """`site check` names each fault, and a site that does not fit is told so."""
 
+import os
 import subprocess
 import sys
-import time
 from types import SimpleNamespace
 
 import pytest
 
 import fedkin
 from hospitals import write_hospitals
+from namespaces import free_port
 from wired import Wire
 
-gateway = pytest.importorskip("fedkin.deploy.flower.gateway", reason="needs the extra deploy")
+link = pytest.importorskip(
+    "fedkin.deploy.https.server", reason="needs the extra deploy", exc_type=ImportError
+)
 
 
 @pytest.fixture
 def served(command, tmp_path, monkeypatch):
-    """A gateway on loopback, and the folder of a site that it knows."""
+    """A server on loopback, and the folder of a site that it knows."""
     from fedkin.deploy.server.folder import ServerDirectory
 
     port = free_port()
     command("server", "init", "--address", f"127.0.0.1:{port}")
     command("site", "init", "--server", f"127.0.0.1:{port}", "--ca", "fedkin-server/ca.crt")
     command("server", "add-site", "north", "fedkin-site/site.pub")
-    home, serving = ServerDirectory(tmp_path / "fedkin-server"), gateway.Gateway()
-    serving.connections[home.keys()["north"]] = gateway.Connection()
-    serving.forward_to("127.0.0.1:1", home.folder / "ca.crt")
-    with serving.serving("127.0.0.1", port, home.folder / "server.crt", home.folder / "server.key"):
-        yield SimpleNamespace(gateway=serving, port=port, free_port=free_port())
+    transport = link.HttpsTransport(ServerDirectory(tmp_path / "fedkin-server"))
+    with transport.serving():
+        yield SimpleNamespace(transport=transport, port=port, free_port=free_port())
 
 
 def point_at(tmp_path, old, new):
@@ -42,15 +43,13 @@ def test_each_fault_is_named(served, command, tmp_path, monkeypatch):
         return said
 
     assert [line.split(":")[0] for line in fedkin.check_site()] == [
-        *("Proxy", "Name", "Port", "Certificate", "Clock", "Version", "Key")
+        *("Proxy", "Name", "Port", "Certificate", "Version", "Key")
     ]
     with monkeypatch.context() as patch:
-        patch.setattr(gateway, "time", SimpleNamespace(time=lambda: time.time() + 90))
-        assert "Clock: this machine's is 90 seconds behind" in fault()
-    with monkeypatch.context() as patch:
-        patch.setattr(gateway, "routes", SimpleNamespace(**vars(gateway.routes) | {"VERSION": "9"}))
+        patch.setattr(link, "VERSION", "9")
         assert "the server has '9'" in fault()
-    served.gateway.connections.clear()
+    command("server", "revoke", "north")
+    assert not served.transport.is_registered("nobody")  # which reads the register again
     assert "Key: the server does not know" in fault()
 
     point_at(tmp_path, "127.0.0.1", "localhost")
@@ -73,6 +72,25 @@ def test_each_fault_is_named(served, command, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setattr("socket.getaddrinfo", no_such_name)
     assert "Name: server.invalid cannot be looked up" in fault()
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"https_proxy": "proxy.invalid:3128"}, "http://proxy.invalid:3128"),
+        ({"https_proxy": "http://proxy.invalid:3128", "no_proxy": "[::1],.invalid"}, "None"),
+        ({"all_proxy": "socks5://proxy.invalid:1080", "no_proxy": "server.invalid"}, "None"),
+        ({"http_proxy": "socks5://proxy.invalid:1080"}, "None"),
+    ],
+)
+def test_only_the_proxy_for_this_server_matters(monkeypatch, variables, expected):
+    from fedkin.deploy.https.site import proxy_for
+
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert str(proxy_for("server.invalid")) == expected
 
 
 def test_setting_up_imports_no_torch(tmp_path):

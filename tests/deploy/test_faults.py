@@ -145,7 +145,7 @@ def test_others_stand_in_if_the_only_chosen_site_is_gone(sites):
 
 
 def test_privacy_holds_across_faults_and_against_a_server_that_asks_again(sites):
-    private = {"privacy.epsilon": 3.0, "personalize.rounds": 1}
+    private = {"privacy.epsilon": 3.0, "privacy.scope": "matrices", "personalize.rounds": 1}
     faults = [
         ("pretrain", 1, "share", "kill-after"),
         ("pretrain", 1, "share", "restart"),
@@ -174,7 +174,11 @@ def test_privacy_holds_across_faults_and_against_a_server_that_asks_again(sites)
     ("overrides", "policy", "words"),
     [
         ({}, {"max_epsilon": 3}, "without noise"),
-        ({"privacy.epsilon": 5.0}, {"max_epsilon": 3}, "caps epsilon at 3"),
+        (
+            {"privacy.epsilon": 5.0, "privacy.scope": "matrices"},
+            {"max_epsilon": 3},
+            "caps epsilon at 3",
+        ),
         ({"privacy.sigma": 0.01}, {"max_epsilon": 3}, "caps epsilon at 3"),
         ({"pretrain.method": "fedca"}, {"forbid": "features"}, "features of single examples"),
         ({"policy.north.forbid": "model"}, {}, "north's policy"),

@@ -1,4 +1,4 @@
-"""Real Flower processes and three sites, on loopback."""
+"""A server's process and those of three sites, on loopback."""
 
 import json
 import signal
@@ -12,13 +12,10 @@ import pytest
 
 import fedkin
 from files import write_site
-from namespaces import ends, until
+from namespaces import ends, free_port, until
 from wired import JOB, assert_same_models, simulated, write_three_sites
 
 httpx = pytest.importorskip("httpx", reason="needs the extra deploy")
-link = pytest.importorskip(
-    "fedkin.deploy.flower.link", reason="needs the extra deploy", exc_type=ImportError
-)
 pytestmark = [pytest.mark.deploy, pytest.mark.slow]
 
 SITES = ("east", "north", "south")
@@ -27,7 +24,7 @@ SITES = ("east", "north", "south")
 BAD_SITE = """
 import sys
 from pathlib import Path
-from fedkin.deploy.flower.node import serve
+from fedkin.deploy.https.site import serve
 from fedkin.deploy.directories.site import SiteDirectory
 from fedkin.deploy.messages import Reply
 from fedkin.deploy.worker import Worker
@@ -51,7 +48,7 @@ class Federation:
 
     def __init__(self, folder, command):
         self.folder, self.command, self.started = folder, command, []
-        self.address = f"127.0.0.1:{link.free_port()}"
+        self.address = f"127.0.0.1:{free_port()}"
         write_three_sites(folder / "sites")
         (folder / "job.toml").write_text(JOB)
         assert command("server", "init", "--address", self.address)[0] == 0
@@ -118,11 +115,10 @@ def test_three_sites_end_with_the_simulations_weights_and_a_late_one_joins(real,
     until(lambda: real.has_released("north", "pretrain", 1))
     sites[1].send_signal(signal.SIGSTOP)  # holds the run still
 
-    family = [psutil.Process(p.pid) for p in (server, *sites)] + psutil.Process(
-        server.pid
-    ).children(True)
+    family = [psutil.Process(p.pid) for p in (server, *sites)]
+    assert not any(process.children() for process in family)
     ports = [c.laddr for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
-    assert [port.ip for port in ports] == ["127.0.0.1"] * 2
+    assert [port.ip for port in ports] == ["127.0.0.1"]
     until(lambda: "pretrain, round" in real.command("server", "status")[1])
     status = real.command("server", "status")[1]
     assert "awaited" in status
@@ -159,7 +155,7 @@ def test_three_sites_end_with_the_simulations_weights_and_a_late_one_joins(real,
         assert (tmp_path / key).stat().st_mode & 0o077 == 0
 
 
-def test_killing_a_site_the_superlink_and_the_server_changes_no_weight(real, tmp_path):
+def test_killing_a_site_and_the_server_changes_no_weight(real, tmp_path):
     server, sites = real.server(), {name: real.site(name) for name in SITES}
     until(lambda: real.has_released("north", "pretrain", 1))
     sites["north"].kill()
@@ -167,17 +163,10 @@ def test_killing_a_site_the_superlink_and_the_server_changes_no_weight(real, tmp
     assert not (tmp_path / "served/checkpoints/pretrain/round-000002").exists()
     sites["north"] = real.site("north")
 
-    until(lambda: real.has_released("south", "pretrain", 2))
-    psutil.Process(server.pid).children()[0].kill()
-    until(lambda: "Starting it again" in server.log.read_text())
-
     until(lambda: real.has_released("south", "personalize", 1))
-    [superlink] = psutil.Process(server.pid).children()
     server.kill()
     server.wait()
     assert not (tmp_path / "served/results.json").exists()
-    until(lambda: is_gone(superlink))
-
     for process in (real.server(), *sites.values()):
         ends(process)
     assert real.results()["deployment"]["missed"] == {}
@@ -201,6 +190,8 @@ def test_a_run_finishes_on_its_quorum_and_names_the_site_that_is_gone(real, tmp_
 
 
 def test_strangers_are_refused(real, tmp_path):
+    from fedkin.deploy.server.folder import ServerDirectory
+
     server = real.server()
     until(lambda: "Serving" in server.log.read_text())
 
@@ -215,15 +206,11 @@ def test_strangers_are_refused(real, tmp_path):
 
     trust = ssl.create_default_context(cafile=tmp_path / "fedkin-server/ca.crt")
     with httpx.Client(base_url=f"https://{real.address}", verify=trust, trust_env=False) as client:
-        for path in (
-            "control/register-node",
-            "control/start-run",
-            "runtime/acquire-task",
-            "fleet/get-fab",
-            "fleet/%2e%2e/control/list-nodes",
-        ):
-            answer = client.post(f"/v1/{path}")
-            assert (answer.status_code, "no admin API" in answer.text) == (404, True)
+        known = {"fedkin-key": ServerDirectory(tmp_path / "fedkin-server").keys()["north"]}
+        for headers in ({}, known, known | {"fedkin-token": "0", "fedkin-signature": "00"}):
+            assert client.get("/v2/exchange", headers=headers).status_code == 401
+            assert client.post("/v2/exchange", headers=headers).status_code == 401
+            assert client.post("/v2/session", headers=headers).status_code in (401, 403)
 
     north = real.site("north")
     until(lambda: "Connected" in north.log.read_text())

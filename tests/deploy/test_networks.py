@@ -11,7 +11,7 @@ import pytest
 from namespaces import BAD_NETWORK, ends, until
 from wired import assert_same_models, simulated
 
-pytest.importorskip("flwr", reason="needs the extra deploy")
+pytest.importorskip("uvicorn", reason="needs the extra deploy")
 pytestmark = [pytest.mark.network, pytest.mark.slow]
 
 SERVER, PROXY = "10.77.1.1:9470", "http://10.77.9.1:3128"

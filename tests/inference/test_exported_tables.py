@@ -33,7 +33,7 @@ def script_for(federation, folder):
 
 def assert_same_features(federation, folder, rows):
     (folder / "new.csv").write_text(as_text(rows), encoding="utf-8")
-    [(_, expected)] = read_examples(folder / "new.csv", federation.spec)
+    [(_, expected)] = federation.spec.read_new(folder / "new.csv")
     made = script_for(federation, folder)["table_inputs"](folder / "new.csv")
     np.testing.assert_allclose(np.array(made, float), expected, rtol=1e-6)
 

@@ -87,7 +87,7 @@ def trained(folder, write, road, began=2, **settings):
 
 def predicted_on(run, path):
     spec = fedkin.open_run(run)._run.metadata.spec
-    return torch.cat([inputs for _, inputs in read_examples(path, spec)])
+    return torch.cat([inputs for _, inputs in spec.read_new(path)])
 
 
 def joined_with(run, path):

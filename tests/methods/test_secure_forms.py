@@ -8,14 +8,16 @@ import torch
 import fedkin
 from fedkin.core import Key, on_site, per_site, statistic
 from fedkin.methods.personalize.contexts import sketched, without_small_clusters
-from fedkin.privacy.account import GaussianMechanism
+from fedkin.privacy.account import Account, GaussianMechanism
 from helpers import (
     EVERY_METHOD,
+    FROM_SUMS,
     SHORT,
     SMALL_SPECTRAL,
     assert_same,
     conv_encoder,
     finish,
+    matrix_share,
     simulate,
     toy_federation,
 )
@@ -23,7 +25,7 @@ from helpers import (
 UNFIT = {"fedca", "ifca", "central", "central-spectral"}
 # With four sites there is one context, so these must equal their open selves with one.
 FIT = {name: method for name, method in EVERY_METHOD.items() if name not in UNFIT} | {
-    "auto": fedkin.Auto(max_contexts=1, **SHORT),
+    "search": fedkin.Search(max_contexts=1, **SHORT),
     "cgpfl": fedkin.CGPFL(contexts=1, context_rate=0.7, **SHORT),
     "cgpfl-auto": fedkin.CGPFL(max_contexts=1, **SHORT),
     "fedsc-by-share": fedkin.FedSC(
@@ -33,7 +35,7 @@ FIT = {name: method for name, method in EVERY_METHOD.items() if name not in UNFI
 
 
 def secure(method, federation, encoder=None, **more):
-    return simulate(secure_form(method), federation, encoder, is_secure=True, **more)
+    return simulate(method, federation, encoder, is_secure=True, **more)
 
 
 def two_kinds_of_site(sizes, odd):
@@ -46,9 +48,9 @@ def two_kinds_of_site(sizes, odd):
     return replace(federation, sites=sites, labels=labels)
 
 
-@pytest.mark.parametrize("name", sorted(UNFIT))
-def test_a_method_that_needs_single_replies_has_no_secure_form(name):
-    assert secure_form(EVERY_METHOD[name]) is None
+def test_each_method_says_whether_it_needs_single_replies():
+    for name, method in (EVERY_METHOD | FROM_SUMS).items():
+        assert method.needs_single_replies is (name in UNFIT), name
 
 
 @pytest.mark.parametrize("method", FIT.values(), ids=FIT)
@@ -82,7 +84,7 @@ def test_inputs_in_any_unit_get_the_scaling_of_the_pooled_data(unit):
     torch.testing.assert_close(run.standardize.deviation, expected, rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize("method", [fedkin.CGPFL(lr=0.03), fedkin.Auto(local_steps=10)])
+@pytest.mark.parametrize("method", [fedkin.CGPFL(lr=0.03), fedkin.Search(local_steps=10)])
 def test_contexts_are_found_from_sketches_and_stay(method):
     federation = two_kinds_of_site([40] * 7 + [0], odd=[1, 4, 5])
     run = secure(method, federation, torch.nn.Identity(), rounds=8)
@@ -113,16 +115,16 @@ def test_a_sketch_keeps_lengths_and_is_far_shorter_than_a_small_model():
 def test_fedsc_keeps_the_last_pooled_matrix_once_one_site_has_spent_its_budget():
     federation, method = toy_federation([17, 9, 30]), EVERY_METHOD["fedsc"]
     privacy = fedkin.Privacy(sigma=0.01)
-    mechanisms = {
-        site: GaussianMechanism(Budget.plan(privacy, 4.0, 9, releases), Key(site), False)
-        for site, releases in zip(federation.names, [4, 2, 4], strict=True)
+    accounts = {
+        site: Account(privacy, [GaussianMechanism(matrix_share(privacy, 4.0, 9, most), Key(site))])
+        for site, most in zip(federation.names, [4, 2, 4], strict=True)
     }
-    run, pooled = secure(method, federation, mechanisms=mechanisms), []
+    run, pooled = secure(method, federation, accounts=accounts), []
     for _ in range(4):
         run.step()
-        pooled.append(run.state.pooled.clone())
+        pooled.append(run.state.matrices.clone())
     assert [torch.equal(pooled[1], each) for each in pooled] == [False, True, True, True]
-    assert [each.releases for each in mechanisms.values()] == [3, 2, 3]
+    assert [each.spent()["releases"] for each in accounts.values()] == [3, 2, 3]
 
 
 @on_site(releases={"value": statistic()})

@@ -6,6 +6,8 @@ import torch
 from lifelines.utils import concordance_index
 from sklearn.metrics import mean_absolute_error, root_mean_squared_error
 
+from fedkin.tasks import TASKS
+
 
 def total(metrics, *sites):
     each = [metrics.sums(*map(torch.tensor, site)) for site in sites]
@@ -16,7 +18,7 @@ def test_errors_add_over_sites():
     rng = np.random.default_rng(0)
     truth = rng.normal(size=3000)
     outputs = np.stack([truth + rng.normal(0, 2, 3000), np.full(3000, 2.0)], 1)
-    scores = total(metrics_for("number", ()), (outputs[:9], truth[:9]), (outputs[9:], truth[9:]))
+    scores = total(TASKS["number"].metrics(()), (outputs[:9], truth[:9]), (outputs[9:], truth[9:]))
     assert scores["rmse"] == pytest.approx(root_mean_squared_error(truth, outputs[:, 0]))
     assert scores["mae"] == pytest.approx(mean_absolute_error(truth, outputs[:, 0]))
     assert scores["coverage"] == pytest.approx(90, abs=1.5)
@@ -29,11 +31,11 @@ def test_the_c_index_is_lifelines_with_ties_in_times_and_in_risks():
     rng = np.random.default_rng(0)
     risks = rng.integers(8, size=200).astype(float)
     times, seen = np.ceil(rng.exponential(20 / (1 + risks))), rng.random(200) < 0.6
-    scores = total(metrics_for("survival", ()), (risks[:, None], np.stack([times, seen], 1)))
+    scores = total(TASKS["survival"].metrics(()), (risks[:, None], np.stack([times, seen], 1)))
     assert scores["c_index"] == pytest.approx(concordance_index(times, -risks, seen))
 
 
 @pytest.mark.parametrize("task", ["number", "survival"])
 def test_no_examples_give_no_score(task):
-    metrics = metrics_for(task, ())
+    metrics = TASKS[task].metrics(())
     assert metrics.summary(metrics.sums(*metrics.nothing()))[metrics.main.name] is None

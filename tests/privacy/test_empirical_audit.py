@@ -13,6 +13,7 @@ import torch
 from scipy.stats import binomtest
 
 import fedkin
+from fedkin.privacy import budget
 
 EPSILON, DELTA, RUNS, FEATURES = 1.0, 1e-5, 100, 4
 
@@ -61,8 +62,8 @@ def test_it_finds_no_more_than_the_claim():
 
 @pytest.mark.slow
 def test_it_finds_more_with_a_tenth_of_the_noise(monkeypatch):
-    multiplier = Allotment.multiplier.fget
-    monkeypatch.setattr(Allotment, "multiplier", property(lambda own: multiplier(own) / 10))
+    noise = budget.gaussian
+    monkeypatch.setattr(budget, "gaussian", lambda *arguments: noise(*arguments) / 10)
     found = epsilon_found(secure=True)
     print(f"Found {found:.2f}")
     assert found > EPSILON

@@ -11,9 +11,9 @@ from torch import nn
 
 import fedkin
 from fedkin.core import Key
-from fedkin.privacy.account import DurableGaussianMechanism, GaussianMechanism
+from fedkin.privacy.account import Account, DurableGaussianMechanism, GaussianMechanism
 from fedkin.privacy.budget import gaussian
-from helpers import seeded, simulate, toy_federation
+from helpers import matrix_share, seeded, simulate, toy_federation
 
 MU = 3.0
 WILD = [0.0, 1.0, -50.0, 1e19, -3e38, math.inf, -math.inf, math.nan]
@@ -31,9 +31,11 @@ WILD = [0.0, 1.0, -50.0, 1e19, -3e38, math.inf, -math.inf, math.nan]
     ],
 )
 def test_epsilon_at_known_settings(mu, records, sigma, releases, delta, epsilon, papers):
-    budget = Budget.plan(fedkin.Privacy(sigma=sigma, delta=delta), mu, records, releases)
-    assert budget.epsilon(releases) == pytest.approx(epsilon, abs=1e-4)
-    assert budget.paper_epsilon(releases) == pytest.approx(papers, abs=1e-4)
+    budget = matrix_share(fedkin.Privacy(sigma=sigma, delta=delta), mu, records, releases)
+    assert budget.epsilon(releases, delta) == pytest.approx(epsilon, abs=1e-4)
+    assert budget.as_in_the_paper(releases, delta)["paper_epsilon"] == pytest.approx(
+        papers, abs=1e-4
+    )
 
 
 @given(
@@ -45,13 +47,16 @@ def test_epsilon_at_known_settings(mu, records, sigma, releases, delta, epsilon,
 def test_a_calibrated_sigma_meets_the_closed_form_and_spends_the_whole_budget(
     epsilon, delta, records, releases
 ):
-    budget = Budget.plan(fedkin.Privacy(epsilon=epsilon, delta=delta), MU, records, releases)
+    budget = matrix_share(fedkin.Privacy(epsilon=epsilon, delta=delta), MU, records, releases)
     g = math.sqrt(2) * MU / records * math.sqrt(releases) / budget.sigma
     exact = stats.norm.cdf(g / 2 - epsilon / g) - math.exp(epsilon) * stats.norm.cdf(
         -g / 2 - epsilon / g
     )
     assert exact == pytest.approx(delta, rel=1e-4)
-    assert budget.releases == releases and 0.9999 * epsilon < budget.epsilon(releases) <= epsilon
+    assert (
+        budget.releases == releases
+        and 0.9999 * epsilon < budget.epsilon(releases, delta) <= epsilon
+    )
 
 
 def shared_matrix(sites, encoder, by_group=False, **settings):
@@ -110,20 +115,21 @@ def test_the_noise_that_leaves_has_the_stated_variance(tmp_path, kind):
         toy_federation([9]),
         fedkin.FedSC(objective=fedkin.Spectral(embedding=300, hidden=0)),
     )
-    budget = Budget.plan(fedkin.Privacy(epsilon=3), 10, 9, releases=20)
+    budget = matrix_share(fedkin.Privacy(epsilon=3), 10, 9, releases=20)
     guard = (
         GaussianMechanism(budget, Key(0))
         if kind == "simulated"
         else DurableGaussianMechanism(budget, tmp_path, "test")
     )
-    private, exact = simulate(method, sites, rounds=20, mechanisms={"s0": guard}), []
+    account = Account(fedkin.Privacy(epsilon=3), [guard])
+    private, exact = simulate(method, sites, rounds=20, accounts={"s0": account}), []
     release = guard.release
-    guard.release = lambda request, matrix: exact.append(matrix) or release(request, matrix)
+    guard.release = lambda request, matrix, _: exact.append(matrix) or release(request, matrix)
     noisy = [
         private.selected([0], round).ask(method.share, model=private.state.model).matrix[0]
         for round in range(1, 21)
     ]
-    noise = (torch.stack(noisy) - torch.stack(exact)) / guard.spent()["sigma"]
+    noise = (torch.stack(noisy) - torch.stack(exact)) / account.spent()["sigma"]
     torch.testing.assert_close(noise, noise.mT)
     above = noise[:, *torch.triu_indices(300, 300, 1)]
     # A real site's secret is not seeded, so each margin is over 6 standard errors.
@@ -142,18 +148,17 @@ def test_the_stream_is_normal_and_depends_on_both_secret_and_nonce():
 
 
 def test_a_real_site_repeats_its_bytes_for_a_repeated_request_and_counts_any_other(tmp_path):
-    budget, matrix = Budget.plan(fedkin.Privacy(epsilon=1), MU, 100, releases=2), torch.eye(3)
+    budget, matrix = matrix_share(fedkin.Privacy(epsilon=1), MU, 100, releases=2), torch.eye(3)
 
     def site(folder="a", purpose="run"):  # as after a restart
         return DurableGaussianMechanism(budget, tmp_path / folder, purpose)
 
-    first, spent = site().release(lambda: "one", matrix)
-    again, still = site().release(lambda: "one", 2 * matrix)
-    assert torch.equal(first, again) and spent == still and spent["releases"] == 1
-    second, spent = site().release(lambda: "two", matrix)
-    assert not torch.equal(first, second) and spent["epsilon"] == pytest.approx(1)
+    first = site().release(lambda: "one", matrix)
+    assert torch.equal(first, site().release(lambda: "one", 2 * matrix)) and site().releases == 1
+    assert not torch.equal(first, site().release(lambda: "two", matrix))
+    assert Account(fedkin.Privacy(epsilon=1), [site()]).spent()["epsilon"] == pytest.approx(1)
     assert site().allows(lambda: "one") and not site().allows(lambda: "three")
-    assert not torch.equal(site("b").release(lambda: "one", matrix)[0], first)
+    assert not torch.equal(site("b").release(lambda: "one", matrix), first)
     assert (tmp_path / "a/secret").stat().st_mode & 0o077 == 0
     with pytest.raises(fedkin.InputError, match="privacy costs add up"):
         site(purpose="another run")

@@ -16,6 +16,7 @@ from fedkin.core import Key, on_site, statistic
 from fedkin.core.releases import Allowance
 from fedkin.deploy.protocol.messages import Reply, Request
 from fedkin.privacy.account import GaussianMechanism
+from fedkin.privacy.budget import BudgetShare
 from fedkin.store.ledgers import Ledgers
 from files import as_text, picture, save
 from helpers import toy_federation
@@ -193,14 +194,15 @@ def test_one_replacement_moves_no_release_past_its_bound(tmp_path, monkeypatch, 
 def test_the_noise_in_a_sum_is_the_whole_noise_even_without_a_colluders_share(
     hospitals, monkeypatch
 ):
-    noises, noised = [], Allotment.noised
+    noises, noised = [], BudgetShare.noised
 
-    def watched(allotment, total, *rest):
-        noisy = noised(allotment, total, *rest)
-        noises.append((noisy - total).flatten() / allotment.multiplier / allotment.sensitivity)
+    def watched(share, mean, *rest):
+        noisy = noised(share, mean, *rest)
+        noise = share.records * noisy - share.units * mean
+        noises.append(noise.flatten() / share.multiplier / share.sensitivity)
         return noisy
 
-    monkeypatch.setattr(Allotment, "noised", watched)
+    monkeypatch.setattr(BudgetShare, "noised", watched)
     for colluders, deviation in ((0, 3**-0.5), (1, 2**-0.5), (2, 1), (7, 1)):
         noises.clear()
         more = {"privacy.secure": True, "privacy.colluders": colluders}

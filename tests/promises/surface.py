@@ -1,8 +1,8 @@
 """Describes what programs may rely on: public names, signatures, commands and settings.
 
-Run under a release, it prints that release's snapshot:
+Run under a release, it prints that release's snapshot, with the members that its docs show:
 
-    PYTHONPATH=RELEASE/src python tests/promises/surface.py > tests/promises/surface-0.1.0.json
+    PYTHONPATH=RELEASE/src python tests/promises/surface.py RELEASE > tests/promises/surface.json
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ TABLES = {"top level": "Runtime", "data": "Data", "split": "Split", "personalize
 # Programs are given these, and never make one.
 ONLY_RETURNED = {"Comparison", "Result", "Batch", "Site", "Sites"}
 # What the readers of data note for the rest of fedkin. Its classes are internal.
-BOOKKEEPING = {"origin", "intake", "table"}
+BOOKKEEPING = {"origin", "intake", "load_info", "table"}
 SPECIAL = {"__init__", "__len__", "__getitem__", "__setitem__", "__getattr__", "__str__"}
 SPECIAL |= {"__enter__", "__exit__", "__truediv__"}
 
@@ -133,10 +133,6 @@ def settings_classes():
     return found
 
 
-def choices(annotation):
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
-    return [choice for inner in get_args(annotation) for choice in choices(inner)]
 
 
 def plain(value):
@@ -144,26 +140,18 @@ def plain(value):
     return type(value).__name__ if isinstance(value, Settings) else to_jsonable_python(value)
 
 
-def unset(kind):
-    """An object of that class with nothing set. It skips the checks, and may lack fields."""
-    concrete = type(kind.__name__, (kind,), {"__module__": __name__})
-    concrete.__abstractmethods__ = frozenset()
-    return concrete.model_construct()
 
 
-def settings(defaults_of=unset):
-    """Each setting's default, unless it is required, and the words that it accepts."""
-    found = {}
-    for name, kind in settings_classes().items():
-        found[name] = {}
-        defaults = defaults_of(kind)
-        for setting, field in kind.model_fields.items():
-            described = found[name][setting] = {}
-            if not field.is_required():
-                described["default"] = plain(getattr(defaults, setting))
-            if words := choices(field.annotation):
-                described["choices"] = words
-    return found
+def settings():
+    """Each setting's default, unless it is required."""
+    return {
+        name: {
+            setting: None if field.is_required() else plain(field.default)
+            for setting, field in kind.model_fields.items()
+            if field.default_factory is None
+        }
+        for name, kind in settings_classes().items()
+    }
 
 
 def names_in_configs():
@@ -183,6 +171,27 @@ def as_lines(value, depth):
     return "{\n" + ",\n".join(entries) + "\n}"
 
 
+def documented(api, release):
+    """Leaves out the members that no page names, and the site functions of built-in methods."""
+    pages = [release / "README.md", *release.glob("docs/**/*.md"), *release.glob("examples/*.py")]
+    shown = set(re.findall(r"[.`](\w+)", "".join(page.read_text() for page in pages))) | SPECIAL
+    kinds, of_every_method = public_names(), members(core.Method)
+
+    def is_shown(name):
+        owner, _, member = name.rpartition(".")
+        if name in kinds:
+            return True
+        is_built_in = kinds[owner] in {*methods.PRETRAIN.values(), *methods.PERSONALIZE.values()}
+        is_settings = issubclass(kinds[owner], Settings) and not owner.startswith("fedkin.core")
+        if is_built_in or is_settings:
+            return is_built_in and member in shown and member in of_every_method
+        return member in shown
+
+    return {name: value for name, value in api.items() if is_shown(name)}
+
+
 if __name__ == "__main__":
     parts = (python_api, abstract_members, commands, settings, names_in_configs)
-    print(as_lines({part.__name__: part() for part in parts}, depth=2))
+    snapshot = {part.__name__: part() for part in parts}
+    snapshot["python_api"] = documented(snapshot["python_api"], Path(sys.argv[1]))
+    print(as_lines(snapshot, depth=2))

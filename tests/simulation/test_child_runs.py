@@ -134,9 +134,9 @@ def test_a_real_site_counts_the_privacy_that_it_spent_on_the_parent(tmp_path, co
     (tmp_path / "job.toml").write_text(JOB)
     for seed, name in enumerate(("north", "south")):
         write_site(tmp_path / "sites" / name, {"dark": 0, "light": 200, "unlabeled": None}, seed)
-    Wire(tmp_path).run({"privacy.epsilon": 3})
+    Wire(tmp_path).run({"privacy.epsilon": 3, "privacy.scope": "matrices"})
     wire = ChildWire(tmp_path)
-    wire.run({"privacy.epsilon": 3}, parent=tmp_path / "served")
+    wire.run({"privacy.epsilon": 3, "privacy.scope": "matrices"}, parent=tmp_path / "served")
     assert "epsilon 3.000" in command("audit", str(wire.out("north")))[1]
     assert list(fedkin.open_run(wire.out("north")).report["privacy"]["sites"]) == ["north"]
 

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
 import fedkin
 from fedkin.config import read_config
+from fedkin.simulation.loading import for_run
 from fedkin.store.ledgers import Ledgers
-from files import FOLDERS_JOB, TABLES_JOB, picture, write_clinics, write_plants
+from files import FOLDERS_JOB, TABLES_JOB, write_clinics, write_plants
 from helpers import SMALL_SPECTRAL, toy_federation
 from wired import Wire, simulated
 
@@ -23,37 +23,29 @@ def config(tmp_path):
 
 
 def test_privacy_has_the_sites_split_by_record(tmp_path, config):
-    private, root = config({"privacy.epsilon": 3}), write_plants(tmp_path / "sites")
+    private, root = (
+        config({"privacy.epsilon": 3, "privacy.scope": "matrices"}),
+        write_plants(tmp_path / "sites"),
+    )
     source = fedkin.load(root / "graz.csv", label="fault")
     for make in (
         lambda **more: fedkin.load_sites(root, label="fault", **more),
         lambda **more: fedkin.split(source, 2, public=source, **more),
     ):
         usual = make()
-        assert suited_to(usual, private).digest() == make(by_record=True).digest()
-        assert suited_to(usual, private).digest() != usual.digest()
-        assert suited_to(usual, config({})) is usual
-        assert suited_to(usual, private.as_of(1)).digest() == usual.digest()
+        assert for_run(usual, private).digest() == make(by_record=True).digest()
+        assert for_run(usual, private).digest() != usual.digest()
+        assert for_run(usual, config({})) is usual
 
 
 def test_a_federation_that_its_caller_altered_is_left_alone(tmp_path, config):
-    private = config({"privacy.epsilon": 3})
+    private = config({"privacy.epsilon": 3, "privacy.scope": "matrices"})
     sites = fedkin.load_sites(write_plants(tmp_path / "sites"), label="fault")
     fewer = replace(sites, sites=sites.sites[:1])
-    assert suited_to(fewer, private) is fewer
+    assert for_run(fewer, private) is fewer
     sites.digest()
     sites.inputs[0] += 1
-    assert suited_to(sites, private) is sites
-
-
-def test_an_older_run_gets_its_arrays_scaled_as_it_began(tmp_path, config):
-    images = np.stack([picture(number) for number in range(8)])
-    np.savez(tmp_path / "a.npz", x=images, y=np.arange(8) % 2)
-    data, older = fedkin.load(tmp_path / "a.npz", size=6, crop=0.5), config({}).as_of(1)
-    uncropped = fedkin.split(fedkin.load(tmp_path / "a.npz").resized(6), 2)
-    assert suited_to(fedkin.split(data, 2), older).digest() == uncropped.digest()
-    relabeled = fedkin.split(replace(data, labels=1 - data.labels), 2)
-    assert suited_to(relabeled, older).digest() == relabeled.digest()
+    assert for_run(sites, private) is sites
 
 
 def test_a_head_is_trained_on_the_split_of_its_private_encoder(tmp_path):
@@ -70,7 +62,9 @@ def test_privacy_refuses_the_usual_split(tmp_path):
     write_clinics(tmp_path / "sites")
     (tmp_path / "job.toml").write_text(FOLDERS_JOB)
     with pytest.raises(fedkin.InputError, match="needs a split by record"):
-        simulated(tmp_path, {"privacy.epsilon": 3, "split.by_record": False})
+        simulated(
+            tmp_path, {"privacy.epsilon": 3, "privacy.scope": "matrices", "split.by_record": False}
+        )
 
 
 @pytest.mark.parametrize(
@@ -91,9 +85,10 @@ def test_simulated_and_real_sites_release_the_same_to_agree(tmp_path, write, job
     assert served.report["data"] == expected.report["data"]
 
 
-def test_dealt_sites_and_sites_made_by_hand_are_asked_the_same():
+def test_dealt_sites_and_sites_made_by_hand_are_asked_the_same(config):
     for sites in (fedkin.split(fedkin.load("digits"), 2), toy_federation([4, 4])):
-        asked = [entry["function"] for _, entry in handshake_ledger(sites).entries()]
+        ledger = for_run(sites, config({})).load_info.ledger
+        asked = [entry["function"] for _, entry in ledger.entries()]
         assert asked[::2] == ["example_counts", "class_names", "example_form"]
 
 

@@ -89,7 +89,9 @@ def test_two_processes_give_one_processs_results(tmp_path):
     out, err = job.communicate(timeout=300)
     assert job.returncode == 0, err
     assert out.count("Results:") == err.count("pretrain fedsc       round 6/6") == 1
-    spread, whole = assert_matches_one_process(tmp_path, **{"privacy.epsilon": 50})
+    spread, whole = assert_matches_one_process(
+        tmp_path, **{"privacy.epsilon": 50, "privacy.scope": "matrices"}
+    )
     assert spread["privacy"] == whole["privacy"]
     ledgers = (
         [

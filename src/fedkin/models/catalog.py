@@ -131,7 +131,7 @@ class Model(Settings):
             )
         if isinstance(published, TransformersModel):
             return huggingface.pretrained(*model._for_transformers(shape), published.tensors())
-        encoder = model._run.untrained(shape)
+        encoder = model._untrained(shape)
         if published:
             published.load_into(encoder, is_resnet=model.name in ("resnet18", "resnet50"))
         return encoder

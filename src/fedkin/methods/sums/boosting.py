@@ -11,16 +11,10 @@ from fedkin.core import Count, NonNegative, Positive, Values
 from fedkin.core.fixed_point import FOR_MODELS, FOR_RAW_UNITS
 from fedkin.core.releases import SiteFunction
 from fedkin.methods.sums.glm import add_site_effect
-from fedkin.methods.sums.tables import trees
+from fedkin.methods.sums.tables import importance, trees
 from fedkin.methods.sums.tables.base import Fitting, Model, TableMethod
 from fedkin.methods.sums.tables.examples import Examples, summed
-from fedkin.methods.sums.tables.trees import (
-    PROBES,
-    agreed_edges,
-    counts_below,
-    loss_rises,
-    measure_importance,
-)
+from fedkin.methods.sums.tables.trees import PROBES, agreed_edges, counts_below
 from fedkin.models.tabular import Binning, SharedTrees, TableHead
 from fedkin.tasks.base import Array
 
@@ -126,7 +120,7 @@ class Boosting(TableMethod):
 
     moments: ClassVar[SiteFunction] = moments
     probe: ClassVar[SiteFunction] = probe
-    rises: ClassVar[SiteFunction] = loss_rises
+    rises: ClassVar[SiteFunction] = importance.rises
     histograms: ClassVar[SiteFunction] = histograms
 
     @property
@@ -162,7 +156,7 @@ class Boosting(TableMethod):
         self.grow(fitting, self, step=round - 1)
         if round == self.rounds_needed(round):
             self.end(fitting)
-            measure_importance(fitting, self)
+            importance.measure(fitting, self)
 
     def adapt(self, own: Examples, model: Model) -> Array:
         shared = self.shared_scores(own, model)

@@ -11,11 +11,10 @@ from fedkin.core import Inputs, Positive, Values
 from fedkin.core.releases import SiteFunction
 from fedkin.core.state import digest
 from fedkin.methods.sums import boosting, glm
-from fedkin.methods.sums.tables import forest, stacking
+from fedkin.methods.sums.tables import forest, importance, stacking
 from fedkin.methods.sums.tables.base import Fitting, Model, TableMethod
 from fedkin.methods.sums.tables.examples import Examples, summed
 from fedkin.methods.sums.tables.newton import ridge_fit
-from fedkin.methods.sums.tables.trees import loss_rises, measure_importance
 from fedkin.models.tabular import Forest, TableHead
 from fedkin.tasks.base import Array
 
@@ -84,7 +83,7 @@ class TableBlend(TableMethod):
     moments: ClassVar[SiteFunction] = boosting.moments
     probe: ClassVar[SiteFunction] = boosting.probe
     histograms: ClassVar[SiteFunction] = boosting.histograms
-    rises: ClassVar[SiteFunction] = loss_rises
+    rises: ClassVar[SiteFunction] = importance.rises
 
     def suited_to(self, inputs: Inputs) -> Self:
         if inputs.kind == "table":
@@ -127,7 +126,7 @@ class TableBlend(TableMethod):
         if round == self.rounds_needed(round):
             if self.trees:
                 self.booster.end(fitting)
-                measure_importance(fitting, self)
+                importance.measure(fitting, self)
             self.stack(fitting)
         elif self.trees:
             self.booster.grow(fitting, self, step=round - 1)

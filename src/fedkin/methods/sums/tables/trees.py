@@ -1,16 +1,13 @@
-"""The shared trees: their bins, a site's way through them, and what each column adds."""
+"""The shared trees: the bins of their columns, and a site's way through them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from types import MethodType
-from typing import Any
 
 import numpy as np
 import torch
 
-from fedkin.core import Key, Values
 from fedkin.core.releases import ColumnLayout
-from fedkin.methods.sums.tables.base import Fitting, Model, TableMethod, as_shares
-from fedkin.methods.sums.tables.examples import Examples, summed
+from fedkin.methods.sums.tables.base import Model
+from fedkin.methods.sums.tables.examples import Examples
 from fedkin.models.tabular import Binning
 from fedkin.tasks.base import Array
 
@@ -21,8 +18,6 @@ FARTHEST = 30.0  # deviations from the mean
 PARTS = ("trees.columns", "trees.masks", "trees.leaves")
 NODES_AT_ONCE = 1 << 16  # more would fall out of a CPU's cache
 
-MOST_CELLS = 20_000
-"""A site shuffles a sample of its rows that has about this many cells."""
 
 
 def counts_below(features: Array, columns: Sequence[ColumnLayout], probes: Array) -> Array:
@@ -152,37 +147,3 @@ def so_far(model: Model, step: int) -> Model:
         name: model[name] for name in ("linear", "shrinkage", "deviation", "trees.binning.edges")
     }
     return settled | dict(zip(PARTS, begun, strict=True))
-
-
-@summed(rises=lambda method: (len(method.columns),))
-def loss_rises(method: Any, own: Examples, **model: Array) -> Values:
-    """Releases how far the held-out loss rises when each column is shuffled within the site."""
-    count = len(method.columns)
-    rows = np.argsort(own.groups, kind="stable")[: max(100, MOST_CELLS // count)]
-    others = Key("shuffle").generator().permutation(rows)
-    all_bins = method.booster.binned(own, model)
-    # Copy 0 stays as it is, and copy c + 1 has column c from other rows.
-    bins = np.tile(all_bins[rows], (1 + count, 1, 1))
-    for at in range(count):
-        bins[1 + at, :, at] = all_bins[others, at]
-
-    scores = np.zeros((1 + count, len(rows), method.width))
-    for version in range(1, own.versions):
-        held = own.left_out_of[rows] == version
-        linear, features = model["linear"][version], own.features[rows[held]]
-        one_version = (part[version, None] for part in finished(model))
-        sums = leaf_sums(bins[:, held].reshape(-1, count), *one_version)
-        scores[:, held] = sums.reshape(1 + count, -1, method.width) + features @ linear
-        change = own.features[others[held], 1:] - features[:, 1:]
-        for at, column in enumerate(method.columns):
-            scores[1 + at, held] += change[:, column.span] @ linear[1:][column.span]
-    losses = np.array([own.task.expand(each, own.targets[rows]).loss for each in scores])
-    return {"rises": (losses[1:] - losses[0]) / model["deviation"] ** 2 * len(own) / len(rows)}
-
-
-def measure_importance(fitting: Fitting, method: TableMethod) -> None:
-    """Puts each column's share into the results."""
-    if method.inputs.columns and not fitting.is_alone:
-        shared = {name: value for name, value in fitting.model.items() if "forest" not in name}
-        total = fitting.total(MethodType(loss_rises, method), **shared).rises
-        fitting.results["importance"] = as_shares([c.name for c in method.columns], total)
