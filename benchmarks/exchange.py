@@ -8,8 +8,8 @@ the sites' commits and the server's journal. It needs the extra `deploy`.
 The memory is the most that fedkin's server, and one site, held with their child processes.
 """
 
-import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -23,9 +23,10 @@ import numpy as np
 import psutil
 
 from common import show
-from fedkin.deploy.protocol import certificates
 from fedkin.deploy.server.folder import ServerDirectory
 from fedkin.deploy.site.folder import SiteDirectory
+from fedkin.store.metrics import MetricsLog
+
 SITES, FEATURES, EXCHANGES = ("a", "b", "c"), 250, 5
 JOB = """
 data.sites = "sites"
@@ -33,49 +34,6 @@ split.folds = 0
 privacy.secure = false
 model = {{ name = "mlp", width = {width} }}
 personalize = {{ method = "fedavg", rounds = {rounds}, local_steps = 1, batch_size = 2, lr = 1e-5 }}
-"""
-STOCK_PROJECT = """
-[project]
-name = "echo"
-version = "1.0.0"
-[tool.flwr.app]
-publisher = "fedkin"
-[tool.flwr.app.components]
-serverapp = "echo:server"
-clientapp = "echo:client"
-"""
-STOCK_APP = """
-import json, time
-import numpy as np
-from flwr.app import ArrayRecord, Message, RecordDict
-from flwr.clientapp import ClientApp
-from flwr.serverapp import ServerApp
-
-server = ServerApp()
-client = ClientApp()
-
-@client.query()
-def echo(message, context):
-    [array] = message.content["model"].to_numpy_ndarrays()
-    changed = ArrayRecord([array + np.float32(np.random.random())])
-    return Message(RecordDict({{"model": changed}}), reply_to=message)
-
-@server.main()
-def main(grid, context):
-    while len(nodes := list(grid.get_node_ids())) < 3:
-        time.sleep(0.2)
-    times = []
-    for _ in range({exchanges}):
-        content = RecordDict({{"model": ArrayRecord([np.random.rand({values}).astype("f")])}})
-        started = time.perf_counter()
-        waiting = set(grid.push_messages([Message(content, node, "query") for node in nodes]))
-        while waiting:
-            time.sleep(0.1)
-            for reply in grid.pull_messages(waiting):
-                assert not reply.has_error(), reply.error
-                waiting.remove(reply.metadata.reply_to_message_id)
-        times.append(time.perf_counter() - started)
-    json.dump(times, open({result!r}, "w"))
 """
 Start = Callable[..., subprocess.Popen]
 
@@ -121,6 +79,7 @@ def round_seconds(run: Path) -> float:
     """The median, without the first round's one-off work."""
     lines = MetricsLog(run / "metrics.jsonl").lines("personalize")
     return statistics.median(np.diff([line["train_seconds"] for line in lines]))
+
 
 def with_real_sites(folder: Path, values: int) -> float:
     address, rng = f"127.0.0.1:{free_port()}", np.random.default_rng(0)

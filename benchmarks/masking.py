@@ -6,7 +6,6 @@ The plain form adds one array of NumPy's random integers for each peer, which is
 pairwise masks take. It needs the extra `deploy`.
 """
 
-import secrets
 import sys
 import time
 from collections.abc import Callable
@@ -34,7 +33,7 @@ def fedkins(names: list[str]) -> tuple[Call, Callable[[str, Weights], Values]]:
     """Returns a call for the mean of all sites' models, and what gives a site's masked reply."""
     keys = {name: masks.new_key() for name in names}
     public = {name: masks.public_key(key) for name, key in keys.items()}
-    terms = SumTerms(groups=[names], is_mean=True)
+    terms = SumTerms(groups=[names], by_size=False, is_mean=True, sizes=dict.fromkeys(names, 1))
     call = Call("pretrain", 1, train, terms=terms)
 
     def reply(site: str, model: Weights) -> Values:
@@ -45,16 +44,13 @@ def fedkins(names: list[str]) -> tuple[Call, Callable[[str, Weights], Values]]:
     return call, reply
 
 
-def flowers(arrays: list[np.ndarray], sites: int) -> list[np.ndarray]:
-    from flwr.common.secure_aggregation import ndarrays_arithmetic as arithmetic
-    from flwr.common.secure_aggregation.quantization import quantize
-    from flwr.common.secure_aggregation.secaggplus_utils import pseudo_rand_gen
-
-    masked = quantize(arithmetic.parameters_multiply(arrays, 1 / sites),     shapes = [array.shape for array in masked]
-    for _ in range(sites):  # one for each peer, and a private one
-        mask = pseudo_rand_gen(secrets.token_bytes(32), MODULUS, shapes)
-        masked = arithmetic.parameters_addition(masked, mask)
-    return arithmetic.parameters_mod(masked, MODULUS)
+def plain(arrays: list[np.ndarray], sites: int) -> list[np.ndarray]:
+    masked = [np.rint(array * 2**20).astype(np.int32).view(np.uint32) for array in arrays]
+    for peer in range(sites - 1):
+        rng = np.random.default_rng(peer)
+        for array in masked:
+            array += rng.integers(2**32, size=array.shape, dtype=np.uint32)
+    return masked
 
 
 def error_of_the_mean(models: dict[str, Weights]) -> float:
@@ -84,7 +80,7 @@ def main(millions: float = 11, sites: float = 10) -> None:
     error = error_of_the_mean({name: random_model(60_000) for name in names})
     model, (_, reply) = random_model(int(millions * 1e6)), fedkins(names)
     arrays = [tensor.numpy() for _, tensor in model.items()]
-    works = (lambda: reply(names[0], model), lambda: flowers(arrays, len(names)))
+    works = (lambda: reply(names[0], model), lambda: plain(arrays, len(names)))
     ours, theirs = zip(*([*map(processor_seconds, works)] for _ in range(REPEATS)), strict=True)
     print(f"{millions:g} million values, {len(names)} sites, in processor time:")
     show("fedkin", f"{np.median(ours):.2f} s", f"largest error of the mean {error:.0e}")

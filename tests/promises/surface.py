@@ -8,7 +8,9 @@ Run under a release, it prints that release's snapshot, with the members that it
 import dataclasses
 import inspect
 import json
-from typing import Literal, get_args, get_origin
+import re
+import sys
+from pathlib import Path
 
 import typer
 from pydantic import BaseModel
@@ -133,13 +135,9 @@ def settings_classes():
     return found
 
 
-
-
 def plain(value):
     """A default as JSON. Settings inside settings are described under their own name."""
     return type(value).__name__ if isinstance(value, Settings) else to_jsonable_python(value)
-
-
 
 
 def settings():

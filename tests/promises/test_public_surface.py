@@ -1,7 +1,7 @@
 """A program written against the release keeps working: any break is in the changelog."""
 
-import functools
 import json
+import re
 from pathlib import Path
 
 import pytest

@@ -19,7 +19,6 @@ PARTS = ("trees.columns", "trees.masks", "trees.leaves")
 NODES_AT_ONCE = 1 << 16  # more would fall out of a CPU's cache
 
 
-
 def counts_below(features: Array, columns: Sequence[ColumnLayout], probes: Array) -> Array:
     """Counts each column's values that are at most each probe, and then all: [columns, 1 more]."""
     counts = np.zeros((len(columns), probes.shape[1] + 1))
