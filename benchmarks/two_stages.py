@@ -22,7 +22,7 @@ def alone_and_federated(sites: fedkin.Federation, model: object, seed: int) -> l
 
     tried = [scores(fedkin.Local(lr=lr, local_steps=40)) for lr in RATES]
     alone = max(tried, key=lambda each: each["validation_accuracy"])
-    return [alone["accuracy"], scores(fedkin.Auto())["accuracy"]]
+    return [alone["accuracy"], scores(fedkin.Search())["accuracy"]]
 
 
 def main(name: str = "mnist", seeds: str = "3") -> None:

@@ -37,7 +37,14 @@ def table(title: str, kind: type[Settings], beyond: type[Settings] = Settings) -
 def page() -> str:
     known = methods.PRETRAIN | methods.PERSONALIZE
     sgd = ", ".join(name for name, kind in known.items() if issubclass(kind, SGDMethod))
+    choices = {
+        "pretrain.method": methods.PRETRAIN,
+        "pretrain.objective": objectives.LABEL_FREE,
+        "personalize.method": methods.PERSONALIZE,
+    }
+    names = "".join(f"| `{key}` | `{'`, `'.join(own)}` |\n" for key, own in choices.items())
     parts = [
+        f"\n## Methods\n\n| Setting | Choices |\n|---|---|\n{names}",
         table("## Top level", Runtime),
         table("## [data]", Data),
         table("## [split]", Split),

@@ -57,7 +57,7 @@ def test_toml_builds_the_same_objects_as_python(read):
     assert config.personalize.method == fedkin.CGPFL(contexts=4)
 
 
-def test_the_default_methods_are_fedsc_and_auto(read):
+def test_the_searchs_are_fedsc_and_auto(read):
     config = read('data.source = "digits"\n[pretrain]\n[personalize]\n')
     assert (config.pretrain.method, config.personalize.method) == (fedkin.FedSC(), fedkin.Auto())
 

@@ -1,6 +1,6 @@
-"""Sets the method auto against training alone, CGPFL, Ditto and FedAvg with fine-tuning.
+"""Sets the method search against training alone, CGPFL, Ditto and FedAvg with fine-tuning.
 
-    python benchmarks/default_method.py FOLDER [--data NAME]...
+    python benchmarks/search.py FOLDER [--data NAME]...
 
 Each run's result is kept in FOLDER, so the same command resumes, and several can run side by side
 on different data. "Over the best" is against the best of the three federated methods, "Worse" is
@@ -135,7 +135,7 @@ def measure(folder: Path, data: str, labels: int | None) -> dict[str, list[dict]
     methods = {
         name: max(tried, key=lambda method: result(folder, method, tuning)["validation"])
         for name, tried in BASELINES.items()
-    } | {"auto": fedkin.Auto()}
+    } | {"search": fedkin.Search()}
     return {
         split: [
             {name: result(folder, m, (data, labels, split, seed)) for name, m in methods.items()}
@@ -146,15 +146,15 @@ def measure(folder: Path, data: str, labels: int | None) -> dict[str, list[dict]
 
 
 def show(settings: dict[tuple, list[dict]], part: str) -> None:
-    names, rows = ["auto", *BASELINES], []
+    names, rows = ["search", *BASELINES], []
     for (data, labels, split), seeds in settings.items():
-        auto, alone, *others = (statistics.fmean(s[n][part] for s in seeds) for n in names)
+        search, alone, *others = (statistics.fmean(s[n][part] for s in seeds) for n in names)
         pairs = [
-            p for s in seeds for p in zip(s["auto"]["sites"], s["alone"]["sites"], strict=True)
+            p for s in seeds for p in zip(s["search"]["sites"], s["alone"]["sites"], strict=True)
         ]
         worse = 100 * statistics.fmean(own < single for own, single in pairs if own is not None)
-        cost = statistics.fmean(s["auto"]["seconds"] / s["cgpfl"]["seconds"] for s in seeds)
-        figures = [auto, alone, *others, auto - alone, auto - max(others), worse, cost]
+        cost = statistics.fmean(s["search"]["seconds"] / s["cgpfl"]["seconds"] for s in seeds)
+        figures = [search, alone, *others, search - alone, search - max(others), worse, cost]
         rows.append([data, labels or "all", split, *figures])
     means = [statistics.fmean(column) for column in list(zip(*rows, strict=True))[3:]]
     header = ["Data", "Labels", "Split", *names, "Over alone", "Over the best", "Worse, %", "Cost"]
