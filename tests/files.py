@@ -8,6 +8,8 @@ import torch
 from PIL import Image
 
 import fedkin
+from fedkin.data.readers.options import ReadOptions
+from fedkin.store.reading import decoder_named
 
 FOLDERS_JOB = """\
 data = { sites = "sites", size = 8 }
@@ -15,6 +17,8 @@ model = { name = "small-conv", width = 2, features = 8 }
 pretrain = { rounds = 2, local_steps = 1, embedding = 4, hidden = 0, share_views = 1 }
 personalize = { method = "cgpfl", rounds = 8, local_steps = 3, contexts = 2, lr = 0.03 }
 evaluate = { draws = 1, every = 0 }
+split.folds = 0
+privacy.secure = false
 report.html = false
 """
 TABLES_JOB = (
@@ -99,3 +103,9 @@ def contents(federation):
         for site in federation.sites
         for rows in map(torch.from_numpy, (site.train, site.labeled, site.validation, site.test))
     ]
+
+
+def options_of(format, **settings):
+    """The options with which a run that began in that format reads its files."""
+    decoder = decoder_named("0.1, unfinished" if format == 1 else None)
+    return ReadOptions(**settings).decoded_by(decoder)

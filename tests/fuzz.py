@@ -15,6 +15,8 @@ import traceback
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
+from files import options_of
+
 if IS_SCRIPT := __name__ == "__main__":
     import atheris
 
@@ -26,7 +28,6 @@ with atheris.instrument_imports(include=READERS) if IS_SCRIPT else nullcontext()
     from fedkin import recipes
     from fedkin.config import read_config
     from fedkin.data.readers.images.labels import read_labels
-    from fedkin.data.readers.options import ReadOptions
 
 IMAGES = ["0001.png", "0002.png", "cat/3.jpg", "dog/3.jpg", "Äpfel/scan 4.dcm"]
 
@@ -54,12 +55,12 @@ def labels(content, folder):
     path = folder / "labels.csv"
     path.write_bytes(content[1:])
     try:
-        read = read_labels(path, IMAGES, ReadOptions(**settings).as_of(1 if choice & 4 else 2))
+        read = read_labels(path, IMAGES, options_of(1 if choice & 4 else 2, **settings))
     except fedkin.InputError as error:
         assert path.name in str(error)
     else:
         assert read.annotations.keys() <= set(IMAGES)
-        assert all(str(finding) for finding in read.account)
+        assert all(str(finding) for finding in read.findings)
 
 
 def settings(content, folder):

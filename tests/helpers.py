@@ -11,11 +11,14 @@ import fedkin
 from fedkin.config.sections import Runtime
 from fedkin.core import Weights
 from fedkin.core.releases import Protection
+from fedkin.core.sum_method import SumMethod
 from fedkin.data import Federation, SiteRows
+from fedkin.data.modalities import modality_of
 from fedkin.data.readers import built_in
 from fedkin.models.trained import Standardize
 from fedkin.privacy.budget import BudgetShare
 from fedkin.runs import networks
+from fedkin.runs.stage_plan import inputs_of
 from fedkin.simulation.stage import Simulation
 
 SMALL_SPECTRAL = fedkin.Spectral(embedding=4, hidden=8)
@@ -117,6 +120,17 @@ def site_data(federation, number):
     return federation.inputs[rows], federation.labels[rows]
 
 
+def pooled_data(federation):
+    rows = federation.rows("train")
+    return federation.inputs[rows], federation.labels[rows]
+
+
+def views_for(augment, shape):
+    modality = modality_of(shape)
+    usual = {"preset": modality.usual_views(shape)}
+    return augment.completed(usual, modality.augments, modality.name)
+
+
 def matrix_share(privacy, mu, records, releases):
     """The budget of FedSC's matrix."""
     protection = Protection("matrix", mu, None, range(releases))
@@ -145,6 +159,8 @@ def simulate(method, federation, encoder=None, *, engine="batched", precision="f
     """A simulation before round 1, on unscaled inputs."""
     encoder = dense_encoder() if encoder is None else encoder
     shape, classes = federation.shape, len(federation.classes)
+    if isinstance(method, SumMethod) and method._inputs is None:
+        method = method.suited_to(inputs_of(federation.spec))
     network = networks.with_heads(encoder, method, shape, classes, seed=0)
     runtime = Runtime(engine=engine, precision=precision, device=more.pop("device", "cpu"))
     defaults = {"rounds": 4, "standardize": Standardize(torch.zeros(1), torch.ones(1))}
@@ -195,6 +211,7 @@ model = { name = "mlp", width = 16 }
 pretrain = { method = "fedsc", rounds = 6, local_steps = 2, embedding = 4, hidden = 0 }
 personalize = { method = "cgpfl", rounds = 6, local_steps = 2, contexts = 2 }
 evaluate.draws = 1
+privacy.secure = false
 report.html = false
 """
 

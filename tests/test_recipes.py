@@ -9,7 +9,7 @@ import fedkin
 from fedkin import recipes
 from fedkin.config import read_config
 from fedkin.simulation.sources import federation_of
-from helpers import matrix_share, needs_data, simulate, toy_federation
+from helpers import matrix_share, needs_data, simulate, toy_federation, views_for
 
 SHAPES = {"mnist": (1, 28, 28), "fashion-mnist": (1, 28, 28), "digits-shifted": (1, 16, 16)}
 
@@ -38,7 +38,7 @@ def test_every_recipe_takes_a_step_at_batch_4(name):
     method = stage.method.model_copy(
         update={k: v for k, v in short.items() if hasattr(stage.method, k)}
     )
-    sites, augment = toy_federation([4], shape), config.augment.suited_to(shape, None)
+    sites, augment = toy_federation([4], shape), views_for(config.augment, shape)
     simulation = simulate(
         method, sites, config.model.build(shape), precision="float32", augment=augment, rounds=1
     )

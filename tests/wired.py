@@ -16,6 +16,8 @@ model = { name = "small-conv", width = 2, features = 8 }
 pretrain = { rounds = 2, local_steps = 2, embedding = 4, hidden = 0, share_views = 1 }
 personalize = { method = "cgpfl", rounds = 4, local_steps = 3, contexts = 2, lr = 0.03 }
 evaluate = { draws = 1, every = 0 }
+split.folds = 0
+privacy.secure = false
 """
 QUIET = {"report.html": False}
 

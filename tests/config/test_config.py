@@ -105,7 +105,7 @@ def test_every_recipe_takes_every_method_and_reads_back_resolved(recipe, read):
     ids=["bom", "utf-16", "ansi", "crlf", "cr", "capitals", "number forms"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(read, saved):
-    assert read(saved).identity() == read().identity()
+    assert read(saved).as_table() == read().as_table()
 
 
 @pytest.mark.parametrize("label", ["a+AOk-b", "~{ab~}", "é", "złośliwy", "結果"])
@@ -155,7 +155,6 @@ def test_a_guessed_encoding_is_announced(read, caplog):
         ({"split__classes": 2}, "split.classes needs split.by"),
         ({"seed__x": 1}, "'seed' must be a section"),
         ({"device": "gpu"}, "not one of auto, cpu"),
-        ({"format": 99}, "Upgrade"),
     ],
 )
 def test_a_bad_setting_names_the_file_the_key_and_the_cause(read, overrides, message):
@@ -185,3 +184,8 @@ def test_paths_are_relative_to_the_file_but_to_the_shell_when_set(read, tmp_path
     monkeypatch.chdir(tmp_path / "elsewhere")
     assert read(CLEAN.replace('"digits"', r"'my\pets'")).data.source == str(tmp_path / "my/pets")
     assert read(data__source="my/pets").data.source == str(tmp_path / "elsewhere/my/pets")
+
+
+def test_a_config_of_a_later_format_is_refused(read):
+    with pytest.raises(fedkin.InputError, match="Upgrade"):
+        read("format = 99\n" + CLEAN)

@@ -4,6 +4,7 @@ import torch
 
 import fedkin
 from fedkin.data.augment import PRESETS
+from helpers import views_for
 
 LUMA = torch.tensor([0.299, 0.587, 0.114]).double()[:, None, None]
 
@@ -82,7 +83,7 @@ def test_every_preset_keeps_pixels_in_range(preset, channels):
 
 
 def test_a_part_overrides_the_preset_that_the_data_chose():
-    suited = fedkin.Augment(flip=0).suited_to((3, 32, 32), None)
+    suited = views_for(fedkin.Augment(flip=0), (3, 32, 32))
     assert (suited.preset, suited.crop, suited.flip) == ("natural", 0.2, 0)
     with pytest.raises(fedkin.InputError, match="these examples are vectors"):
-        fedkin.Augment(flip=1).suited_to((4,), None)
+        views_for(fedkin.Augment(flip=1), (4,))

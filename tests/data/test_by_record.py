@@ -30,9 +30,12 @@ def test_the_shares_are_met_on_average_even_among_equal_rows():
 
 def test_a_group_is_placed_by_its_name_wherever_it_stands():
     names = np.array([f"p{number // 3}" for number in range(90)])
-    held = [set(order[only_site(vectors(90, groups=order)).test]) for order in (names, names[::-1])]
+    held = [
+        set(order[only_site(vectors(90, groups=order), folds=0).test])
+        for order in (names, names[::-1])
+    ]
     assert held[0] == held[1] != set()
-    assert not held[0] & set(names[only_site(vectors(90, groups=names)).train])
+    assert not held[0] & set(names[only_site(vectors(90, groups=names), folds=0).train])
 
 
 def test_a_site_without_labels_holds_nothing_out():

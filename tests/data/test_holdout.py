@@ -33,7 +33,7 @@ def test_no_unit_is_split_and_every_class_keeps_a_training_label(examples, share
 def test_a_grouped_split_is_stratified(seed):
     groups = np.arange(80).repeat(np.random.default_rng(seed).integers(1, 5, 80))
     labels = (groups >= 64).astype(np.int64)
-    test = HoldOut().divide("a", np.arange(len(groups)), labels, groups, Key(seed)).test
+    test = HoldOut(folds=0).divide("a", np.arange(len(groups)), labels, groups, Key(seed)).test
     assert np.bincount(labels[test]) == pytest.approx(0.25 * np.bincount(labels), abs=2)
 
 
@@ -58,7 +58,9 @@ class Pictures(torch.utils.data.Dataset):
     ids=["pillow", "normalised", "dict"],
 )
 def test_torch_data_sets_are_sites_whose_classes_match_by_name(form):
-    sites = fedkin.load_sites({"a": Pictures(form, ["b", "c"]), "b": Pictures(form, ["a", "b"])})
+    sites = fedkin.load_sites(
+        {"a": Pictures(form, ["b", "c"]), "b": Pictures(form, ["a", "b"])}, folds=0
+    )
     assert (sites.classes, sites.shape) == (("a", "b", "c"), (3, 12, 10))
     assert sites.labels.tolist() == [1, 2] * 6 + [0, 1] * 6
     result = fedkin.train(fedkin.FedSC(local_steps=1), sites, model="mlp", rounds=1, progress=False)

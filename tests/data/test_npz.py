@@ -3,7 +3,7 @@ import pytest
 
 import fedkin
 from fedkin.data.readers.arrays import read_npz
-from fedkin.data.readers.options import ReadOptions
+from files import options_of
 
 X = np.arange(8, dtype=np.float32).reshape(4, 2)
 Y = np.array([0, 1, 0, 1])
@@ -11,7 +11,7 @@ Y = np.array([0, 1, 0, 1])
 
 def read(folder, format=2, **arrays):
     np.savez(folder / "a.npz", **arrays)
-    return read_npz(folder / "a.npz", settings=ReadOptions().as_of(format))
+    return read_npz(folder / "a.npz", settings=options_of(format))
 
 
 @pytest.mark.parametrize(

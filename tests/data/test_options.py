@@ -1,16 +1,12 @@
-"""Read options remember the format in which a run began."""
+"""Read options remember the decoder that a run's weights were fitted with."""
 
-from fedkin.data.readers.options import ReadOptions
-
-
-def test_options_keep_their_format_when_copied_and_stored():
-    old = ReadOptions(size=8).as_of(1)
-    assert ReadOptions().format == 2
-    assert old.model_copy(update={"size": 4}).format == 1
-    assert old != ReadOptions(size=8)
-    for options in (old, ReadOptions(size=8)):
-        assert ReadOptions.from_stored(options.stored()).stored() == options.stored()
+from fedkin.store.reading import options_from
+from files import options_of
 
 
-def test_options_stored_without_a_format_are_of_the_first():
-    assert ReadOptions.from_stored({"size": 8}).format == 1
+def test_options_keep_their_decoder_when_copied_and_stored():
+    old, new = options_of(1, size=8), options_of(3, size=8)
+    assert old != new
+    assert old.model_copy(update={"size": 4}).decoder is old.decoder
+    for options in (old, new):
+        assert options_from(options.stored()).decoder is options.decoder

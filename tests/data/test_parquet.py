@@ -10,7 +10,7 @@ import fedkin
 from fedkin.data.readers import built_in
 from fedkin.data.readers.images.parquet import is_image_parquet, read_parquet
 from fedkin.data.readers.options import ReadOptions
-from files import encoded
+from files import encoded, options_of
 
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 6, 6, 3), dtype=np.uint8)
 
@@ -133,7 +133,7 @@ def test_settings_name_the_columns_and_the_rest_are_listed(tmp_path):
 
 def test_a_run_of_format_1_keeps_the_label_that_it_was_trained_with(tmp_path):
     path = write(tmp_path / "a.parquet", PIXELS, species=[0, 0, 1], label=[1, 0, 0])
-    data, _ = read_parquet(path, ReadOptions(label="species").as_of(1))
+    data, _ = read_parquet(path, options_of(1, label="species"))
     assert data.labels.tolist() == [1, 0, 0]
 
 

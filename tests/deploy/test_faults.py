@@ -179,7 +179,11 @@ def test_privacy_holds_across_faults_and_against_a_server_that_asks_again(sites)
             {"max_epsilon": 3},
             "caps epsilon at 3",
         ),
-        ({"privacy.sigma": 0.01}, {"max_epsilon": 3}, "caps epsilon at 3"),
+        (
+            {"privacy.sigma": 0.01, "privacy.scope": "matrices"},
+            {"max_epsilon": 3},
+            "caps epsilon at 3",
+        ),
         ({"pretrain.method": "fedca"}, {"forbid": "features"}, "features of single examples"),
         ({"policy.north.forbid": "model"}, {}, "north's policy"),
     ],

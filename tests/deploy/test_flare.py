@@ -1,12 +1,15 @@
 """A job on a provisioned FLARE system of three sites, which has only a loopback interface."""
 
 import json
+import shutil
 import sys
 
+import psutil
 import pytest
 
+import fedkin
 from fedkin.store.ledgers import Ledgers
-from namespaces import ends
+from namespaces import ends, until
 from wired import assert_same_models, simulated
 
 pytest.importorskip("nvflare", reason="needs the extra flare")
@@ -21,10 +24,9 @@ from nvflare.fuel.flare_api.flare_api import new_secure_session
 session = new_secure_session(sys.argv[1], sys.argv[2], timeout=300)
 while len(session.get_connected_client_list()) < 3:
     time.sleep(1)
-for folder in sys.argv[3:]:
-    job = session.submit_job(folder)
-    session.monitor_job(job, poll_interval=1)
-    print("job", job, session.get_job_meta(job)["status"], flush=True)
+job = session.submit_job(sys.argv[3])
+session.monitor_job(job, poll_interval=1)
+print("status", session.get_job_meta(job)["status"], flush=True)
 session.close()
 """
 
@@ -67,37 +69,73 @@ def start(hosts, kit, role):
     module = f"nvflare.private.fed.app.{role}.{role}_train"
     settings = "secure_train=true", f"uid={kit.name}", "org=example", "config_folder=config"
     arguments = "-m", kit, "-s", f"fed_{role}.json", "--set", *settings
-    hosts.start("all", kit.name, sys.executable, "-u", "-m", module, *arguments)
+    return hosts.start("all", kit.name, sys.executable, "-u", "-m", module, *arguments)
 
 
-def test_a_job_ends_with_the_simulations_models_and_keeps_to_a_sites_policy(
+class System:
+    """A running server and its clients, which have been told where their tables are."""
+
+    def __init__(self, hosts, command, data):
+        hosts.add("all")
+        self.hosts, self.command, self.kits = hosts, command, provision(hosts, data)
+        for site, path in data.items():
+            assert command("flare", "site", self.kits / site, "--data", path)[0] == 0
+        self.server = start(hosts, self.kits / "localhost", "server")
+        for site in data:
+            start(hosts, self.kits / site, "client")
+
+    def submit(self, job, sites, *options):
+        writing = "flare", "job", "job.toml", "--sites", ",".join(sites), "--out", job
+        assert self.command(*writing, *options)[0] == 0
+        arguments = ADMIN, self.kits / ADMIN, self.hosts.folder / job
+        return self.hosts.start("all", job, sys.executable, "-c", SUBMIT, *arguments)
+
+    def completes(self, *arguments):
+        return "status FINISHED:COMPLETED" in ends(self.submit(*arguments))
+
+    def served(self, run):
+        return self.kits / "localhost/local/fedkin/runs" / run
+
+    def at(self, site, run):
+        run_id = json.loads((self.served(run) / "server.json").read_text())["run"]
+        return self.kits / site / "local/fedkin/runs" / run_id
+
+    def kill_the_job(self):
+        for process in psutil.Process(self.server.pid).children(recursive=True):
+            process.kill()
+
+
+def test_a_killed_job_resumes_and_has_a_late_site_and_a_child(
     hosts, command, three_hospitals, tmp_path
 ):
-    hosts.add("all")
-    kits, names = provision(hosts, three_hospitals), ",".join(three_hospitals)
-    for site in three_hospitals:
-        assert command("flare", "site", kits / site, "--data", f"sites/{site}.csv")[0] == 0
-    strict = kits / three_hospitals[0] / "local/fedkin/site.toml"
+    sites = three_hospitals
+    late = shutil.copy(tmp_path / f"sites/{sites[0]}.csv", tmp_path / "late.csv")
+    data = {site: f"sites/{site}.csv" for site in sites} | {"late": late}
+    system, few = System(hosts, command, data), ("--set", "personalize.trees=10")
+    strict = system.kits / sites[0] / "local/fedkin/site.toml"
     strict.write_text(strict.read_text().replace("# secure = true", "secure = true"))
-    writing = "flare", "job", "job.toml", "--sites", names, "--out"
-    assert command(*writing, "masked")[0] == 0
-    assert command(*writing, "open", "--set", "privacy.secure=false")[0] == 0
 
-    start(hosts, kits / "localhost", "server")
-    for site in three_hospitals:
-        start(hosts, kits / site, "client")
-    jobs = tmp_path / "masked", tmp_path / "open"
-    said = ends(
-        hosts.start("all", "admin", sys.executable, "-c", SUBMIT, ADMIN, kits / ADMIN, *jobs)
-    )
-    (masked, status), (refused, failure) = (
-        line.split()[1:] for line in said.splitlines() if line.startswith("job ")
-    )
-    assert status == "FINISHED:COMPLETED" != failure
+    killed, served = system.submit("killed", sites, "--run", "first", *few), system.served("first")
+    until(lambda: any(served.glob("checkpoints/personalize/round-*")))
+    system.kill_the_job()
+    assert "COMPLETED" not in ends(killed) and not (served / "results.json").exists()
+    assert system.completes("resumed", sites, "--run", "first", *few)
+    assert fedkin.open_run(served).report["resumed_from_round"] > 0
 
-    runs = {site: kits / site / "local/fedkin/runs" / masked for site in three_hospitals}
-    assert_same_models(simulated(tmp_path), runs)
+    runs = {site: system.at(site, "first") for site in sites}
+    assert_same_models(simulated(tmp_path, {"personalize.trees": 10}), runs)
     for site, run in runs.items():
         assert all(entry["summed"] for entry in Ledgers.open(run).read(site) if entry["round"])
+
+    assert system.completes("joined", data, "--run", "first", *few)
+    assert fedkin.predict(system.at("late", "first"), late)
+    quick = "--set", "personalize.method=glm"
+    assert system.completes("child", sites, "--run", "second", "--from", "first", *quick)
+    assert "parent" in fedkin.open_run(system.at(sites[0], "second")).report
+
+    assert not system.completes("open", sites, "--set", "privacy.secure=false")
     assert "requires secure sums" in (tmp_path / "localhost.log").read_text()
-    assert not list(strict.parent.glob(f"runs/{refused}/ledgers/*.jsonl"))
+    said = (strict.parent / "site.log").read_text()
+    assert "Refused the server" in said
+    flares_own = [path for path in system.kits.rglob("log*.*") if path.is_file()]
+    assert flares_own and not any(b"Refused the server" in path.read_bytes() for path in flares_own)

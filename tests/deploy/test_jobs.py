@@ -27,7 +27,8 @@ def releases(folder, site):
 
 
 def agrees(folder, overrides=None):
-    wire = Wire(folder)
+    overrides = {"privacy.secure": False, "policy.forbid": []} | (overrides or {})
+    wire = Wire(folder, policy=fedkin.Policy(forbid=()))
     served, expected = wire.run(overrides), simulated(folder, overrides)
     assert_same_models(expected, wire.outs)
     for report in (served.report, expected.report):

@@ -180,9 +180,9 @@ def test_a_sum_over_other_sites_is_refused(seven):
     [everyone] = request.terms.groups
     fewer = [site for site in everyone if site != "east"]
     again = replace(request, header=request.header.model_copy(update={"number": 2}))
-    assert (
-        "has not agreed" in answer(wire, "north", with_terms(again, groups=[fewer])).answer.reason
-    )
+    sizes = {site: request.terms.sizes[site] for site in fewer}
+    crafted = with_terms(again, groups=[fewer], sizes=sizes)
+    assert "has not agreed" in answer(wire, "north", crafted).answer.reason
 
     def signing(site, groups):
         place = {"stage": "handshake", "round": 0, "function": groups_name("personalize", groups)}
@@ -214,6 +214,38 @@ def test_sites_that_are_shown_different_models_refuse_or_give_noise(linear):
 
     requests["north"] = with_terms(crafted, payloads=[payload_digest(payload)])
     assert is_uniform(summed(answer(wire, site, request) for site, request in requests.items()))
+
+
+def test_the_server_cannot_choose_what_a_site_divides_by(linear):
+    wire = Wire(linear)
+    requests = requests_until(wire, "train", {"model.name": "mlp"})
+    sizes = requests["north"].terms.sizes
+    own = with_terms(requests["north"], sizes=sizes | {"north": 10**6})
+    assert answer(wire, "north", own).answer.outcome == "refused"
+
+    requests["north"] = with_terms(requests["north"], sizes=sizes | {"east": 10**6})
+    assert is_uniform(summed(answer(wire, site, request) for site, request in requests.items()))
+
+
+@pytest.mark.parametrize("tells_all", [False, True])
+def test_a_site_refuses_to_score_a_final_model_of_its_own(linear, tells_all):
+    """If all others got a useless model, the total of the scores would show this site's."""
+    crafted = {}
+
+    def singled_out(site, raw):
+        request = Request.from_bytes(raw)
+        if ending := request.setup.get("personalized"):
+            crafted["handout"] = ending["handout"].map(torch.zeros_like)
+            if tells_all:
+                ending["given"]["models"]["north"] = payload_digest({"model": crafted["handout"]})
+            if site == "north":
+                ending |= crafted
+        return request.to_bytes()
+
+    wire = Wire(linear)
+    wire.change_request = singled_out
+    with pytest.raises(fedkin.InputError, match=r"north: it refused, because .* final model"):
+        wire.run()
 
 
 def test_a_site_that_is_told_another_scaling_spoils_the_sum(linear):

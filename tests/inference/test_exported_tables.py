@@ -11,13 +11,12 @@ import torch
 from patients import Sites, patients, with_cell, with_column
 
 import fedkin
-from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.sources import read_sites
 from fedkin.data.splits.holdout import HoldOut
 from fedkin.inference import exporting
 from fedkin.local.federating import federate
 from fedkin.runs.metadata import ModelMetadata
-from files import as_text
+from files import as_text, options_of
 
 pytest.importorskip("onnxruntime", reason="needs onnxruntime")
 DOSES = [".5", "+1", "1e1", "TRUE", "5%", "$2", "-0", "none", "A  b", "100000000000000001"]
@@ -42,7 +41,7 @@ def assert_same_features(federation, folder, rows):
 def test_categories_and_numbers_however_they_are_spelt(tmp_path, format):
     rows = with_column(patients(1), "dose", lambda _, n: DOSES[n % len(DOSES)])
     Sites(tmp_path / "sites").load(with_cell(rows, "age", 0, ""), categorical="dose")
-    options = ReadOptions(categorical="dose").as_of(format)
+    options = options_of(format, categorical="dose")
     federation = federate(read_sites(tmp_path / "sites", options), HoldOut(), options, 0)
     ages = ["+40", "4e1", "040.", "None", "<NA>", "#DIV/0!", ".", "\u221240", "€40", "\uff14"]
     new = with_column(rows, "age", lambda _, n: ages[n % len(ages)])

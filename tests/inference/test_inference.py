@@ -50,7 +50,7 @@ def read(text):
 )
 def test_predictions_for_the_test_images_are_the_runs_own(clinics, overrides):
     result = run_on(clinics, FOLDERS_JOB, **overrides)
-    sites = fedkin.load_sites(clinics / "sites", size=8)
+    sites = fedkin.load_sites(clinics / "sites", size=8, folds=0)
     rows = fedkin.predict(clinics / "run", clinics / "sites/south", site="South")
     assert [row["item"] for row in rows] == [
         f"{c}/{n}.png" for c in ("light", "mid") for n in range(6)

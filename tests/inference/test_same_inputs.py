@@ -2,7 +2,7 @@
 
 import json
 import runpy
-import shutil
+from dataclasses import replace
 
 import numpy as np
 import openpyxl
@@ -15,10 +15,11 @@ import torch
 import fedkin
 from fedkin.config import read_config
 from fedkin.data.readers.paths import read_paths
+from fedkin.runs.deciding import decided
 from fedkin.runs.plan import in_form_for
 from fedkin.simulation.job import run_job
 from fedkin.simulation.loading import federation_for
-from files import as_text, encoded, picture, plant_rows, save
+from files import as_text, encoded, options_of, picture, plant_rows, save
 
 JOB = """\
 model = { name = "mlp", width = 4, features = 4 }
@@ -78,7 +79,8 @@ def trained(folder, write, road, began=2, **settings):
     where = {"data.source": str(path), "split.sites": 1}
     overrides = where if road == "source" else {"data.sites": str(folder / "sites")}
     overrides |= {name.replace("__", "."): value for name, value in settings.items()}
-    config = read_config(folder / "job.toml", overrides | {"split.test": 0.0}).as_of(began)
+    config = read_config(folder / "job.toml", overrides | {"split.test": 0.0})
+    config = decided(replace(config, decoder=options_of(began).decoder))
     federation = federation_for(config)
     run_job(config, federation, config.model, folder / "run", False)
     federation = in_form_for(config.model.completed(), federation)
@@ -192,16 +194,3 @@ def test_an_older_run_on_arrays_is_not_given_the_crop_that_it_never_took(tmp_pat
     # Its arrays were scaled by torch, which rounds otherwise than Pillow.
     distances = (from_files[:, None].int() - seen[None].int()).abs().flatten(2).amax(2)
     assert distances.amin(1).max() <= 1
-
-
-@pytest.mark.parametrize("has_data", [True, False], ids=["with its data", "without"])
-def test_an_older_run_on_parquet_gets_back_the_crop_of_its_weights(tmp_path, monkeypatch, has_data):
-    """Format 1 stored the default options for such a run."""
-    weights = published_weights(tmp_path / "weights")
-    with monkeypatch.context() as patch:
-        defaults = fedkin.data.readers.options.ReadOptions().model_dump(mode="json")
-        patch.setattr("fedkin.data.readers.options.ReadOptions.stored", lambda self: defaults)
-        _, seen = trained(tmp_path, image_parquet, "source", began=1, model__weights=weights)
-    if not has_data:
-        shutil.rmtree(tmp_path / "sites")
-    assert_same_examples(predicted_on(tmp_path / "run", image_folder(tmp_path / "new")), seen)

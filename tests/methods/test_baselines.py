@@ -10,6 +10,7 @@ from helpers import (
     as_module,
     assert_same,
     finish,
+    pooled_data,
     schedule,
     simulate,
     site_data,
@@ -28,7 +29,7 @@ def descend(module, x, y, rates):
 def test_one_full_batch_step_at_three_sites_is_one_step_on_the_pooled_data():
     sites = toy_federation([3, 10, 25])
     simulation = simulate(fedkin.FedAvg(local_steps=1, batch_size=100, lr=0.3), sites)
-    pooled = descend(as_module(simulation), *site_data(sites.pooled(), 0), [0.3])
+    pooled = descend(as_module(simulation), *pooled_data(sites), [0.3])
     simulation.step()
     assert_same(simulation.state.model, pooled, tolerance=1e-12)
 
@@ -46,7 +47,7 @@ def test_local_trains_each_site_on_its_own_data_with_cosine_decay():
 def test_central_takes_all_the_sites_steps_on_all_their_data():
     sites = toy_federation([3, 10, 25])
     simulation = simulate(fedkin.Central(local_steps=2, batch_size=100, lr=0.1), sites)
-    pooled = descend(as_module(simulation), *site_data(sites.pooled(), 0), [0.1] * 6)
+    pooled = descend(as_module(simulation), *pooled_data(sites), [0.1] * 6)
     simulation.step()
     assert_same(simulation.trained().weights, pooled)
 

@@ -59,6 +59,8 @@ def test_it_matches_a_plain_version_of_algorithm_1(scale, divergence):
         mus = {}
         for k in chosen:
             model = copy.deepcopy(shared)
+            if k in last:
+                scales.setdefault(k, 0.7 / diverged(k))
             mus[f"s{k}"] = mu = min(scales[k] * diverged(k), 1) if k in last else 0
             if k in last:
                 mixed = mu * flat(online[k]) + (1 - mu) * flat(shared)
@@ -70,7 +72,7 @@ def test_it_matches_a_plain_version_of_algorithm_1(scale, divergence):
             online[k], drifts[k] = model, layer_drift(model, before)
         mean = sum(sizes[k] * flat(online[k]) for k in chosen) / sum(sizes[k] for k in chosen)
         nn.utils.vector_to_parameters(mean, shared.parameters())
-        for k in chosen:
+        for k in chosen if divergence == "drift" else ():  # a distance needs the next model
             scales.setdefault(k, 0.7 / diverged(k))
         expected_mu.append(pytest.approx(mus))
 

@@ -162,7 +162,7 @@ def test_byol_and_its_ablations(ablation):
     ("encoder", "predictor"), [(0.3, 0.6), ("divergence", 0), (0, "divergence")]
 )
 def test_fedemas_constant_and_partial_mixing(encoder, predictor):
-    keeps = {"encoder_keep": encoder, "predictor_keep": predictor}
+    keeps = {"encoder_keep": encoder, "predictor_keep": predictor, "divergence": "distance"}
     simulation, own = start(fedkin.FedEMA(objective=SMALL_BYOL, scale=0.5, **keeps, **SHORT)), {}
 
     def train(model, site, round):

@@ -69,7 +69,9 @@ def test_check_shows_the_data_and_everything_that_the_run_then_releases(command,
     sites = write_clinics(tmp_path / "sites")
     shutil.copy(sites / "north/unlabeled/0.png", sites / "north/unlabeled/again.png")
     (sites / "south/bad.png").touch()
-    (tmp_path / "own.toml").write_text(FOLDERS_JOB + "privacy.epsilon = 2")
+    (tmp_path / "own.toml").write_text(
+        FOLDERS_JOB + 'privacy.epsilon = 2\nprivacy.scope = "matrices"'
+    )
     before = set(tmp_path.rglob("*"))
     status, out, _ = command("check", "own.toml")
     assert status == 0 and set(tmp_path.rglob("*")) == before

@@ -6,6 +6,7 @@ import struct
 import pytest
 
 import fedkin
+from fedkin.deploy.protocol.messages import Request
 from fedkin.store.ledgers import Ledgers
 from hospitals import NAMES, renamed, sparse, write_hospitals
 from wired import Wire, assert_same_models, simulated
@@ -64,15 +65,33 @@ def test_a_patients_number_is_refused_however_often_it_recurs(tmp_path):
     assert "identifies records" in error and not leaked(wire, "north", tables["north"]["MRN"])
 
 
-def test_the_coordinator_cannot_loosen_a_policy_or_claim_an_older_format(tmp_path, monkeypatch):
+def test_the_coordinator_cannot_loosen_a_policy(tmp_path):
     def rare(name, columns):
         columns["ward"][:2] = [f"isolation {name}"] * 2
 
     tables = write_hospitals(tmp_path, rare)
-    monkeypatch.setattr("fedkin.config.schema.began_in", lambda out: 1)
     loose = {"data.categorical": "MRN", "policy.min_count": 1, "policy.not_ids": "MRN"}
     wire, error = attempt(tmp_path, loose)
     assert not leaked(wire, "north", [*tables["north"]["MRN"], "isolation north"], error)
+
+
+@pytest.mark.parametrize("claim", [{"format": 1}, {"decoder": "0.1, unfinished"}], ids=str)
+def test_the_coordinator_cannot_claim_an_older_format(tmp_path, claim):
+    """That would switch off the screening of columns, and the split by record."""
+
+    def claimed(site, raw):
+        request = Request.from_bytes(raw)
+        if "job" in request.setup:
+            request.setup["job"]["offer"] |= claim
+        return request.to_bytes()
+
+    write_hospitals(tmp_path)
+    wire = Wire(tmp_path)
+    wire.change_request = claimed
+    for _ in range(2):  # the second time, the site has been offered the run before
+        with pytest.raises(fedkin.InputError, match="a server cannot"):
+            wire.run()
+    assert not list(tmp_path.glob("*/run/ledgers/*.jsonl"))
 
 
 def test_ids_cannot_be_rewritten_into_categories(tmp_path):

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
@@ -52,7 +52,7 @@ class Method(Settings):
     defines `round` and does not say gets them only where they are required."""
     uses_unlabeled: ClassVar[bool] = False
     """True for a supervised method that reads `Site.unlabeled`."""
-    tasks: ClassVar[tuple[str, ...]] = ("classes",)
+    tasks: ClassVar[Collection[str]] = ("classes",)
     """The tasks that a supervised method can serve."""
     reads_unclipped: ClassVar[bool] = False
     """True for a method that needs a table's values as they are, however wild."""

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fedkin
-from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.sources import read_source
+from files import options_of
 
 
 @pytest.mark.parametrize(
@@ -32,4 +32,4 @@ def test_the_user_or_a_run_of_format_1_outranks_the_guess(tmp_path):
     assert fedkin.Dataset.from_arrays(images, channels_last=False).inputs.shape[1] == 16
     np.savez(tmp_path / "a.npz", x=images)
     assert fedkin.load(tmp_path / "a.npz").inputs.shape[1] == 13
-    assert read_source(tmp_path / "a.npz", ReadOptions().as_of(1)).inputs.shape[1] == 16
+    assert read_source(tmp_path / "a.npz", options_of(1)).inputs.shape[1] == 16

@@ -9,7 +9,7 @@ from PIL import Image
 
 from fedkin.data.readers.images.decoding import decode
 from fedkin.data.readers.options import ReadOptions
-from files import encoded, picture
+from files import encoded, options_of, picture
 from image_files import EXTRA_SAMPLES, ORIENTATION, RGB, WHITE_IS_ZERO, deep_png, tiff
 
 RAMP = np.linspace(0, 4095, 256).round().astype(np.uint16)[None].repeat(2, 0)
@@ -206,7 +206,7 @@ DEEP = np.array([[0, 1000, 2000, 4095]], np.uint16)
 def test_a_run_of_format_1_reads_images_as_version_0_1_did(raw, expected):
     """The expected values are what that version gave. None is for a file that it skipped."""
     try:
-        actual = decode(raw, ReadOptions().as_of(1), None).pixels[0, 0].tolist()
+        actual = decode(raw, options_of(1), None).pixels[0, 0].tolist()
     except ValueError:
         actual = None
     assert actual == expected

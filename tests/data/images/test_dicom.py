@@ -9,7 +9,7 @@ from pydicom import pixels, uid
 from fedkin.data.readers.images.cache import decode_files
 from fedkin.data.readers.images.decoding import decode, quiet_decoders
 from fedkin.data.readers.options import ReadOptions
-from files import FOLDERS_JOB, picture, write_clinics
+from files import FOLDERS_JOB, options_of, picture, write_clinics
 
 SHIPPED = sorted((Path(pydicom.__file__).parent / "data/test_files").glob("*.dcm"))
 MUST_LOAD = {*uid.UncompressedTransferSyntaxes, uid.RLELossless, uid.JPEGBaseline8Bit}
@@ -32,7 +32,7 @@ def write_dicom(path, stored, interpretation="MONOCHROME2", **fields):
 
 def shown(path, format=2):
     with quiet_decoders():
-        return decode(path.read_bytes(), ReadOptions().as_of(format), None).pixels
+        return decode(path.read_bytes(), options_of(format), None).pixels
 
 
 def item(**fields):

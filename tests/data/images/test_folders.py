@@ -193,7 +193,7 @@ def test_no_patient_or_copy_is_on_both_sides_and_no_test_image_pretrains(tmp_pat
             fedkin.load(tmp_path / "sites/a", size=8), 2, validation=0.2, seed=seed
         )
     else:
-        sites = load(tmp_path / "sites", validation=0.2, seed=seed)
+        sites = load(tmp_path / "sites", validation=0.2, seed=seed, folds=0)
     train, validation, test = (
         set(sites.inputs[sites.rows(part), 0, 0, 0].tolist())
         for part in ("train", "validation", "test")

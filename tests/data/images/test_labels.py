@@ -8,7 +8,7 @@ from fedkin.data.readers.images.folders import Listing, read_folders
 from fedkin.data.readers.images.labels import read_labels
 from fedkin.data.readers.images.layout import annotate
 from fedkin.data.readers.options import ReadOptions
-from files import FOLDERS_JOB, as_text, picture, run_on, save, write_clinics, write_site
+from files import FOLDERS_JOB, as_text, options_of, picture, run_on, save, write_clinics, write_site
 
 ORDER = [3, 1, 6, 2, 8, 7, 4, 5]
 FILES = [f"{number:04}.png" for number in range(1, 9)]
@@ -31,12 +31,12 @@ def write(folder, header, columns):
 
 
 def labels_of(path, files=FILES, format=2, **settings):
-    read = read_labels(path, files, ReadOptions(**settings).as_of(format))
+    read = read_labels(path, files, options_of(format, **settings))
     return {name: annotation.label for name, annotation in read.annotations.items()}
 
 
 def read(folder, format=2, **settings):
-    options = ReadOptions(size=8, **settings).as_of(format)
+    options = options_of(format, size=8, **settings)
     [records] = read_folders(folder, [Listing.of(folder)], options)
     return records
 
@@ -159,7 +159,7 @@ def test_an_inner_labels_file_keeps_the_groups_of_an_outer_one(tmp_path):
 
 def by_folders(folders, format=2):
     files = [f"{folder}/1.png" for folder in folders.split()]
-    annotations, account = annotate(files, {}, ReadOptions().as_of(format))
+    annotations, account = annotate(files, {}, options_of(format))
     return [(annotations[file].label, annotations[file].part) for file in files], account
 
 

@@ -124,7 +124,7 @@ def test_the_rows_used_and_the_rows_listed_add_up_to_the_file(
     path.write_text(as_text(rows, quoting=quoting))
     table = fedkin.load(path).table
     assert [rows[line - 1] for line in table.lines] == patients(1, 12)[1:]
-    listed = sum(each.count for each in table.account if each.unit == "row")
+    listed = sum(each.count for each in table.findings if each.unit == "row")
     assert len(table) + listed + 1 == len(rows)
 
 

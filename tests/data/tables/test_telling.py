@@ -118,7 +118,7 @@ def test_labels_too_few_to_mean_anything_get_a_warning(tmp_path, labels, warning
 )
 def test_an_array_of_groups_keeps_each_group_on_one_side(tmp_path, name, setting):
     write_arrays(tmp_path, np.arange(40) // 4 % 2, **{name: [f"p{n // 4}" for n in range(40)]})
-    site = fedkin.load_sites(tmp_path, group=setting).sites[0]
+    site = fedkin.load_sites(tmp_path, group=setting, folds=0).sites[0]
     assert len(site.test) and not {*site.train // 4} & {*site.test // 4}
 
 

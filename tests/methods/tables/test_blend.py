@@ -104,8 +104,10 @@ def test_the_stored_forest_is_scikit_learns(monkeypatch):
         return tree
 
     monkeypatch.setattr(DecisionTreeRegressor, "fit", watched)
-    module = forest.module(1, is_number=True)
-    own = Examples(TASKS["number"], features, features[:, 1] * features[:, 2], np.arange(300))
+    module, rows = forest.module(1, is_number=True), np.arange(300)
+    own = Examples(
+        TASKS["number"], features, features[:, 1] * features[:, 2], rows, 1 + rows % 3, 4
+    )
     tensors = forest.grown(own, module)[0] | {"forest.weight": np.array(1.0)}
     module.load_state_dict({n.removeprefix("forest."): torch.tensor(t) for n, t in tensors.items()})
     np.testing.assert_allclose(module(torch.tensor(new))[:, 0], np.mean(answers, 0), atol=1e-5)

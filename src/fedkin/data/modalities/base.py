@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -14,18 +14,32 @@ from fedkin.data.dataset import Rows
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import kind_of, read_paths
 from fedkin.data.readers.records import Records
-from fedkin.errors import InputError
-
-if TYPE_CHECKING:
-    from fedkin.data.inputs import InputSpec
-
+from fedkin.data.readers.tables.columns import Columns
 from fedkin.data.readers.tables.table import Table
 from fedkin.data.streams import Generator
+from fedkin.errors import InputError
 
 Form = str | Sequence[int]
 """What a site says that its examples are: the shape of one, or a name if they have none yet."""
 Chunk = tuple[list[str], Tensor]
 """Some examples' names, and their inputs."""
+
+
+class Spec(Protocol):
+    """What a modality reads of the `InputSpec` that the sites agreed on."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def options(self) -> ReadOptions: ...
+    @property
+    def columns(self) -> Columns | None: ...
+    @property
+    def ranges(self) -> list[Values] | None: ...
+    @property
+    def size(self) -> tuple[int, int] | None: ...
+    @property
+    def is_grey(self) -> bool: ...
 
 
 class Modality(ABC):
@@ -61,18 +75,18 @@ class Modality(ABC):
     def common_shape(self, forms: Sequence[Any], options: ReadOptions) -> tuple[int, ...]:
         return tuple(forms[0])
 
-    def prepare(self, spec: "InputSpec", store: Tensor | Table, rows: Rows | None) -> Tensor:
+    def prepare(self, spec: Spec, store: Tensor | Table, rows: Rows | None) -> Tensor:
         """Returns the inputs for those rows of what a reader gave. Arrays default to all rows."""
         assert isinstance(store, Tensor)
         return store if rows is None else store[torch.from_numpy(rows)]
 
-    def read_new(self, spec: "InputSpec", path: Path) -> Iterator[Chunk]:
+    def read_new(self, spec: Spec, path: Path) -> Iterator[Chunk]:
         """Yields the examples at a path, exactly as the run read its own."""
         if kind_of(path) == "table" or not path.is_file():
             raise self.misfit(path)
         options = spec.options.model_copy(update={"group": None})  # new examples need no group
         [records] = read_paths([path], path, options, spec.size)
-        inputs = spec.prepare(records.store)
+        inputs = self.prepare(spec, records.store, None)
         if inputs.shape[1:] != spec.shape:
             raise InputError(
                 f"{path} holds examples of shape {list(inputs.shape[1:])}, not {list(spec.shape)}."
@@ -94,7 +108,7 @@ class Modality(ABC):
         """Returns what stands for examples where there is no encoder: near for similar ones."""
         return inputs.flatten(1).float()
 
-    def exported(self, spec: "InputSpec") -> Values:
+    def exported(self, spec: Spec) -> Values:
         """Returns what an export's script needs in order to prepare an example."""
         return {}
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,20 +13,16 @@ from fedkin.core.state import Values
 from fedkin.core.text import printable
 from fedkin.data import Augment
 from fedkin.data.dataset import Rows
-from fedkin.data.modalities.base import Chunk, Form, Modality
+from fedkin.data.modalities.base import Chunk, Form, Modality, Spec
 from fedkin.data.pixels import with_channels
 from fedkin.data.readers.images.cache import decode_files
 from fedkin.data.readers.images.folders import Listing
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import DATA_FILES, kind_of
 from fedkin.data.readers.records import Records
-from fedkin.errors import InputError
-
-if TYPE_CHECKING:
-    from fedkin.data.inputs import InputSpec
-
 from fedkin.data.readers.tables.table import Table
 from fedkin.data.streams import Generator
+from fedkin.errors import InputError
 
 IMAGES_AT_ONCE = 256
 THUMBNAIL_SIDE = 16
@@ -57,13 +53,13 @@ class Images(Modality):
     def common_shape(self, forms: Sequence[Any], options: ReadOptions) -> tuple[int, ...]:
         return (options.channels or max(form[0] for form in forms), *forms[0][1:])
 
-    def prepare(self, spec: "InputSpec", store: Tensor | Table, rows: Rows | None) -> Tensor:
+    def prepare(self, spec: Spec, store: Tensor | Table, rows: Rows | None) -> Tensor:
         images = super().prepare(spec, store, rows)
         if not self.has_form(images.shape[1:]):
             return images
         return with_channels(with_channels(images, 1) if spec.is_grey else images, spec.shape[0])
 
-    def read_new(self, spec: "InputSpec", path: Path) -> Iterator[Chunk]:
+    def read_new(self, spec: Spec, path: Path) -> Iterator[Chunk]:
         """An image file is named by its path below ``path``."""
         if not (path.is_file() and path.name.lower().endswith(DATA_FILES)):
             return _from_files(path, spec)
@@ -88,12 +84,12 @@ class Images(Modality):
         floats = inputs.float() / (255 if inputs.dtype == torch.uint8 else 1)
         return torch.nn.functional.adaptive_avg_pool2d(floats, (size[0], size[1])).flatten(1)
 
-    def exported(self, spec: "InputSpec") -> Values:
+    def exported(self, spec: Spec) -> Values:
         framing = spec.options.model_dump(include={"crop", "interpolation", "bits"})
         return {"grey": spec.is_grey} | framing
 
 
-def _from_files(path: Path, spec: "InputSpec") -> Iterator[Chunk]:
+def _from_files(path: Path, spec: Spec) -> Iterator[Chunk]:
     assert spec.size
     folder, names = (
         (path, list(Listing.of(path).images)) if path.is_dir() else (path.parent, [path.name])
@@ -110,6 +106,6 @@ def _from_files(path: Path, spec: "InputSpec") -> Iterator[Chunk]:
         if pixels:
             has_any = True
             stacked = torch.from_numpy(np.stack(list(pixels.values()))).contiguous()
-            yield list(pixels), spec.prepare(stacked)
+            yield list(pixels), Images().prepare(spec, stacked, None)
     if not has_any:
         raise InputError(f"{path} holds no image that can be read.")

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
@@ -11,18 +10,13 @@ from torch import Tensor
 from fedkin.core.state import Values
 from fedkin.core.text import printable
 from fedkin.data.dataset import Rows
-from fedkin.data.modalities.base import Chunk, Form, Modality, numbered_from_1
-from fedkin.data.names import column_key, value_key
+from fedkin.data.modalities.base import Chunk, Form, Modality, Spec, numbered_from_1
+from fedkin.data.names import EMPTY, column_key, value_key
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.columns import FARTHEST
+from fedkin.data.readers.tables.table import Table
 from fedkin.data.readers.tables.values import recoding_of
 from fedkin.errors import InputError
-
-if TYPE_CHECKING:
-    from fedkin.data.inputs import InputSpec
-
-from fedkin.data.names import EMPTY
-from fedkin.data.readers.tables.table import Table
 
 log = logging.getLogger("fedkin")
 
@@ -48,17 +42,17 @@ class Tables(Modality):
     def form_of(self, records: Records, train: Rows | None) -> Form:
         return self.name
 
-    def prepare(self, spec: "InputSpec", store: Tensor | Table, rows: Rows | None) -> Tensor:
+    def prepare(self, spec: Spec, store: Tensor | Table, rows: Rows | None) -> Tensor:
         if not isinstance(store, Table):  # arrays of features that are encoded already
             return super().prepare(spec, store, rows)
         assert spec.columns and rows is not None
         return spec.columns.encode(store, rows)
 
-    def read_new(self, spec: "InputSpec", path: Path) -> Iterator[Chunk]:
+    def read_new(self, spec: Spec, path: Path) -> Iterator[Chunk]:
         table = self.read_table(spec, path)
-        yield numbered_from_1(spec.prepare(table, np.arange(len(table))))
+        yield numbered_from_1(self.prepare(spec, table, np.arange(len(table))))
 
-    def read_table(self, spec: "InputSpec", path: Path) -> Table:
+    def read_table(self, spec: Spec, path: Path) -> Table:
         """Reads a file of new rows, and says what is odd in it."""
         if not path.exists():
             raise InputError(f"There is nothing at {path}.")
@@ -73,7 +67,7 @@ class Tables(Modality):
             raise InputError(f"{path} has no rows.")
         return table
 
-    def exported(self, spec: "InputSpec") -> Values:
+    def exported(self, spec: Spec) -> Values:
         """Returns the columns, and the settings by which their cells are read."""
         assert spec.columns
         columns, options = spec.columns.columns, spec.options

@@ -1,18 +1,12 @@
 """Vectors of numbers, such as a user's own features."""
 
-from typing import TYPE_CHECKING
-
 from torch import Tensor
 
 from fedkin.core.state import Values
 from fedkin.data.dataset import Rows
-from fedkin.data.modalities.base import Form, Modality
-from fedkin.data.vectors import in_range
-
-if TYPE_CHECKING:
-    from fedkin.data.inputs import InputSpec
-
+from fedkin.data.modalities.base import Form, Modality, Spec
 from fedkin.data.readers.tables.table import Table
+from fedkin.data.vectors import in_range
 
 
 class Vectors(Modality):
@@ -28,10 +22,10 @@ class Vectors(Modality):
     def usual_views(self, shape: tuple[int, ...]) -> str:
         return "vectors"
 
-    def prepare(self, spec: "InputSpec", store: Tensor | Table, rows: Rows | None) -> Tensor:
+    def prepare(self, spec: Spec, store: Tensor | Table, rows: Rows | None) -> Tensor:
         inputs = super().prepare(spec, store, rows)
         has_ranges = spec.ranges and inputs.shape[1:] == spec.shape
         return in_range(inputs, spec.ranges or []) if has_ranges else inputs
 
-    def exported(self, spec: "InputSpec") -> Values:
+    def exported(self, spec: Spec) -> Values:
         return {"ranges": spec.ranges or []}

@@ -1,6 +1,7 @@
 """The base of the methods that fit a `TableHead` from sums alone."""
 
 from abc import abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
@@ -43,7 +44,7 @@ class Fitting:
 class TableMethod(SumMethod):
     """This is the base of `glm`, `boosting` and their blend, which serve every task."""
 
-    tasks: ClassVar[tuple[str, ...]] = tuple(TASKS)
+    tasks: ClassVar[Collection[str]] = TASKS
     is_calibrated: ClassVar[bool] = True
     usual_folds: ClassVar[int] = 3  # every exchange carries a model for each
     objective: Supervised = Supervised()

@@ -34,7 +34,8 @@ def relabeled(sites, members):
 
 def scores(sites, method=None, **more):
     more |= {"model": "linear", "rounds": 24, "alone": fedkin.Local(lr=0.1), "progress": False}
-    return fedkin.train(method or fedkin.Auto(), sites, **more).report["personalize"]
+    more["privacy"] = fedkin.Privacy(secure=False)  # so that each site's choice is in the results
+    return fedkin.train(method or fedkin.Search(), sites, **more).report["personalize"]
 
 
 def test_sites_with_few_labels_share_a_model_and_limit_it_to_their_classes():
@@ -59,15 +60,15 @@ def test_a_site_predicts_the_classes_that_only_others_labeled():
     sites = without_labels_of_two_classes(blobs(6, labels=24))
     found = scores(sites)
     assert all("has not labeled" in site["reason"] for site in found["sites"].values())
-    assert found["accuracy"] > scores(sites, fedkin.Auto(prior="labels"))["accuracy"] + 8
+    assert found["accuracy"] > scores(sites, fedkin.Search(prior="labels"))["accuracy"] + 8
 
 
 def test_a_stated_prior_outranks_the_labels():
     prior = dict.fromkeys("12345", 1e-30) | {"0": 1}
-    found = scores(blobs(2, labels=12), fedkin.Auto(prior=prior))
+    found = scores(blobs(2, labels=12), fedkin.Search(prior=prior))
     assert found["accuracy"] == pytest.approx(100 / 6, abs=3)
     with pytest.raises(fedkin.InputError, match="one share for each class"):
-        scores(blobs(2), fedkin.Auto(prior={"0": 1}))
+        scores(blobs(2), fedkin.Search(prior={"0": 1}))
 
 
 def test_groups_that_disagree_on_the_labels_get_a_context_each():
@@ -123,7 +124,7 @@ def test_the_error_is_half_the_brier_score():
 
 def test_the_prior_is_the_sites_label_frequencies():
     sites = toy_federation([30])
-    simulation = simulate(fedkin.Auto(), sites, nn.Flatten())
+    simulation = simulate(fedkin.Search(), sites, nn.Flatten())
     model = Weights({"head.bias": torch.zeros(1, 3)})
     candidates.with_prior(model, simulation.sites.batch_of([0], 1), smoothing=1)
     counts = sites.labels[sites.sites[0].train].bincount()
