@@ -24,6 +24,8 @@ def simulation_of(recipe: str, sites: Federation, **overrides: Any) -> Simulatio
     config = read_config(recipe, {"device": "cpu"} | dotted)
     stage = config.pretrain or config.personalize
     encoder = networks.new_encoder(config.model, sites.shape, seed=0)
+    modality = sites.spec.modality
+    usual = {"preset": sites.augment or modality.usual_views(sites.shape)}
     return Simulation(
         stage.method,
         networks.with_heads(encoder, stage.method, sites.shape, len(sites.classes), seed=0),
@@ -31,7 +33,7 @@ def simulation_of(recipe: str, sites: Federation, **overrides: Any) -> Simulatio
         rounds=stage.rounds,
         participation=stage.participation,
         runtime=config.runtime,
-        augment=config.augment.suited_to(sites.shape, sites.augment),
+        augment=config.augment.completed(usual, modality.augments, modality.name),
     )
 
 

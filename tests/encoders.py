@@ -45,6 +45,7 @@ data.sites = "sites"
 model.weights = "encoder"
 personalize = { method = "fedavg", rounds = 3, local_steps = 2 }
 report.html = false
+split.folds = 0
 """
 ON_FEATURES = 'pretrain = { method = "encoders:MeanChange", rounds = 1 }\n'
 

@@ -96,7 +96,7 @@ def test_views_follow_the_augmentation_and_are_kept(tmp_path, embedded_images):
     assert len(embedded_images) == 80
     [mirrored] = features.views(IMAGES, ROWS, mirror, 1)
     torch.testing.assert_close(mirrored, encoder(IMAGES.flip(3)), atol=1e-4, rtol=0)
-    assert features.views(IMAGES, ROWS[:0], NATURAL, 2).shape == (2, 0, 8)
+    assert features.views(IMAGES, ROWS[:0], NATURAL, 2).shape == (2, 0, 24)
 
 
 def test_only_encoders_whose_code_cannot_change_are_kept(tmp_path, cache):

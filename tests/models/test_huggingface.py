@@ -28,8 +28,10 @@ def processor_of(model):
         pytest.skip("this version of transformers has no image processor without torchvision")
 
 
-def built(folder, side=16, **settings):
-    return fedkin.Model(weights=str(folder), **settings).build((3, side, side)).eval()
+def built(folder, side=16, pooling="class", **settings):
+    return (
+        fedkin.Model(weights=str(folder), pooling=pooling, **settings).build((3, side, side)).eval()
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,8 @@ def test_a_run_prepares_images_as_the_models_processor_does_and_needs_no_files_a
     prepare = processor_of(tmp_path / "encoder")
     expected = network(**prepare(image, return_tensors="pt")).pooler_output
     write_clinics(tmp_path / "sites")
-    run_on(tmp_path, FROZEN_JOB, data__channels=3)
+    crop = fedkin.Model(weights=str(tmp_path / "encoder")).published().preprocessing().get("crop")
+    run_on(tmp_path, FROZEN_JOB, data__channels=3, data__crop=crop or 0, model__pooling="class")
     shutil.rmtree(tmp_path / "encoder")
     _, features = fedkin.embed(tmp_path / "run", save(tmp_path / "new.png", image))
     torch.testing.assert_close(torch.from_numpy(features), expected, atol=2e-3, rtol=0)
@@ -104,7 +107,12 @@ def test_a_run_prepares_images_as_the_models_processor_does_and_needs_no_files_a
     "overrides",
     [
         {"personalize__train_encoder": True},
-        {"pretrain__rounds": 1, "pretrain__local_steps": 1, "evaluate__draws": 1},
+        {
+            "pretrain__method": "fedsc",
+            "pretrain__rounds": 1,
+            "pretrain__local_steps": 1,
+            "evaluate__draws": 1,
+        },
     ],
     ids=["with labels", "without"],
 )
@@ -207,7 +215,7 @@ def test_a_published_encoder_sees_a_photograph_as_in_its_own_library(name):
     if not hub.is_within_reach(name):
         pytest.skip(f"{name} is not in the Hugging Face cache")
     photograph = Image.fromarray(load_sample_image("china.jpg")[:400, :600])
-    model, shape = fedkin.Model(weights=name).completed(), (3, 224, 224)
+    model, shape = fedkin.Model(weights=name, pooling="class").completed(), (3, 224, 224)
     framing = model.published().preprocessing()
     reading = ReadOptions(crop=framing["crop"], interpolation=framing["interpolation"])
     pixels = torch.tensor(decode(encoded(photograph), reading, shape[1:]).pixels)

@@ -15,7 +15,7 @@ from helpers import seeded
 JOB = """\
 data.sites = "sites"
 model.weights = "published/model.safetensors"
-personalize = { rounds = 3, local_steps = 1 }
+personalize = { method = "search", rounds = 3, local_steps = 1 }
 report.html = false
 """
 CONFIG = {
@@ -58,7 +58,9 @@ def test_a_frozen_encoder_keeps_its_weights_and_its_own_preprocessing(tmp_path, 
 
 def test_pretraining_continues_from_the_published_weights(tmp_path):
     start = publish(tmp_path).conv1.weight
-    result = run_on(tmp_path, JOB + "pretrain = { rounds = 1, local_steps = 1, lr = 0.001 }")
+    result = run_on(
+        tmp_path, JOB + 'pretrain = { method = "fedsc", rounds = 1, local_steps = 1, lr = 0.001 }'
+    )
     encoder = result.encoder()
     assert 0 < (encoder.network.conv1.weight - start).norm() < 0.01 * start.norm()
     assert encoder.standardize.mean.flatten().tolist() == pytest.approx(CONFIG["mean"])

@@ -223,7 +223,7 @@ def test_the_coordinator_cannot_reach_an_unlisted_column(tmp_path, setting):
 def test_the_ledger_keeps_small_releases_and_the_audit_checks_them(tmp_path, command):
     tables = write_hospitals(tmp_path)
     wire = Wire(tmp_path)
-    wire.run({"split.test": 0.0})
+    wire.run({"split.test": 0.0, "split.folds": 0, "privacy.secure": False})
     ledgers, north = Ledgers.open(wire.out("north")), tables["north"]
     values = {entry["field"]: entry.get("value") for entry in ledgers.read("north")}
     wards = {ward: north["ward"].count(ward) for ward in ("cardiac", "renal")}

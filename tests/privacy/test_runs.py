@@ -32,7 +32,10 @@ def test_each_sites_sigma_fits_its_size_and_the_releases_that_it_really_makes(tm
     method = EVERY_METHOD["fedsc"].model_copy(
         update={"share_from": 3, "share_every": 2, "share_records": 20}
     )
-    sites, privacy = toy_federation([10, 15, 40, 40, 1]), fedkin.Privacy(epsilon=3)
+    sites, privacy = (
+        toy_federation([10, 15, 40, 40, 1]),
+        fedkin.Privacy(scope="matrices", epsilon=3),
+    )
     result = fedkin.train(
         method,
         sites,
@@ -55,7 +58,12 @@ def test_each_sites_sigma_fits_its_size_and_the_releases_that_it_really_makes(tm
 
 
 def test_a_site_at_its_budget_stops_and_its_last_matrix_stands(tmp_path):
-    settings = {"privacy__epsilon": 3, "privacy__sigma": 1.0, "pretrain__share_records": 36}
+    settings = {
+        "privacy__scope": "matrices",
+        "privacy__epsilon": 3,
+        "privacy__sigma": 1.0,
+        "pretrain__share_records": 36,
+    }
     spent = run_tiny(tmp_path, **settings).report["privacy"]["sites"]["site-00"]
     released = entries(tmp_path / "run", "site-00", "matrix")
     assert [entry["round"] for entry in released] == [1, 2, 3] and spent["epsilon"] < 3
@@ -69,7 +77,7 @@ def test_a_site_at_its_budget_stops_and_its_last_matrix_stands(tmp_path):
 def test_a_group_can_be_the_unit(tmp_path):
     sites = toy_federation([12, 12], test=0)
     settings = {"model": "mlp", "rounds": 1, **QUIET}
-    privacy = fedkin.Privacy(epsilon=3, unit="group")
+    privacy = fedkin.Privacy(scope="matrices", epsilon=3, unit="group")
     with pytest.raises(fedkin.InputError, match="has no groups"):
         fedkin.train(fedkin.FedSC(local_steps=1), sites, privacy=privacy, **settings)
     sites = replace(sites, groups=np.arange(24) // 4)
@@ -80,7 +88,12 @@ def test_a_group_can_be_the_unit(tmp_path):
 def test_sites_that_were_altered_keep_their_split_and_the_audit_says_so(command, tmp_path):
     sites = fedkin.split(fedkin.load("digits"), 2, examples=40)
     sites = replace(sites, inputs=255 - sites.inputs)
-    settings = {"model": "mlp", "rounds": 1, "privacy": fedkin.Privacy(epsilon=3), **QUIET}
+    settings = {
+        "model": "mlp",
+        "rounds": 1,
+        "privacy": fedkin.Privacy(scope="matrices", epsilon=3),
+        **QUIET,
+    }
     result = fedkin.train(EVERY_METHOD["fedsc"], sites, out=tmp_path / "run", **settings)
     assert any("by_record=True" in warning for warning in result.report["warnings"])
     assert "takes the training set as given" in command("audit", "run")[1]
@@ -103,7 +116,10 @@ fedkin.run("private.toml", "run", overrides={"engine": sys.argv[3]})
 @pytest.mark.parametrize("kind", ["simulated", "real"])
 @pytest.mark.slow
 def test_across_kills_and_resumes_epsilon_never_falls_or_passes_the_budget(tmp_path, kind):
-    job = TINY_JOB.replace("seconds = 0", "seconds = 99") + "privacy.epsilon = 3\n"
+    job = (
+        TINY_JOB.replace("seconds = 0", "seconds = 99")
+        + 'privacy.epsilon = 3\nprivacy.scope = "matrices"\n'
+    )
     (tmp_path / "private.toml").write_text(job + 'privacy.secrets = "secrets"' * (kind == "real"))
 
     def epsilons():
@@ -143,9 +159,10 @@ def test_a_private_run_resumes_from_a_checkpoint_with_its_count(tmp_path, monkey
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Checkpoints, "save", stop_at_round_4)
-        run_tiny(tmp_path, privacy__epsilon=3)
+        run_tiny(tmp_path, privacy__epsilon=3, privacy__scope="matrices")
     resumed, whole = (
-        run_tiny(tmp_path, out, privacy__epsilon=3).report for out in ("run", "whole")
+        run_tiny(tmp_path, out, privacy__epsilon=3, privacy__scope="matrices").report
+        for out in ("run", "whole")
     )
     assert resumed["resumed_from_round"] == 3
     assert (resumed["weights_digest"], resumed["privacy"]) == (
@@ -159,7 +176,8 @@ def test_a_private_run_resumes_from_a_checkpoint_with_its_count(tmp_path, monkey
 def test_the_ledgers_account_for_every_byte_of_every_method(tmp_path, method):
     sites = toy_federation([9, 12])
     stage = "personalize" if method.objective.uses_labels else "pretrain"
-    sent = fedkin.train(method, sites, model="mlp", rounds=2, out=tmp_path, **QUIET).report[stage][
+    more = QUIET | {"policy": fedkin.Policy(forbid=())}
+    sent = fedkin.train(method, sites, model="mlp", rounds=2, out=tmp_path, **more).report[stage][
         "bytes_sent"
     ]
     own = [entry for site in sites.names for entry in entries(tmp_path, site)]
@@ -185,18 +203,27 @@ def test_models_are_digested_on_request(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["privacy.epsilon=3", "pretrain.method=fedavg"], "fedavg sends none"),
-        (["privacy.epsilon=3", "pretrain.share_from=7"], "nothing to protect"),
+        (
+            ["privacy.epsilon=3", "privacy.scope=matrices", "pretrain.method=fedavg"],
+            "fedavg sends none",
+        ),
+        (
+            ["privacy.epsilon=3", "privacy.scope=matrices", "pretrain.share_from=7"],
+            "nothing to protect",
+        ),
         (["privacy.delta=1e-6"], "set epsilon, sigma, or both"),
-        (["privacy.epsilon=0.1", "privacy.sigma=0.001"], "one release"),
-        (["privacy.epsilon=3", "privacy.secrets=run/secrets"], "outside the run folder"),
+        (["privacy.epsilon=0.1", "privacy.scope=matrices", "privacy.sigma=0.001"], "one release"),
+        (
+            ["privacy.epsilon=3", "privacy.scope=matrices", "privacy.secrets=run/secrets"],
+            "outside the run folder",
+        ),
         (["policy.max_epsilon=3"], "would send its matrix without noise"),
         (
-            ["policy.site-02.max_epsilon=2", "privacy.epsilon=3"],
+            ["policy.site-02.max_epsilon=2", "privacy.epsilon=3", "privacy.scope=matrices"],
             "site-02's policy caps epsilon at 2",
         ),
         (
-            ["policy.site-01.forbid=features", "pretrain.method=fedca"],
+            ["policy.forbid=[]", "policy.site-01.forbid=features", "pretrain.method=fedca"],
             "site-01's policy forbids this run",
         ),
         (["policy.forbid=features", "personalize.method=central"], "all training examples"),
@@ -218,6 +245,7 @@ def test_a_run_within_the_policy_runs_and_resumes_from_its_own_config(tmp_path):
     policy = {
         "policy__forbid": ["features"],
         "policy__site-01__max_epsilon": 3,
+        "privacy__scope": "matrices",
         "privacy__epsilon": 3,
     }
     first = run_tiny(tmp_path, **policy).report
@@ -235,7 +263,7 @@ def test_the_gate_stops_a_forbidden_release_that_the_plan_could_not_see():
             sites.ask(leak, model=state.model)
 
     with pytest.raises(fedkin.RunError, match="s1's policy forbids"):
-        policy = {"s1": fedkin.Policy(forbid="features")}
+        policy = {"s0": fedkin.Policy(forbid=()), "s1": fedkin.Policy(forbid="features")}
         fedkin.train(
             Sly(), toy_federation([5, 5]), model="linear", rounds=1, policy=policy, **QUIET
         )
@@ -249,12 +277,17 @@ def test_a_model_that_couples_records_in_eval_mode_is_refused():
             toy_federation([9]),
             model=encoder,
             rounds=1,
-            privacy=fedkin.Privacy(epsilon=1),
+            privacy=fedkin.Privacy(scope="matrices", epsilon=1),
         )
 
 
 def test_every_epsilon_stands_beside_what_it_does_not_cover(command, tmp_path):
-    private = ["--set=privacy.epsilon=3", "--set=privacy.delta=0.1", "--set=report.html=true"]
+    private = [
+        "--set=privacy.epsilon=3",
+        "--set=privacy.scope=matrices",
+        "--set=privacy.delta=0.1",
+        "--set=report.html=true",
+    ]
     _, summary, err = command("run", "job.toml", "--out", "run", *private)
     assert "delta 0.1 is above 1 / n" in err
     audit, page = command("audit", "run")[1], (tmp_path / "run/report.html").read_text("utf-8")
@@ -284,6 +317,8 @@ def test_compare_marks_an_unprotected_row(command, tmp_path):
         "t",
         "--set",
         "privacy.epsilon=3",
+        "--set",
+        "privacy.scope=matrices",
     )
     assert command("compare", "job.toml", *arguments)[0] == 0
     rows = json.loads((tmp_path / "t/comparison.json").read_text())["rows"]

@@ -16,10 +16,10 @@ import torch
 import fedkin
 from fedkin.agreement import server
 from fedkin.core import Key, on_site
+from fedkin.data.splits.holdout import HoldOut
 from fedkin.data.streams import RecordGenerator
 from fedkin.methods.pretrain.fedsc import CORRELATION
 from fedkin.privacy.account import DurableGaussianMechanism, GaussianMechanism
-from fedkin.runs import inputs
 from fedkin.site import site_batch
 from files import as_text, picture, save
 from helpers import SMALL_SPECTRAL, toy_federation
@@ -32,6 +32,9 @@ split = {{ validation = 0.1, labels_per_site = 9 }}
 model = {{ name = "mlp", width = 64, features = 32 }}
 pretrain = {{ rounds = 1, embedding = 16, hidden = 0, share_views = 1, max_squared_norm = {MU} }}
 privacy.epsilon = 3
+privacy.scope = "matrices"
+privacy.secure = false
+split.folds = 0
 augment.noise = 1
 evaluate = {{ draws = 1, every = 0 }}
 """
@@ -198,7 +201,7 @@ def test_draws_by_position_would_pass_the_bound(case, release_of, monkeypatch):
 
 @pytest.mark.parametrize("case", [CASES[0], CASES[10]], ids=str)
 def test_the_usual_split_would_pass_the_bound(case, release_of, monkeypatch):
-    monkeypatch.setattr(inputs, "needs_split_by_record", lambda config: False)
+    monkeypatch.setattr(HoldOut, "model_copy", lambda split, update: split)  # so never by record
     assert max(movements(case, release_of, trials=2)) > 1.5
 
 
@@ -231,7 +234,7 @@ def test_a_protected_release_cannot_draw_batches():
             toy_federation([9]),
             model="mlp",
             rounds=1,
-            privacy=fedkin.Privacy(epsilon=1),
+            privacy=fedkin.Privacy(scope="matrices", epsilon=1),
             progress=False,
         )
 

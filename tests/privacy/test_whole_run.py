@@ -129,7 +129,7 @@ def test_a_real_site_refuses_a_release_without_a_mechanism(hospitals, function, 
         return raw
 
     answers, wire.change_request = [], changed
-    wire.run(PRIVATE)
+    wire.run(PRIVATE | {"privacy.secure": False})
     assert answers and all(Reply.from_bytes(each).answer.outcome == "failed" for each in answers)
     assert "has no bound or no budget" in caplog.text
     assert not [e for e in entries_of(wire.out("east")) if e["function"] == function]
@@ -160,13 +160,14 @@ def test_one_replacement_moves_no_release_past_its_bound(tmp_path, monkeypatch, 
     first, moved, release = [], [], GaussianMechanism.release
 
     def replayed(mechanism, request, total, sharers):
-        noisy, spent = release(mechanism, request, total, sharers)
+        noisy = release(mechanism, request, total, sharers)
         if (at := next(position)) == len(first):
             first.append((total, noisy))
         else:
             distance = float((total - first[at][0]).norm())
-            moved.append((mechanism.budget.field, distance / mechanism.budget.sensitivity))
-        return first[at][1], spent
+            share = mechanism.share
+            moved.append((share.field, distance * share.units / share.sensitivity))
+        return first[at][1]
 
     monkeypatch.setattr(GaussianMechanism, "release", replayed)
     rng = Key(write.__name__, unit).generator()

@@ -18,6 +18,7 @@ split.folds = 3
 model.name = "linear"
 personalize = { method = "fedavg", rounds = 3, local_steps = 5, lr = 0.1 }
 evaluate.every = 0
+privacy.secure = false
 """
 TIMES = ("train_seconds", "bytes_sent")
 
@@ -61,7 +62,7 @@ def test_the_final_model_has_every_label_and_each_is_scored_once(tmp_path):
     assert scores["log_loss"] == pytest.approx(reference.log_loss(labels, chances[:, 1]), 1e-4)
 
 
-@pytest.mark.parametrize("method", ["local", "auto", "central", "ditto"])
+@pytest.mark.parametrize("method", ["local", "table-blend", "central", "ditto"])
 def test_a_model_that_memorises_noise_scores_at_chance(tmp_path, method):
     write_job(tmp_path, (30, 30), columns=150, signal=0)
     longer = {"personalize.method": method, "personalize.lr": 0.2, "personalize.local_steps": 10}

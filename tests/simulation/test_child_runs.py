@@ -17,6 +17,7 @@ from wired import JOB, QUIET, Wire, assert_same_models
 
 ROWS_JOB = (
     'data.sites = "sites"\npersonalize = { method = "fedavg", rounds = 1 }\nreport.html = false\n'
+    "split.folds = 0\n"
 )
 
 
@@ -116,8 +117,8 @@ def test_more_rounds_go_on_from_the_parents_network(tmp_path):
 
 
 def test_privacy_that_the_parent_spent_still_counts(tmp_path, command):
-    parent = run_tiny(tmp_path, "parent", privacy__epsilon=3)
-    run(tmp_path, "child", "parent", privacy__epsilon=3)
+    parent = run_tiny(tmp_path, "parent", privacy__epsilon=3, privacy__scope="matrices")
+    run(tmp_path, "child", "parent", privacy__epsilon=3, privacy__scope="matrices")
     for _ in range(2):  # a resumed run does not count it again
         grandchild = run(tmp_path, "grandchild", "child")
     assert grandchild.report["privacy"] == parent.report["privacy"]
@@ -127,7 +128,14 @@ def test_privacy_that_the_parent_spent_still_counts(tmp_path, command):
     )
     assert "epsilon 3.000" in command("audit", "grandchild")[1]
     with pytest.raises(fedkin.InputError, match="spent the sites' privacy budget"):
-        run(tmp_path, "more", "parent", privacy__epsilon=3, pretrain__rounds=8)
+        run(
+            tmp_path,
+            "more",
+            "parent",
+            privacy__epsilon=3,
+            privacy__scope="matrices",
+            pretrain__rounds=8,
+        )
 
 
 def test_a_real_site_counts_the_privacy_that_it_spent_on_the_parent(tmp_path, command):
@@ -157,7 +165,9 @@ def test_a_child_that_cannot_be_what_was_asked_is_refused(tmp_path, out, overrid
 
 @pytest.mark.parametrize("rounds", [2, 3])
 def test_real_sites_make_the_simulations_child(tmp_path, rounds):
-    (tmp_path / "job.toml").write_text(JOB)
+    (tmp_path / "job.toml").write_text(
+        JOB.replace("folds = 0", "folds = 2") if rounds == 2 else JOB
+    )
     for seed, name in enumerate(("north", "south")):
         write_site(tmp_path / "sites" / name, {"dark": 0, "light": 200, "unlabeled": None}, seed)
     Wire(tmp_path).run()

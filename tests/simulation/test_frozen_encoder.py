@@ -10,6 +10,7 @@ import torch
 import fedkin
 from encoders import FROZEN_JOB, ON_FEATURES, MeanChange, save_encoder
 from fedkin.config import read_config
+from fedkin.runs.deciding import decided
 from fedkin.runs.plan import RunPlan
 from fedkin.simulation.estimate import training_seconds
 from fedkin.simulation.loading import federation_for
@@ -52,7 +53,7 @@ def test_a_method_learns_on_the_views_and_its_module_follows_the_encoder(folder)
     job = FROZEN_JOB + 'model.pooling = "patches"\naugment = { preset = "none", flip = 1 }\n'
     plain = run_on(folder, job, out=None).encoder()
     result = run_on(folder, job + ON_FEATURES)
-    sites = federation_for(read_config(folder / "own.toml", {})).in_colour()
+    sites = federation_for(decided(read_config(folder / "own.toml", {}))).in_colour()
     images = sites.inputs[sites.rows("train")]
     with torch.no_grad():
         features, change = plain(images), (plain(images.flip(3)) - plain(images)).mean(0)
@@ -68,7 +69,7 @@ def test_both_stages_are_told_the_features_parts(folder, monkeypatch):
     told = set()
     monkeypatch.setattr(fedkin.FedAvg, "suited_to", lambda m, inputs: told.add(inputs.parts) or m)
     run_on(folder, FROZEN_JOB + ON_FEATURES, model__pooling="patches", out=None)
-    run_on(folder, FROZEN_JOB, out=None)
+    run_on(folder, FROZEN_JOB, model__pooling="class", out=None)
     assert told == {(8, 8, 8, 8), (8, 8, 8), (8,)}  # `isolated` lacks the learnt part
 
 
@@ -81,7 +82,7 @@ def test_a_late_site_a_new_head_and_an_export_use_the_same_encoder(folder):
     answers = fedkin.predict(folder / "run", late, site="late")
     assert [a["label"] for a in answers] == [a["item"].split("/")[0] for a in answers]
 
-    sites = fedkin.load_sites(folder / "sites", size=12, crop=0.8, interpolation="bicubic")
+    sites = fedkin.load_sites(folder / "sites", size=12, interpolation="bicubic")
     settings = {"rounds": 1, "progress": False, "report": fedkin.Report(html=False)}
     fedkin.train(fedkin.FedAvg(), sites, model=result.with_head(), out=folder / "next", **settings)
     first, second = (fedkin.embed(folder / run, late)[1] for run in ("run", "next"))
@@ -103,7 +104,7 @@ def test_the_runs_config_gives_the_same_run(folder):
 
 def test_the_estimate_leaves_out_what_is_cached(folder):
     def embedding_seconds():
-        config = read_config(folder / "own.toml", {})
+        config = decided(read_config(folder / "own.toml", {}))
         return training_seconds(RunPlan.of(config, federation_for(config), config.model))["embed"]
 
     run_on(folder, FROZEN_JOB)

@@ -29,7 +29,7 @@ def test_privacy_has_the_sites_split_by_record(tmp_path, config):
     )
     source = fedkin.load(root / "graz.csv", label="fault")
     for make in (
-        lambda **more: fedkin.load_sites(root, label="fault", **more),
+        lambda **more: fedkin.load_sites(root, label="fault", folds=0, **more),
         lambda **more: fedkin.split(source, 2, public=source, **more),
     ):
         usual = make()
@@ -52,7 +52,12 @@ def test_a_head_is_trained_on_the_split_of_its_private_encoder(tmp_path):
     sites = fedkin.load_sites(write_plants(tmp_path / "sites"), label="fault")
     method = fedkin.FedSC(objective=SMALL_SPECTRAL, local_steps=1)
     first = fedkin.train(
-        method, sites, model="mlp", rounds=1, privacy=fedkin.Privacy(epsilon=3), **QUIET
+        method,
+        sites,
+        model="mlp",
+        rounds=1,
+        privacy=fedkin.Privacy(scope="matrices", epsilon=3),
+        **QUIET,
     )
     second = fedkin.train(fedkin.FedAvg(), sites, model=first.with_head(), rounds=1, **QUIET)
     assert second.report["data"]["sites"] == first.report["data"]["sites"]

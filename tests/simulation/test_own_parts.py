@@ -20,7 +20,7 @@ from fedkin.store.ledgers import Ledgers
 from helpers import as_module, assert_same, batches_of, seeded, simulate, toy_federation
 from wired import JOB, Wire, assert_same_models, simulated, write_three_sites
 
-GRADIENT_METHODS = "cgpfl pfedme ditto apfl per-fedavg l2sgd ifca fedavg-finetune fedavg auto"
+GRADIENT_METHODS = "cgpfl pfedme ditto apfl per-fedavg l2sgd ifca fedavg-finetune fedavg search"
 GRADIENT_METHODS += " fedprox scaffold fedadam fedbn fedrep"
 DEEP_HEAD = """
 from collections import OrderedDict
@@ -102,7 +102,8 @@ def frozen_base(inputs=6):
 
 def test_frozen_parameters_are_not_sent_or_averaged_and_are_stored_once(tmp_path):
     module = seeded(frozen_base)
-    result = train(fedkin.Ditto(), module, out=tmp_path, report=fedkin.Report(html=False))
+    quiet = {"report": fedkin.Report(html=False), "privacy": fedkin.Privacy(secure=False)}
+    result = train(fedkin.Ditto(), module, out=tmp_path, **quiet)
     trained = 4 * 5 + 5 + 5 * 3 + 3
     sent = [e["bytes"] for e in Ledgers.open(tmp_path).read("s0") if e["kind"] == "model"]
     assert sent == [4 * trained] * 2

@@ -85,7 +85,7 @@ def assert_matches_one_process(folder, **overrides):
 
 @isolated
 def test_two_processes_give_one_processs_results(tmp_path):
-    job = torchrun(tmp_path, 2, "privacy.epsilon=50")
+    job = torchrun(tmp_path, 2, "privacy.epsilon=50", "privacy.scope=matrices")
     out, err = job.communicate(timeout=300)
     assert job.returncode == 0, err
     assert out.count("Results:") == err.count("pretrain fedsc       round 6/6") == 1

@@ -9,7 +9,8 @@ import fedkin
 from fedkin.core import SGDMethod, State
 from helpers import EVERY_METHOD, SHORT, conv_encoder, every_method, flat, run_tiny, toy_federation
 
-QUICK = {"rounds": 3, "progress": False, "evaluate": fedkin.Evaluate(draws=1)}
+OPEN = {"privacy": fedkin.Privacy(secure=False), "policy": fedkin.Policy(forbid=())}
+QUICK = OPEN | {"rounds": 3, "progress": False, "evaluate": fedkin.Evaluate(draws=1)}
 
 
 def images(**more):
@@ -87,7 +88,7 @@ def test_the_results_file_has_the_documented_entries(tmp_path):
     report = json.loads((tmp_path / "run/results.json").read_text())
     assert report == result.report == fedkin.open_run(tmp_path / "run").report
     assert (report["format"], report["resumed_from_round"], len(report["weights_digest"])) == (
-        2,
+        3,
         None,
         64,
     )

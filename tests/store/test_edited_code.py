@@ -85,9 +85,9 @@ def test_other_edits_leave_the_run_as_it_is(run_after):
 
 
 def test_a_run_that_recorded_no_code_resumes(run_after, tmp_path):
-    record = json.loads((tmp_path / "run/run.json").read_text())
-    del record["code"]
-    (tmp_path / "run/run.json").write_text(json.dumps(record))
+    record = json.loads((tmp_path / "run/plan.json").read_text())
+    record["code"] = None
+    (tmp_path / "run/plan.json").write_text(json.dumps(record))
     assert run_after("tanh", "relu").report["resumed_from_round"] == 1
 
 

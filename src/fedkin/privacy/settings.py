@@ -41,6 +41,9 @@ class Privacy(Settings):
     def _has_a_level(self) -> Self:
         if self.scope == "all" and (self.epsilon is None or self.sigma is not None):
             raise ValueError('scope = "all" needs epsilon, and no sigma: each release has its own')
+        is_meant = self.scope or self.secrets or (self.delta, self.unit) != (1e-5, "record")
+        if is_meant and not self.adds_noise:
+            raise ValueError("set epsilon, sigma, or both. Without them nothing gets noise")
         if self.spent and self.scope != "all":
             raise ValueError('spent needs scope = "all"')
         return self

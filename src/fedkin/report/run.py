@@ -8,7 +8,7 @@ from fedkin.errors import InputError
 from fedkin.metrics.base import LOWER_IS_BETTER
 from fedkin.privacy.statement import Statement
 from fedkin.report import columns, figures, pages, scores
-from fedkin.report.columns import coefficients_table
+from fedkin.report.coefficients import coefficients_table
 from fedkin.report.figures import confusion, reliability, roc
 from fedkin.report.scores import since_parent
 from fedkin.store import files

@@ -3,7 +3,7 @@
 from fedkin.core.state import Values
 from fedkin.privacy.guarantee import EXACT_SCORES, OWN_MODEL
 from fedkin.privacy.statement import NOT_COVERED
-from fedkin.report import columns
+from fedkin.report import coefficients
 from fedkin.report.scores import (
     classes_table,
     encoder_verdict,
@@ -47,7 +47,7 @@ def text(report: Values) -> str:
         contexts = f", {section['contexts']} contexts" if "contexts" in section else ""
         table = sites_table(metrics, section)
         parts.append(f"A model for each site: {_title(section)}{contexts}\n{table}")
-        parts += filter(None, [columns.text(section), encoder_verdict(section)])
+        parts += filter(None, [coefficients.text(section), encoder_verdict(section)])
     if change := since_parent(report):
         parts.append(change)
     if section := report.get("privacy"):

@@ -24,6 +24,8 @@ COMMON = """\
 data.sites = "sites"
 evaluate = { draws = 1, every = 0 }
 report.html = false
+split.folds = 0
+policy.forbid = []
 """
 CONVOLUTIONAL = {"name": "small-conv", "width": 2, "features": 8, "norm": "batch"}
 FIRST = "pretrain = { rounds = 2, local_steps = 1, embedding = 4, hidden = 8, share_views = 1 }\n"
@@ -73,7 +75,7 @@ def simulate(folder, stages, settings=None, out="run"):
 
 def serve(folder, stages, settings=None, sites_device="auto"):
     settings = write_job(folder, stages, settings)
-    result = Wire(folder, device=sites_device).run(settings)
+    result = Wire(folder, policy=fedkin.Policy(forbid=()), device=sites_device).run(settings)
     assert not result.report["deployment"]["unfinished"]
     return result
 
@@ -122,7 +124,7 @@ def test_every_objective(folder, objective):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"privacy.epsilon": 3},
+        {"privacy.epsilon": 3, "privacy.scope": "matrices"},
         {"personalize.train_encoder": True, "precision": "bfloat16"},
         {"pretrain.method": "local", "personalize.participation": 0.5, "split.validation": 0.2},
     ],
@@ -148,7 +150,12 @@ def test_tables(folder):
 
 
 def test_data_that_does_not_fit_and_every_evaluation(folder):
-    settings = {"personalize.train_encoder": True, "privacy.epsilon": 3, "evaluate.every": 1}
+    settings = {
+        "personalize.train_encoder": True,
+        "privacy.epsilon": 3,
+        "privacy.scope": "matrices",
+        "evaluate.every": 1,
+    }
     settings |= {"evaluate.semi_supervised": [0.5], "evaluate.finetune_epochs": 1}
     with on_gpu(free_bytes=10):
         simulate(folder, FIRST + SECOND, settings | {"report.examples": 2, "digest_models": True})
@@ -216,7 +223,7 @@ def test_mps_pools_and_makes_views_as_the_cpu_does():
 
 @pytest.mark.parametrize("run", [simulate, serve])
 def test_mps_at_a_size_that_pooling_does_not_divide(folder, run):
-    settings = {"data.size": 40, "privacy.epsilon": 3}
+    settings = {"data.size": 40, "privacy.epsilon": 3, "privacy.scope": "matrices"}
     more = {"sites_device": "mps"} if run is serve else {}
     with on_gpu("mps"):
         run(folder, FIRST + SECOND, settings | {"device": "mps"}, **more)
