@@ -14,6 +14,7 @@ JOB = """\
 data.source = "digits"
 split = { sites = 4, by = "classes", classes = 3, examples = 400, labels_per_site = 9 }
 personalize = { rounds = 3, local_steps = 2, contexts = 2 }
+privacy.secure = false
 """
 
 

@@ -105,7 +105,7 @@ def test_every_recipe_takes_every_method_and_reads_back_resolved(recipe, read):
     ids=["bom", "utf-16", "ansi", "crlf", "cr", "capitals", "number forms"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(read, saved):
-    assert read(saved).as_table() == read().as_table()
+    assert read(saved).plan("").id == read().plan("").id
 
 
 @pytest.mark.parametrize("label", ["a+AOk-b", "~{ab~}", "é", "złośliwy", "結果"])

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -194,3 +195,19 @@ def test_an_older_run_on_arrays_is_not_given_the_crop_that_it_never_took(tmp_pat
     # Its arrays were scaled by torch, which rounds otherwise than Pillow.
     distances = (from_files[:, None].int() - seen[None].int()).abs().flatten(2).amax(2)
     assert distances.amin(1).max() <= 1
+
+
+@pytest.mark.parametrize("has_data", [True, False], ids=["with its data", "without"])
+def test_an_older_run_on_parquet_gets_back_the_crop_of_its_weights(tmp_path, monkeypatch, has_data):
+    """Format 1 stored the default options for such a run."""
+    weights = published_weights(tmp_path / "weights")
+    crop = fedkin.Model(weights=str(weights)).published().preprocessing()["crop"]
+    with monkeypatch.context() as patch:
+        defaults = fedkin.data.readers.options.ReadOptions().stored() | {"decoder": "0.1"}
+        patch.setattr("fedkin.data.readers.options.ReadOptions.stored", lambda self: defaults)
+        _, seen = trained(
+            tmp_path, image_parquet, "source", began=1, model__weights=weights, data__crop=crop
+        )
+    if not has_data:
+        shutil.rmtree(tmp_path / "sites")
+    assert_same_examples(predicted_on(tmp_path / "run", image_folder(tmp_path / "new")), seen)

@@ -45,7 +45,7 @@ def publish(folder, name="resnet18", prefix=""):
 @pytest.mark.parametrize(("name", "prefix"), [("resnet18", ""), ("resnet50", "module.")])
 def test_a_frozen_encoder_keeps_its_weights_and_its_own_preprocessing(tmp_path, name, prefix):
     encoder = publish(tmp_path, name, prefix)
-    run_on(tmp_path, JOB, data__channels=3)
+    run_on(tmp_path, JOB, data__channels=3, data__crop=CONFIG["crop_pct"])
     (tmp_path / "published/model.safetensors").unlink()  # the run folder is whole without it
     image = Image.fromarray(picture(0, size=(80, 120), channels=(3,)))
     _, features = fedkin.embed(tmp_path / "run", save(tmp_path / "new.png", image))

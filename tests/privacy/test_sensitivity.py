@@ -28,13 +28,12 @@ from wired import Wire, simulated
 MU, SIZE = 1e-6, 90  # so small a mu clips every embedding, which makes the bound tight
 JOB = f"""\
 data.sites = "sites"
-split = {{ validation = 0.1, labels_per_site = 9 }}
+split = {{ validation = 0.1, labels_per_site = 9, folds = 0 }}
 model = {{ name = "mlp", width = 64, features = 32 }}
 pretrain = {{ rounds = 1, embedding = 16, hidden = 0, share_views = 1, max_squared_norm = {MU} }}
 privacy.epsilon = 3
 privacy.scope = "matrices"
 privacy.secure = false
-split.folds = 0
 augment.noise = 1
 evaluate = {{ draws = 1, every = 0 }}
 """
@@ -122,7 +121,7 @@ class Released(BaseException):
 
 @pytest.fixture
 def release_of(tmp_path, monkeypatch):
-    def stop(mechanism, request, matrix):
+    def stop(mechanism, request, matrix, sharers):
         raise Released(matrix, mechanism.budget.records)
 
     for mechanism in (GaussianMechanism, DurableGaussianMechanism):

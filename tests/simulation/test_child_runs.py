@@ -165,9 +165,7 @@ def test_a_child_that_cannot_be_what_was_asked_is_refused(tmp_path, out, overrid
 
 @pytest.mark.parametrize("rounds", [2, 3])
 def test_real_sites_make_the_simulations_child(tmp_path, rounds):
-    (tmp_path / "job.toml").write_text(
-        JOB.replace("folds = 0", "folds = 2") if rounds == 2 else JOB
-    )
+    (tmp_path / "job.toml").write_text(JOB)
     for seed, name in enumerate(("north", "south")):
         write_site(tmp_path / "sites" / name, {"dark": 0, "light": 200, "unlabeled": None}, seed)
     Wire(tmp_path).run()

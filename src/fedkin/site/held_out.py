@@ -77,7 +77,7 @@ class HeldOutPredictions:
             models = self._baselines.trained(own, "isolated")
             self._found.add(source, on_held_out(own, {"isolated": models}, "test"))
             if self._plan.folds and stage.method.cross_validates_itself:
-                by_site = out_of_fold(own, models.first().weights)
+                by_site = out_of_fold(own, models.first().weights, ["alone"])
                 self._found.add("folds", [{"isolated": e["alone"]} if e else {} for e in by_site])
 
     def _own_encoder(self) -> Trained | None:

@@ -67,7 +67,9 @@ def on_held_out(runtime: SiteRuntime, models: Mapping[str, Trained], part: str) 
     return _at_each_site(runtime, lambda site: predicted(site) if len(rows[site]) else {})
 
 
-def out_of_fold(runtime: SiteRuntime, handout: Weights | PerSite) -> list[ByModel]:
+def out_of_fold(
+    runtime: SiteRuntime, handout: Weights | PerSite, models: Sequence[str] = ("own", "alone")
+) -> list[ByModel]:
     """Returns the outputs that a method's own cross-validation gave on the training examples."""
 
     def predicted(site: int) -> ByModel:
@@ -75,6 +77,7 @@ def out_of_fold(runtime: SiteRuntime, handout: Weights | PerSite) -> list[ByMode
         outputs = own.can_train and runtime.stage.method.out_of_fold(own, copy_for([site], handout))
         if not outputs:
             return {}
+        outputs = {name: outputs[name] for name in models}
         targets = torch.cat([batch.labels[0] for batch in own.records()])
         is_given = ~torch.stack([each.isnan().any(1) for each in outputs.values()]).any(0)
         return {

@@ -82,7 +82,9 @@ class Images(Modality):
     def points(self, inputs: Tensor) -> Tensor:
         size = [min(side, THUMBNAIL_SIDE) for side in inputs.shape[2:]]
         floats = inputs.float() / (255 if inputs.dtype == torch.uint8 else 1)
-        return torch.nn.functional.adaptive_avg_pool2d(floats, (size[0], size[1])).flatten(1)
+        # On the CPU, since mps pools only sizes that the thumbnail's divide.
+        pooled = torch.nn.functional.adaptive_avg_pool2d(floats.cpu(), (size[0], size[1]))
+        return pooled.flatten(1).to(inputs.device)
 
     def exported(self, spec: Spec) -> Values:
         framing = spec.options.model_dump(include={"crop", "interpolation", "bits"})

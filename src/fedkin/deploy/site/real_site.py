@@ -156,6 +156,8 @@ class RealSite:
         """The site's side of the run."""
         assert self.config.model
         plan = RunPlan.unchecked(self.config, self.federation, self.config.model)
+        if self.parent and self.parent["sections"]["parent"]["pretrained_rounds"]:
+            plan = replace(plan, is_pretrained=True)
         frozen, made = frozen_names(plan.encoder), plan.config.plan(self.plan.data)
         self.plan = bring_up_to_date(self.store.folder, self.plan.continued_by(made), frozen)
         self.folder.decide(made, plan.config.as_table(), frozen)

@@ -24,6 +24,8 @@ def upgraded_metadata(about: Values, run: Path) -> Values:
     """Returns the fields of `ModelMetadata`, from what a model's file in that folder holds."""
     about = copy.deepcopy(about)
     if about.pop("format") == files.FORMAT:
+        if about["reading"]["decoder"]:  # it began in format 1
+            about["reading"] = _reading_as_trained(run, about["reading"], about["shape"])
         return about
     reading = about["reading"] = _reading_as_trained(run, about["reading"], about["shape"])
     reading["decoder"] = "0.1" if reading.pop("format", 1) == 1 else None
