@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -15,6 +16,8 @@ from sklearn.utils.class_weight import compute_sample_weight
 from torch import nn
 
 import fedkin
+from fedkin.methods import priors
+from fedkin.methods.sums.heads import anchored
 from fedkin.runs.stage_plan import inputs_of
 from helpers import finish, simulate, toy_federation
 
@@ -125,6 +128,44 @@ def test_a_prior_adds_its_logarithm(pool, prior):
     shares = {"labels": counts + 0.5, "estimated": class_mix(counts, even[site.train[LABELS:]])}
     own = pool.logits(pool.run(fedkin.Head(rule="ridge", prior=prior)).trained(), 2)
     np.testing.assert_allclose(centred(own), centred(even + np.log(shares.get(prior, prior))))
+
+
+def test_the_usual_prior_lowers_only_a_class_that_the_site_shows_no_sign_of():
+    counts, logits = np.array([5.0, 1, 0]), np.tile([[4.0, 0, 0], [0, 4, 0]], (20, 1))
+    added = priors.from_examples("auto", torch.tensor(counts), torch.tensor(logits))
+    expected = np.log(3 * CLASSES * class_mix(counts, logits)[2])
+    assert added.tolist() == pytest.approx([0, 0, expected]) and expected < -1
+
+
+def test_dp_linear_without_noise_is_clipped_gradient_descent_with_momentum(pool):
+    unit = normalize(pool.sites.inputs.numpy())
+    x = np.pad(normalize(unit - unit[pool.rows].mean(0)), ((0, 0), (0, 1)), constant_values=0.3)
+    head = velocity = np.zeros((9, CLASSES))
+    for _ in range(5):
+        residuals = softmax(x @ head, 1) - pool.targets
+        each = [np.outer(x[row], residuals[row]) for row in pool.rows]
+        clipped = [gradient * min(1, 0.5 / np.linalg.norm(gradient)) for gradient in each]
+        velocity = 0.9 * velocity + np.mean(clipped, 0)
+        head = head - 8 * velocity
+    shared = pool.run(fedkin.DPLinear(exchanges=5)).server_models()
+    np.testing.assert_allclose(pool.logits(shared), x @ head, atol=1e-7)
+
+
+def test_a_sites_private_head_minimises_its_loss_and_the_pull_toward_the_shared_one(pool):
+    x, y = np.pad(pool.x[:30], ((0, 0), (0, 1)), constant_values=1), pool.y[:30]
+    shared = np.random.default_rng(0).normal(size=(9, CLASSES))
+
+    def head_at(point):
+        return point[0] * shared + point[1:].reshape(shared.shape)
+
+    def loss(point):
+        pull = (
+            (point[0] - 1) ** 2 + 3 * (point[1:-CLASSES] ** 2).sum() + (point[-CLASSES:] ** 2).sum()
+        )
+        return pull / 2 - log_softmax(x @ head_at(point), 1)[np.arange(30), y].sum()
+
+    found = anchored.fit(*map(torch.tensor, (shared, x, y)), penalty=3)
+    np.testing.assert_allclose(found, head_at(minimize(loss, np.zeros(28)).x), atol=1e-3)
 
 
 class PlainBlend:

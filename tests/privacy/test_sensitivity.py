@@ -122,7 +122,7 @@ class Released(BaseException):
 @pytest.fixture
 def release_of(tmp_path, monkeypatch):
     def stop(mechanism, request, matrix, sharers):
-        raise Released(matrix, mechanism.budget.records)
+        raise Released(matrix, mechanism.share.records)
 
     for mechanism in (GaussianMechanism, DurableGaussianMechanism):
         monkeypatch.setattr(mechanism, "release", stop)

@@ -16,7 +16,7 @@ from fedkin.simulation.estimate import training_seconds
 from fedkin.simulation.loading import federation_for
 from files import picture, run_on, save, write_clinics, write_plants, write_site
 
-LABELED, UNLABELED, TESTED = 24, 6, 8
+LABELED, UNLABELED, TESTED = 24, 6, 6
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_only_labeled_images_are_embedded_if_no_method_reads_the_rest(
 
 
 def test_moving_relabeling_and_predicting_embed_only_what_is_new(folder, embedded_images):
-    run_on(folder, FROZEN_JOB + ON_FEATURES)
+    run_on(folder, FROZEN_JOB + ON_FEATURES, augment__preset="none", augment__flip=1)
     assert len(embedded_images) == 2 * (LABELED + UNLABELED) - TESTED  # tests need no view
     fedkin.predict(folder / "run", folder / "sites", site="north")
     (folder / "sites/north").rename(folder / "sites/moved")
