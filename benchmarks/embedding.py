@@ -35,7 +35,7 @@ def write_photos(folder: Path, count: int) -> list[Path]:
 
 
 def compare(name: str, device: str, count: int, repeats: int = 3) -> None:
-    model = fedkin.Model(weights=name).completed()
+    model = fedkin.Model(weights=name, pooling="class").completed()
     published = model.published()
     source, reading = published.path.parent, published.preprocessing()
     processor, network = (

@@ -12,7 +12,11 @@ import fedkin
 from fedkin.config import read_config
 
 RATES = (0.01, 0.05, 0.25)
-QUICK = {"evaluate": fedkin.Evaluate(every=0, probe_examples=500, draws=1), "progress": False}
+# Secure sums would fix the contexts early.
+QUICK = {"privacy": fedkin.Privacy(secure=False)} | {
+    "evaluate": fedkin.Evaluate(every=0, probe_examples=500, draws=1),
+    "progress": False,
+}
 
 
 def alone_and_federated(sites: fedkin.Federation, model: object, seed: int) -> list[float]:

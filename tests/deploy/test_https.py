@@ -25,9 +25,9 @@ BAD_SITE = """
 import sys
 from pathlib import Path
 from fedkin.deploy.https.site import serve
-from fedkin.deploy.directories.site import SiteDirectory
-from fedkin.deploy.messages import Reply
-from fedkin.deploy.worker import Worker
+from fedkin.deploy.site.folder import SiteDirectory
+from fedkin.deploy.protocol.messages import Reply
+from fedkin.deploy.site.worker import Worker
 
 home = SiteDirectory(Path("east"))
 worker = Worker(home.conditions(Path("sites/east")), Path("east/run"), Path("east/state"))

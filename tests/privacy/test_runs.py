@@ -101,7 +101,7 @@ def test_sites_that_were_altered_keep_their_split_and_the_audit_says_so(command,
 
 KILLED = """
 import os, sys, fedkin
-from fedkin.privacy.mechanisms import DurableGaussianMechanism, GaussianMechanism
+from fedkin.privacy.account import DurableGaussianMechanism, GaussianMechanism
 kind = DurableGaussianMechanism if sys.argv[2] == "real" else GaussianMechanism
 release, left = kind.release, [int(sys.argv[1])]
 def die_after_releasing(self, *given):
