@@ -108,7 +108,7 @@ def commands(command=None, name="fedkin"):
     for parameter in command.params:
         suffix = "" if parameter.required else "="
         if parameter.param_type_name == "argument":
-            described.append(parameter.human_readable_name.strip("[]").upper() + suffix)
+            described.append((parameter.metavar or parameter.name).strip("[]").upper() + suffix)
             continue
         value = "" if parameter.is_flag else " VALUE..." if parameter.multiple else " VALUE"
         spellings = parameter.opts + parameter.secondary_opts

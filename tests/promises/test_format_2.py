@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import fedkin
+from fedkin.config import read_config
+from fedkin.privacy.settings import Privacy
 from promises.stored import (
     assert_predicts_as_expected,
     assert_same_predictions,
@@ -76,6 +78,15 @@ def test_an_unfinished_run_ends_as_under_the_release(stored, name):
     result = run_again()
     assert result.report["resumed_from_round"] == expected["resumed_from_round"]
     assert_predicts_as_expected(expected)
+
+
+def test_a_stored_config_with_settings_for_noise_and_no_noise_opens(stored):
+    stored("cgpfl-secure")
+    config = Path("run/config.toml")
+    text = config.read_text()
+    assert 'unit = "record"' in text
+    config.write_text(text.replace('unit = "record"', 'unit = "group"'))
+    assert read_config(config, {}).privacy == Privacy(secure=True)
 
 
 @pytest.mark.parametrize("name", REFITTED)

@@ -54,6 +54,9 @@ def upgraded_table(old: Values, has_own_encoder: bool = False) -> Values:
     privacy = table["privacy"] = {"secure": False} | table.get("privacy", {})
     if "epsilon" in privacy or "sigma" in privacy:
         privacy.setdefault("scope", "matrices")
+    else:  # these were stored beside secure sums, where they did nothing
+        for name in ("scope", "delta", "unit", "secrets"):
+            privacy.pop(name, None)
     table["policy"] = {"forbid": []} | table.get("policy", {})
     if "split" in table:
         table["split"].setdefault("folds", 0)
