@@ -202,10 +202,11 @@ def test_a_class_with_few_labels_is_learnt_and_predicted(tmp_path):
 
 
 def test_a_site_reads_only_the_columns_that_it_lists(tmp_path):
-    write_hospitals(tmp_path)
+    # Masks are random bytes, which spell any three letters by chance.
+    write_hospitals(tmp_path, lambda name, columns: renamed(columns, "MRN", "record_number"))
     listed = fedkin.Policy(columns=("Age", "diagnosis"))
     wire, error = attempt(tmp_path, {"policy.columns": ["age", "ward"]}, policy=listed)
-    assert not error and not leaked(wire, "north", ["cardiac", "MRN"])
+    assert not error and not leaked(wire, "north", ["cardiac", "record_number"])
     [told] = (
         e["value"] for e in Ledgers.open(wire.out("north")).read("north") if e["field"] == "columns"
     )

@@ -15,6 +15,7 @@ import fedkin
 from files import as_text
 from wired import Wire
 
+FAR_VALUE = re.compile(rb"(?<![\d.])987654\b")  # and not those digits within a timing
 JOB = """\
 data = { sites = "sites" }
 model.name = "linear"
@@ -70,7 +71,7 @@ def test_check_names_the_cells_and_the_run_folder_only_counts_them(sites, comman
     page = Path("run/report.html").read_text(encoding="utf-8")
     assert "a: Changed 1 cell: in" in page and "Left out 1 file: it is not read" in page
     stored = b"".join(path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
-    assert b"Jane Doe" not in stored and not re.search(rb"(?<![\d.])987654\b", stored)
+    assert b"Jane Doe" not in stored and not FAR_VALUE.search(stored)
 
 
 @pytest.mark.parametrize("suffix", ["csv", "npz"])
@@ -95,7 +96,7 @@ def test_real_sites_agree_as_simulated_ones_and_keep_their_account(sites, tmp_pa
     assert suffix == "npz" or "the run does not use 'visit'" in own["a"][-1]
     shutil.rmtree(tmp_path / "simulated")
     elsewhere = [*(tmp_path / "served").rglob("*"), *(tmp_path / "b").rglob("*")]
-    assert not any(b"987654" in path.read_bytes() for path in elsewhere if path.is_file())
+    assert not any(FAR_VALUE.search(path.read_bytes()) for path in elsewhere if path.is_file())
 
 
 def write_arrays(folder, labels, **more):
