@@ -15,8 +15,15 @@ from sklearn.metrics import balanced_accuracy_score
 from torch import Tensor
 
 import fedkin
-from fedkin.core import Key
+from fedkin.core import Key, Site, Weights
 from fedkin.runs.features import Features
+
+
+class StayingOut(fedkin.ClassTotals):
+    """Gives each site the model that it would have without the others."""
+
+    def personal(self, site: Site, model: Weights) -> Weights:
+        return self.alone(site, model)
 
 
 class ImageSet:

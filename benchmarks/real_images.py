@@ -1,9 +1,9 @@
-"""Sets `init` and `run`, as they come, against logistic regression on the same encoder.
+"""Sets `init` and `run`, as they come, against staying out, other privacy settings, and pooling.
 
-    python benchmarks/real_images.py FOLDER SET...
+    python benchmarks/real_images.py FOLDER SET... [--only RUN...]
 
 image_sets.py says what a set holds. Each draw's figures are kept in FOLDER, so the command resumes.
-Logistic regression reads the class token, centred and of unit length, and weighs all classes alike.
+Pooled logistic regression reads the centred class token at unit length, and weighs classes alike.
 In each draw it gets whichever penalty does best on the true classes of the sites' other images.
 """
 
@@ -18,7 +18,7 @@ from statistics import fmean, stdev
 import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import Normalizer, StandardScaler
 
 import fedkin
@@ -26,28 +26,36 @@ from fedkin.metrics.classes import ClassMetrics
 from fedkin.report.text import as_markdown
 from image_sets import ImageSet, mean_balanced
 
-LABELS, DRAWS, TOKEN = (1, 4, 16), 5, 384
+LABELS, DRAWS, TOKEN = (1, 4, 16), 10, 384
 INVERSE_PENALTIES = (1, 10, 100)
 COLUMNS = {
-    "fedkin": "fedkin",
+    "alone": "Staying out",
+    "default": "Default",
+    "epsilon": "Epsilon 3",
+    "exact": "Exact",
     "pooled": "Pooled",
-    "alone": "Alone",
-    "no_unlabeled": "fedkin without unlabeled images",
+    "no_unlabeled": "Default without unlabeled images",
     "overstated": "Reported minus test",
     "calibration_error": "Calibration error",
 }
+RUNS = {
+    "default": {},
+    "alone": {"personalize.method": "image_sets:StayingOut"},
+    "epsilon": {"privacy.epsilon": 3},
+    "exact": {"privacy.exact": True},
+    "no_unlabeled": {},
+}
 
 
-def trained(folder: Path, images: ImageSet, labeled: set[Path], has_all: bool) -> fedkin.Result:
+def trained(folder: Path, images: ImageSet, labeled: set[Path], run: str) -> fedkin.Result:
     config = folder / f"{images.name}.toml"
-    sites = images.write(folder / images.name, labeled, with_unlabeled=has_all)
+    sites = images.write(folder / images.name, labeled, with_unlabeled=run != "no_unlabeled")
     if not config.exists():
         fedkin.init(sites, config)
-    quicker = {} if has_all else {"evaluate.folds_run": 1}  # folds change no answer
-    return fedkin.run(config, overrides=quicker, progress=False)
+    return fedkin.run(config, overrides=RUNS[run], progress=False)
 
 
-def logistic(images: ImageSet, result: fedkin.Result, labeled: set[Path], pooled: bool) -> float:
+def pooled(images: ImageSet, result: fedkin.Result, labeled: set[Path]) -> float:
     @functools.cache
     def examples(
         part: str, sites: tuple[str, ...], has_label: bool
@@ -60,65 +68,65 @@ def logistic(images: ImageSet, result: fedkin.Result, labeled: set[Path], pooled
         ]
         return np.stack([token for token, _ in found]), [label for _, label in found]
 
-    def score(models: dict, part: str) -> float:
-        held = {site: examples(part, (site,), False) for site in images.sites}
-        return mean_balanced([(labels, models[s].predict(x)) for s, (x, labels) in held.items()])
+    def score(model: Pipeline, part: str) -> float:
+        held = [examples(part, (site,), False) for site in images.sites]
+        return mean_balanced([(labels, model.predict(x)) for x, labels in held])
 
-    def fitted(sites: list[str], inverse_penalty: float) -> object:
+    def fitted(inverse_penalty: float) -> Pipeline:
         head = LogisticRegression(C=inverse_penalty, class_weight="balanced", max_iter=1000)
         model = make_pipeline(StandardScaler(with_std=False), Normalizer(), head)
-        return model.fit(*examples("sites", tuple(sites), True))
+        return model.fit(*examples("sites", tuple(images.sites), True))
 
-    tried = []
-    for inverse_penalty in INVERSE_PENALTIES:
-        shared = fitted(images.sites, inverse_penalty) if pooled else None
-        tried.append({site: shared or fitted([site], inverse_penalty) for site in images.sites})
-    return score(max(tried, key=lambda models: score(models, "sites")), "test")
+    best = max(map(fitted, INVERSE_PENALTIES), key=lambda model: score(model, "sites"))
+    return score(best, "test")
 
 
-def measure(folder: Path, images: ImageSet, per_class: int, hidden: int, seed: int) -> dict:
-    labeled = images.draw(per_class, seed, hidden)
-    result = trained(folder, images, labeled, has_all=True)
+def measure(folder: Path, images: ImageSet, labeled: set[Path], run: str) -> dict:
+    result = trained(folder, images, labeled, run)
+    if run != "default":
+        return {run: images.score(result)}
     tested = images.tested(result)
     labels = torch.tensor([result.classes.index(name) for own, _ in tested for name in own])
     chances = torch.cat([own for _, own in tested]).double()
     metrics = ClassMetrics(tuple(result.classes))
-    summary = metrics.summary(metrics.sums(chances.log(), labels))
+    summary = metrics.summary(metrics.sums(chances.clamp(min=1e-30).log(), labels))
     reported = result.report["personalize"]["balanced_accuracy"]
     return {
-        "fedkin": images.score(result),
-        "pooled": logistic(images, result, labeled, pooled=True),
-        "alone": logistic(images, result, labeled, pooled=False),
-        "no_unlabeled": images.score(trained(folder, images, labeled, has_all=False)),
+        run: images.score(result),
+        "pooled": pooled(images, result, labeled),
         "overstated": reported - summary["balanced_accuracy"],
         "calibration_error": summary["calibration_error"],
     }
 
 
-def row(folder: Path, images: ImageSet, per_class: int, hidden: int) -> list[str]:
-    draws = []
+def row(folder: Path, images: ImageSet, per_class: int, hidden: int, runs: list[str]) -> list[str]:
+    found: dict[str, list[float]] = {name: [] for name in COLUMNS}
     for seed in range(DRAWS):
         path = folder / f"{images.name}-{per_class}-{hidden}-{seed}.json"
-        if not path.exists():
-            path.write_text(json.dumps(measure(folder, images, per_class, hidden, seed)))
-        draws.append(json.loads(path.read_text()))
-    means = [f"{fmean(draw[name] for draw in draws):.1f}" for name in COLUMNS]
-    means[0] += f" ± {stdev(draw['fedkin'] for draw in draws):.1f}"
+        draw = json.loads(path.read_text()) if path.exists() else {}
+        for run in (run for run in runs if run not in draw):
+            draw |= measure(folder, images, images.draw(per_class, seed, hidden), run)
+            path.write_text(json.dumps(draw))
+        for name, figure in draw.items():
+            found[name].append(figure)
+    means = {name: f"{fmean(own):.1f}" if len(own) == DRAWS else "" for name, own in found.items()}
+    if means["default"]:
+        means["default"] += f" ± {stdev(found['default']):.1f}"
     title = f"{per_class}, and none of {hidden} classes" if hidden else str(per_class)
-    print(images.name, title, *means, flush=True)
-    return [images.name, title, *means]
+    print(images.name, title, *means.values(), sep=" | ", flush=True)
+    return [images.name, title, *means.values()]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("sets", type=Path, nargs="+")
+    parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS), metavar="RUN")
     arguments = parser.parse_args()
     logging.getLogger("fedkin").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="sklearn")
     rows = []
     for images in map(ImageSet, arguments.sets):
-        rows += [row(arguments.folder, images, per_class, 0) for per_class in LABELS]
-        if len(images.classes) > 4:
-            rows.append(row(arguments.folder, images, 4, 3))
+        cells = [(per_class, 0) for per_class in LABELS] + [(4, 3)] * (images.name == "pacs")
+        rows += [row(arguments.folder, images, *cell, arguments.only) for cell in cells]
     print(as_markdown(["Set", "Labels a class at a site", *COLUMNS.values()], rows))

@@ -1,16 +1,15 @@
 """Sets `init` and `run`, as they come, against scikit-learn on tables with natural sites.
 
-    python benchmarks/real_tables.py FOLDER TABLES [--only NAME]... [--first-seed N]
+    python benchmarks/real_tables.py FOLDER TABLES [--only NAME]... [--first-seed N] [--skip RUN]...
 
 TABLES has a folder for each set below, with a CSV file for each site. 30% of each site's rows are
-held out. A score is the log loss on them, or for a number the RMSE. Pooled baselines have the site
-as a feature. The baselines' figures are kept in FOLDER.
+held out. A score is the log loss on them, or for a number the RMSE. The table divides it by that
+of the best baseline. Pooled ones have the site as a feature. Their figures are kept in FOLDER.
 """
 
 import argparse
 import json
 import logging
-import shutil
 import tempfile
 import time
 import warnings
@@ -24,7 +23,7 @@ from sklearn import ensemble, linear_model
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.dummy import DummyClassifier
 from sklearn.impute import SimpleImputer
-from sklearn.model_selection import GroupShuffleSplit, KFold
+from sklearn.model_selection import GroupShuffleSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
@@ -33,6 +32,8 @@ from fedkin.report.text import as_markdown
 
 SEEDS, HELD_OUT, LEAST_CHANCE = 3, 0.3, 1e-3
 BASELINES = ("linear alone", "forest alone", "linear pooled", "forest pooled", "boosting pooled")
+RUNS = {"Default": {}, "Epsilon 3": {"privacy.epsilon": 3}, "Exact": {"privacy.exact": True}}
+ALONE = "Staying out"
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,10 @@ SETS = {
     "hpc": TableSet("hpc", "class"),
     "contraception": TableSet("contraception", "use", ("woman",)),
     "exam": TableSet("exam", "normexam", ("student",), is_number=True),
+    "indo": TableSet("indo", "outcome", ("id",)),
+    "wine": TableSet("wine", "quality"),
+    "churn": TableSet("churn", "churn"),
+    "ames": TableSet("ames", "Sale_Price", is_number=True),
 }
 
 
@@ -130,59 +135,58 @@ def of_baselines(data: TableSet, training: pd.DataFrame, held: pd.DataFrame, see
     return scores
 
 
-def cross_validation_seconds(data: TableSet, training: pd.DataFrame) -> float:
-    started = time.process_time()
-    for known, asked in KFold(3, shuffle=True, random_state=0).split(training):
-        for name in BASELINES:
-            baseline(name, data, training.iloc[known], training.iloc[asked], 0)
-    return time.process_time() - started
-
-
-def of_fedkin(folder: Path, data: TableSet, training: pd.DataFrame, held: pd.DataFrame) -> dict:
-    shutil.rmtree(folder, ignore_errors=True)
-    (folder / "sites").mkdir(parents=True)
+def write_config(folder: Path, data: TableSet, training: pd.DataFrame, held: pd.DataFrame) -> Path:
+    (folder / "sites").mkdir()
     both = pd.concat([training.assign(split="train"), held.assign(split="test")])
     for site, rows in both.groupby("site"):
         rows.drop(columns="site").to_csv(folder / "sites" / f"{site}.csv", index=False)
+    return fedkin.init(folder / "sites", folder / "fedkin.toml", label=data.label)
+
+
+def of_fedkin(config: Path, out: Path, data: TableSet, overrides: dict) -> dict:
     started = time.process_time()
-    config = fedkin.init(folder / "sites", folder / "fedkin.toml", label=data.label)
-    scores = fedkin.run(config, folder / "run", progress=False).report["personalize"]
+    scores = fedkin.run(config, out, overrides=overrides, progress=False).report["personalize"]
     seconds = time.process_time() - started
-    ledger = max((folder / "run/ledgers").glob("*.jsonl"), key=lambda path: path.stat().st_size)
+    ledger = max((out / "ledgers").glob("*.jsonl"), key=lambda path: path.stat().st_size)
     lines = [json.loads(line) for line in ledger.read_text().splitlines()]
     first_fields = {line["function"]: line["field"] for line in lines}
     return {
-        "fedkin": scores["rmse" if data.is_number else "log_loss"],
+        "score": scores["rmse" if data.is_number else "log_loss"],
+        "alone": scores["alone" if data.is_number else "alone_log_loss"],
         "seconds": seconds,
         "exchanges": sum(first_fields[line["function"]] == line["field"] for line in lines),
         "coverage": scores.get("coverage"),
-        "members": scores["members"],
     }
 
 
-def measure(folder: Path, root: Path, name: str, seed: int) -> dict:
+def measure(folder: Path, root: Path, name: str, seed: int, runs: list[str]) -> dict:
+    """Returns the figures of each baseline and each run, on one split."""
     data = SETS[name]
     training, held = data.split(root, seed)
     if not (path := folder / f"{name}-{seed}.json").exists():
         path.write_text(json.dumps(of_baselines(data, training, held, seed)))
+    found = {model: {"score": score} for model, score in json.loads(path.read_text()).items()}
     with tempfile.TemporaryDirectory() as scratch:
-        return json.loads(path.read_text()) | of_fedkin(Path(scratch), data, training, held)
+        config = write_config(Path(scratch), data, training, held)
+        for run in runs:
+            found[run] = of_fedkin(config, Path(scratch, run), data, RUNS[run] | {"seed": seed})
+    return found | {ALONE: {"score": found[runs[0]]["alone"]}}
 
 
-def row(folder: Path, root: Path, name: str, seeds: range) -> list:
-    runs = [measure(folder, root, name, seed) for seed in seeds]
-    if not (path := folder / f"{name}-seconds.json").exists():
-        training, _ = SETS[name].split(root, 0)
-        path.write_text(json.dumps(cross_validation_seconds(SETS[name], training)))
-    own, *others = (fmean(run[model] for run in runs) for model in ("fedkin", *BASELINES))
-    seconds = fmean(run["seconds"] for run in runs)
-    cost = f"{seconds:.0f} s, {seconds / json.loads(path.read_text()):.1f}"
-    cells = [f"{score:.3f}" for score in (own, *others, own / min(others))]
-    cells += [max(run["exchanges"] for run in runs), cost]
-    weights = np.mean([list(run["members"].values()) for run in runs], 0).round(2)
-    covered = [round(run["coverage"], 1) for run in runs if run["coverage"]]
-    print(name, *cells, "weights", weights, *["coverage", covered] * bool(covered), flush=True)
-    return [name, *cells]
+def row(folder: Path, root: Path, name: str, seeds: range, runs: list[str]) -> list:
+    splits = [measure(folder, root, name, seed, runs) for seed in seeds]
+
+    def mean(model: str, figure: str = "score") -> float:
+        return fmean(split[model][figure] for split in splits)
+
+    best = min(BASELINES, key=mean)
+    ratios = [f"{mean(model) / mean(best):.3f}" for model in (ALONE, *runs)]
+    exchanges = ", ".join(str(max(split[run]["exchanges"] for split in splits)) for run in runs)
+    seconds = ", ".join(f"{mean(run, 'seconds'):.0f}" for run in runs)
+    cells = [name, *ratios, f"{best}, {mean(best):.5g}", exchanges, seconds]
+    covered = [round(mean(run, "coverage"), 1) for run in runs if SETS[name].is_number]
+    print(*cells, *["coverage", covered] * bool(covered), sep=" | ", flush=True)
+    return cells
 
 
 if __name__ == "__main__":
@@ -191,12 +195,15 @@ if __name__ == "__main__":
     parser.add_argument("tables", type=Path)
     parser.add_argument("--only", action="append", choices=SETS)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--skip", action="append", choices=RUNS, default=[])
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     logging.getLogger("fedkin").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="sklearn")
     seeds = range(arguments.first_seed, arguments.first_seed + SEEDS)
-    rows = [row(arguments.folder, arguments.tables, n, seeds) for n in arguments.only or SETS]
-    header = ["Set", "fedkin", *map(str.capitalize, BASELINES), "Ratio", "Exchanges", "Time, ratio"]
-    print(as_markdown(header, rows))
-    print(f"The mean ratio is {fmean(float(each[-3]) for each in rows):.3f}.")
+    runs = [run for run in RUNS if run not in arguments.skip]
+    rows = [row(arguments.folder, arguments.tables, n, seeds, runs) for n in arguments.only or SETS]
+    whole = [each[1 : 2 + len(runs)] for each in rows if SETS[each[0]].labels is None] or [[np.nan]]
+    rows.append(["Mean, with all labels", *(f"{m:.3f}" for m in np.array(whole, float).mean(0))])
+    header = ["Set", ALONE, *runs, "Best baseline", "Exchanges", "Seconds"]
+    print(as_markdown(header, [each + [""] * (len(header) - len(each)) for each in rows]))

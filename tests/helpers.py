@@ -86,6 +86,8 @@ FROM_SUMS = {
     "glm": fedkin.GLM(),
     "boosting": fedkin.Boosting(trees=4),
     "table-blend": fedkin.TableBlend(trees=4),
+    "class-totals": fedkin.ClassTotals(),
+    "dp-blend": fedkin.DPBlend(),
     "auto": fedkin.Auto(search=SHORT, exchanges=2, trees=2),
 }
 every_method = pytest.mark.parametrize("method", EVERY_METHOD.values(), ids=EVERY_METHOD)

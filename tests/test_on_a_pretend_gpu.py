@@ -38,7 +38,7 @@ inner_steps = 2
 fedavg-finetune.finetune_steps = 1
 """
 DENSE = {"model": {"name": "mlp", "width": 4, "features": 8}}
-ON_PUBLISHED = ("fedsc-linear", "head", "head-blend")
+ON_PUBLISHED = ("fedsc-linear", "head", "head-blend", "class-totals", "dp-blend")
 ON_THE_CPU = {name for name, method in PERSONALIZE.items() if issubclass(method, TableMethod)}
 
 

@@ -1,13 +1,21 @@
 """A server and real sites in one process: every message is bytes, and faults follow a script."""
 
+import re
+import tomllib
+from unittest import mock
+
 import torch
 
 import fedkin
 from fedkin.config import read_config
+from fedkin.deploy.protocol import peers
 from fedkin.deploy.protocol.job_config import SiteConfig
 from fedkin.deploy.protocol.messages import Request
+from fedkin.deploy.server.backend import RemoteBackend
 from fedkin.deploy.server.coordinator import Coordinator
+from fedkin.deploy.site.folder import SiteDirectory
 from fedkin.deploy.site.worker import Worker
+from fedkin.store.ledgers import Ledgers
 from files import write_clinics, write_site
 
 JOB = """\
@@ -20,6 +28,7 @@ split.folds = 0
 privacy.secure = false
 """
 QUIET = {"report.html": False}
+ALLOWING = {"exact": True, "secure": False}
 
 
 class Killed(BaseException):
@@ -67,7 +76,10 @@ class Wire:
         self.change_request = self.change_reply = lambda site, raw: raw
 
     def worker(self, site):
-        own = SiteConfig(self.paths[site], self.folder / site, **self.conditions)
+        """A site that allows all that a run asks, unless its policy says otherwise."""
+        stated = self.conditions.get("policy", fedkin.Policy()).model_dump(exclude_unset=True)
+        conditions = self.conditions | {"policy": fedkin.Policy(**ALLOWING | stated)}
+        own = SiteConfig(self.paths[site], self.folder / site, **conditions)
         return Worker(own, self.out(site), self.folder / site / "state")
 
     def out(self, site):
@@ -117,3 +129,66 @@ class Wire:
 
     def now(self):
         return self.clock
+
+
+def add_to_policy(home, lines):
+    text = (home / "site.toml").read_text()
+    for name in tomllib.loads(lines):
+        text = re.sub(f"(?m)^{name} = .*", "", text)
+    (home / "site.toml").write_text(text.replace("[policy]\n", f"[policy]\n{lines}\n"))
+
+
+def pin_each_other(homes):
+    roster = {name: (home / "site.pub").read_text().strip() for name, home in homes.items()}
+    for home in homes.values():
+        peers.write_roster(home / peers.PINNED, roster)
+
+
+class Consortium(Wire):
+    """Sites as their operators set them up, with the site.toml of `site init` and pinned peers.
+
+    ``totals`` gains all that the server learns from sums, as (function, payload, fields).
+    """
+
+    def __init__(self, folder, out="first", policy="", pin=True, names=None):
+        self.served, self.site_run, self.totals = f"server-{out}", out, []
+        paths = {path.stem: path for path in sorted((folder / "sites").iterdir())}
+        self.homes = {name: folder / name / "local/fedkin" for name in names or paths}
+        for name, home in self.homes.items():
+            if not home.exists():
+                home.parent.mkdir(parents=True)
+                SiteDirectory.create_for_flare(folder / name, paths[name])
+                add_to_policy(home, policy)
+        if pin:
+            pin_each_other(self.homes)
+        super().__init__(folder)
+        self.paths = {name: paths[name] for name in self.homes}
+
+    def worker(self, site):
+        if site in self.homes:
+            own = SiteDirectory(self.homes[site]).conditions(self.paths[site])
+            return Worker(own, self.out(site), self.homes[site] / "state")
+        return None
+
+    def out(self, site):
+        return self.homes[site] / self.site_run
+
+    def run(self, *given, **named):
+        plain = RemoteBackend.sum
+
+        def kept(backend, call, members, summation):
+            answers = plain(backend, call, members, summation)
+            self.totals.append((call.function.__name__, call.payload, answers.fields))
+            return answers
+
+        without_pages = mock.patch("fedkin.report.run.write_report")  # they take most of the time
+        with mock.patch.object(RemoteBackend, "sum", kept), without_pages:
+            return super().run(*given, **named)
+
+    def ledger(self, site):
+        return Ledgers.open(self.out(site)).read(site)
+
+    def all_seen(self):
+        """Returns every reply's bytes, and those of every file in the server's folder."""
+        stored = (path for path in (self.folder / self.served).rglob("*") if path.is_file())
+        return b"\n".join([*self.heard, *(path.read_bytes() for path in stored)])

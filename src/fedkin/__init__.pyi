@@ -34,6 +34,8 @@ from .methods import (
     Boosting as Boosting,
     Central as Central,
     Ditto as Ditto,
+    ClassTotals as ClassTotals,
+    DPBlend as DPBlend,
     DPLinear as DPLinear,
     FedAdam as FedAdam,
     FedAvg as FedAvg,

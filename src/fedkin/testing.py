@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fedkin.config.sections import Runtime
 from fedkin.core import Key, Method
 from fedkin.core.calls import Call
+from fedkin.core.releases import Common
 from fedkin.core.state import Values, from_bytes, pack, to_bytes
 from fedkin.core.sum_method import SumMethod
 from fedkin.data import Augment, Federation, SiteRows
@@ -129,6 +130,8 @@ class _Trial:
                 "views": rows[:, 1 : 1 + method.feature_views] if method.feature_views else None,
                 "on_features": True,
             }
+        if method.protected_by:
+            federation = federation.with_common(Common(classes=federation.classes))
         method = method.suited_to(inputs_of(federation.spec))
         with Key("check").seeding_torch():
             dense = nn.Flatten(), nn.Linear(36, 5), nn.ReLU()

@@ -7,6 +7,7 @@ import torch
 
 import fedkin
 from encoders import save_encoder
+from fedkin.store.ledgers import Ledgers
 from helpers import run_tiny
 from hospitals import write_hospitals
 from wired import Wire, write_three_sites
@@ -38,8 +39,9 @@ def run(folder, overrides, out="run"):
 @pytest.mark.parametrize(
     ("overrides", "method"),
     [
-        (FEW_TREES, "table-blend"),
-        (FEW_TREES | {"data.label": "age", "data.task": "number"}, "table-blend"),
+        (FEW_TREES, "dp-blend"),
+        (FEW_TREES | {"data.label": "age", "data.task": "number"}, "dp-blend"),
+        (FEW_TREES | {"privacy.exact": True}, "table-blend"),
         ({"model.name": "mlp", "personalize.rounds": 1, "split.folds": 0}, "search"),
     ],
 )
@@ -50,9 +52,7 @@ def test_the_results_name_the_method_that_auto_ran(tables, overrides, method):
 
 
 def test_the_chosen_method_gets_a_setting_or_refuses_it(tables):
-    with pytest.raises(
-        fedkin.InputError, match="auto runs table-blend, which has no use for rounds"
-    ):
+    with pytest.raises(fedkin.InputError, match="auto runs dp-blend, which has no use for rounds"):
         run(tables, {"personalize.rounds": 3})
     run(tables, FEW_TREES | {"personalize.search.lr": 0.1})
     assert json.loads((tables / "run/plan.json").read_text())["settings"]["personalize.trees"] == 2
@@ -60,9 +60,14 @@ def test_the_chosen_method_gets_a_setting_or_refuses_it(tables):
 
 def test_a_preview_lists_the_releases_of_the_method_that_will_run(tables, command):
     pytest.importorskip("cryptography", reason="needs the extra deploy")
+    (tables / "job.toml").write_text("privacy.exact = true\n" + TABLE)
+    assert (
+        "`exact = true` under [policy]"
+        in command("site", "preview", "job.toml", "--data", "sites/north.csv")[2]
+    )
     (tables / "job.toml").write_text(TABLE)
     said = command("site", "preview", "job.toml", "--data", "sites/north.csv")[1]
-    assert "table-blend" in said and "by node of a tree" in said
+    assert "dp-blend" in said and "by node of a tree" in said
 
 
 def assert_same_model(first, second, site):
@@ -86,13 +91,19 @@ def test_a_bare_config_gets_what_init_writes_for_images(images):
     (images / "job.toml").write_text('model.weights = "encoder"\n' + IMAGES + "[pretrain]\n")
     result = run(images, {})
     methods = [result.report[stage]["method"] for stage in ("pretrain", "personalize")]
-    assert methods == ["fedsc-linear", "head-blend"] and result.report["secure_sums"]
+    assert methods == ["fedsc-linear", "class-totals"] and result.report["secure_sums"]
     assert_same_model(result, expected, "north")
 
 
-def test_noise_needs_its_scope_stated(tmp_path):
-    with pytest.raises(fedkin.InputError, match="Say what the noise covers"):
-        run_tiny(tmp_path, privacy__epsilon=3)
+def test_an_epsilon_alone_covers_everything_or_is_refused(images):
+    published = {"model.weights": str(images / "encoder"), "pretrain.method": "fedsc-linear"}
+    run(images, published | {"privacy.epsilon": 3})
+    entries = Ledgers.open(images / "run").read("north")
+    assert {entry["protection"] for entry in entries} == {"public", "noise"}
+    with pytest.raises(fedkin.InputError, match=r"privacy\.epsilon cannot cover fedsc"):
+        run(
+            images, {"model.name": "mlp", "pretrain.method": "fedsc", "privacy.epsilon": 3}, "other"
+        )
 
 
 def test_a_resumed_run_keeps_a_default_that_has_changed_since(tmp_path, monkeypatch):

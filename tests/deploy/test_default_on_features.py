@@ -21,12 +21,13 @@ def folder(sites):
     return sites
 
 
-def test_real_sites_end_as_the_simulation_does(folder):
+@pytest.mark.parametrize(("exact", "method"), [(False, "class-totals"), (True, "head-blend")])
+def test_real_sites_end_as_the_simulation_does(folder, exact, method):
     wire = Wire(folder)
-    wire.run({"report.html": False})
-    expected = simulated(folder, {"report.html": False})
+    wire.run({"privacy.exact": exact})
+    expected = simulated(folder, {"privacy.exact": exact})
     assert_same_models(expected, wire.outs)
-    assert "heads" in expected.report["personalize"]
+    assert expected.report["personalize"]["method"] == method
 
 
 def test_a_late_site_gets_a_model_and_predicts(folder):

@@ -8,9 +8,10 @@ import psutil
 import pytest
 
 import fedkin
+from fedkin.privacy.lasting import LastingAccount
 from fedkin.store.ledgers import Ledgers
 from namespaces import ends, until
-from wired import assert_same_models, simulated
+from wired import add_to_policy, assert_same_models, pin_each_other, simulated
 
 pytest.importorskip("nvflare", reason="needs the extra flare")
 pytestmark = [pytest.mark.flare, pytest.mark.slow]
@@ -111,9 +112,19 @@ def test_a_killed_job_resumes_and_has_a_late_site_and_a_child(
     sites = three_hospitals
     late = shutil.copy(tmp_path / f"sites/{sites[0]}.csv", tmp_path / "late.csv")
     data = {site: f"sites/{site}.csv" for site in sites} | {"late": late}
-    system, few = System(hosts, command, data), ("--set", "personalize.trees=10")
-    strict = system.kits / sites[0] / "local/fedkin/site.toml"
-    strict.write_text(strict.read_text().replace("# secure = true", "secure = true"))
+    system = System(hosts, command, data)
+    few = "--set", "personalize.trees=10", "--set", "privacy.exact=true"
+    homes = {site: system.kits / site / "local/fedkin" for site in sites}
+    pin_each_other(homes)
+
+    assert system.completes("default", sites, "--run", "default")
+    for site, home in homes.items():
+        entries = Ledgers.open(system.at(site, "default")).read(site)
+        assert {entry["protection"] for entry in entries} == {"public", "noise"}
+        assert LastingAccount(home, home / "nowhere").epsilon() == pytest.approx(8, abs=0.1)
+        add_to_policy(home, "exact = true")
+    strict = homes[sites[0]] / "site.toml"
+    add_to_policy(strict.parent, "secure = true")
 
     killed, served = system.submit("killed", sites, "--run", "first", *few), system.served("first")
     until(lambda: any(served.glob("checkpoints/personalize/round-*")))
@@ -123,7 +134,7 @@ def test_a_killed_job_resumes_and_has_a_late_site_and_a_child(
     assert fedkin.open_run(served).report["resumed_from_round"] > 0
 
     runs = {site: system.at(site, "first") for site in sites}
-    assert_same_models(simulated(tmp_path, {"personalize.trees": 10}), runs)
+    assert_same_models(simulated(tmp_path, {"personalize.trees": 10, "privacy.exact": True}), runs)
     for site, run in runs.items():
         assert all(entry["summed"] for entry in Ledgers.open(run).read(site) if entry["round"])
 

@@ -13,7 +13,7 @@ import pytest
 import fedkin
 from files import write_site
 from namespaces import ends, free_port, until
-from wired import JOB, assert_same_models, simulated, write_three_sites
+from wired import JOB, add_to_policy, assert_same_models, simulated, write_three_sites
 
 httpx = pytest.importorskip("httpx", reason="needs the extra deploy")
 pytestmark = [pytest.mark.deploy, pytest.mark.slow]
@@ -62,6 +62,7 @@ class Federation:
             )[0]
             == 0
         )
+        add_to_policy(self.folder / site, "exact = true\nsecure = false")
         if is_registered:
             assert self.command("server", "add-site", site, f"{site}/site.pub")[0] == 0
 

@@ -4,14 +4,17 @@ import json
 
 import pytest
 import safetensors.torch
+import torch
 
 import fedkin
 from fedkin.data.readers.built_in import data_roots
 from fedkin.deploy.protocol import job_config
 from fedkin.methods import PERSONALIZE, PRETRAIN
+from fedkin.privacy import budget
 from fedkin.store.ledgers import Ledgers
 from files import TABLES_JOB, as_text, plant_rows, write_plants, write_site
-from wired import JOB, Wire, assert_same_models, simulated
+from hospitals import write_hospitals
+from wired import JOB, Consortium, Wire, assert_same_models, simulated
 
 SECOND_STAGE_ONLY = "\n".join(line for line in JOB.splitlines() if "pretrain" not in line)
 FIRST_STAGE_ONLY = "\n".join(line for line in JOB.splitlines() if "personalize" not in line)
@@ -34,7 +37,8 @@ def agrees(folder, overrides=None):
     for report in (served.report, expected.report):
         report.get("personalize", {}).pop("train_seconds", None)
     assert served.report.get("personalize") == expected.report.get("personalize")
-    assert served.report["data"]["sites"] == expected.report["data"]["sites"]
+    for site, counts in expected.report["data"]["sites"].items():
+        assert served.report["data"]["sites"][site] == counts | {"classes": {}}
     for site, out in wire.outs.items():
         assert releases(out, site) == releases(folder / "simulated", site)
     return served.report, expected.report
@@ -46,7 +50,9 @@ def test_every_first_stage(sites, method):
     agrees(sites, {"pretrain.method": method} | more)
 
 
-@pytest.mark.parametrize("method", sorted(PERSONALIZE.keys() - {"central"}))
+@pytest.mark.parametrize(
+    "method", sorted(PERSONALIZE.keys() - {"central", "class-totals", "dp-blend"})
+)
 def test_every_second_stage_with_the_same_scores(sites, method):
     (sites / "job.toml").write_text(SECOND_STAGE_ONLY)
     few = {"personalize.fedavg-finetune.finetune_steps": 3, "model.name": "mlp"}
@@ -54,6 +60,26 @@ def test_every_second_stage_with_the_same_scores(sites, method):
         few["model.name"] = "linear"
     served, _ = agrees(sites, {"personalize.method": method} | few)
     assert served["personalize"]["alone"] is not None
+
+
+def test_the_default_on_tables_shares_the_same_model_but_for_its_noise(tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "gaussian", lambda *given: torch.zeros(given[-1]).double())
+    write_hospitals(tmp_path)
+    (tmp_path / "job.toml").unlink()
+    fedkin.init(tmp_path / "sites", tmp_path / "job.toml", label="diagnosis")
+    sites = Consortium(tmp_path)
+    served, expected = sites.run(), simulated(tmp_path)
+    shared = (dict(each._run.shared.weights.items()) for each in (served, expected))
+    torch.testing.assert_close(*shared)
+    assert served.report["personalize"]["shared_scores"]["accuracy"] > 70
+
+    # Each real site scales the columns for its own models by itself.
+    rows = (
+        fedkin.predict(run, tmp_path / "sites/east.csv", site="east")
+        for run in (sites.out("east"), tmp_path / "simulated")
+    )
+    real, simulation = ([row["confidence"] for row in own] for own in rows)
+    assert real == pytest.approx(simulation, abs=0.02)
 
 
 @pytest.mark.parametrize(

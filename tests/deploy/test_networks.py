@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from namespaces import BAD_NETWORK, ends, until
-from wired import assert_same_models, simulated
+from wired import add_to_policy, assert_same_models, pin_each_other, simulated
 
 pytest.importorskip("uvicorn", reason="needs the extra deploy")
 pytestmark = [pytest.mark.network, pytest.mark.slow]
@@ -19,7 +19,7 @@ DIRECT = {name: value for name, value in os.environ.items() if "proxy" not in na
 
 
 @pytest.fixture
-def network(hosts, command, three_hospitals):
+def network(hosts, command, tmp_path, three_hospitals):
     """The last site has no route but to a proxy. Gives each site's environment."""
     hosts.add("server")
     environments = {}
@@ -39,6 +39,11 @@ def network(hosts, command, three_hospitals):
     for site in environments:
         command("site", "init", "--dir", site, "--server", SERVER, "--ca", "fedkin-server/ca.crt")
         assert command("server", "add-site", site, f"{site}/site.pub")[0] == 0
+        add_to_policy(tmp_path / site, "exact = true")
+    pin_each_other({site: tmp_path / site for site in environments})
+    # An exact run has the many rounds that the faults need, and no noise.
+    text = (tmp_path / "job.toml").read_text()
+    (tmp_path / "job.toml").write_text(text.replace("# exact = true", "exact = true"))
     return environments
 
 

@@ -311,7 +311,7 @@ def test_a_run_that_cannot_have_them_is_refused_or_says_so(linear, overrides, ru
     with pytest.raises(fedkin.InputError, match=words):
         Wire(linear).run(overrides, **run)
     overrides = overrides | {"privacy.secure": "auto"}
-    with pytest.raises(fedkin.InputError, match="only in a secure sum"):
+    with pytest.raises(fedkin.InputError, match="only in a run with secure sums"):
         Wire(linear, policy=fedkin.Policy(secure=True)).run(overrides, **run)
     report = Wire(linear).run(overrides, **run).report
     assert report["secure_sums"] is False

@@ -6,6 +6,7 @@ import struct
 import pytest
 
 import fedkin
+from fedkin.agreement.totals import ColumnTotals
 from fedkin.deploy.protocol.messages import Request
 from fedkin.store.ledgers import Ledgers
 from hospitals import NAMES, renamed, sparse, write_hospitals
@@ -138,7 +139,11 @@ def test_a_column_that_one_patient_fills_stays(tmp_path, policy, rest):
     wire, error = attempt(tmp_path, {"split.test": 0.0, "data.clip": False}, policy=policy)
     assert not error
     found = leaked(wire, "north", [48213.75, 48213.75 / 60, "left against advice"])
-    assert len(found) == (2 if policy is OPEN else 0)
+    assert "left against advice" in found if policy is OPEN else not found
+    means = [
+        own.get("mean") for own in wire.workers["east"]._site.federation.load_info.columns.columns
+    ]
+    assert any(mean and 48213.75 / mean in (1, 180) for mean in means) == (policy is OPEN)
 
 
 def test_such_a_column_does_not_leave_as_a_label(tmp_path):
@@ -225,16 +230,15 @@ def test_the_ledger_keeps_small_releases_and_the_audit_checks_them(tmp_path, com
     tables = write_hospitals(tmp_path)
     wire = Wire(tmp_path)
     wire.run({"split.test": 0.0, "split.folds": 0, "privacy.secure": False})
-    ledgers, north = Ledgers.open(wire.out("north")), tables["north"]
+    ledgers = Ledgers.open(wire.out("north"))
     values = {entry["field"]: entry.get("value") for entry in ledgers.read("north")}
-    wards = {ward: north["ward"].count(ward) for ward in ("cardiac", "renal")}
-    assert values["categories"] == {"ward": wards} and values["model"] is None
-    assert values["moments"]["columns"]["age"][1] == pytest.approx(sum(north["age"]) / 60)
+    assert values["categories"] == {"ward": ["cardiac", "renal"]} and values["model"] is None
+    age = ColumnTotals.from_integers(values["column_totals"][: ColumnTotals.length(None)], True)
+    assert age.moments.mean == pytest.approx(sum(tables["north"]["age"]) / 60)
     assert values["size"] == 60 and values["loss"] > 0
 
     said = command("audit", wire.out("north"))[1]
     assert "It named 3 columns, 2 categories, 2 classes" in said and "No raw example" not in said
-    assert f"{min(wards.values())} for a category, 30 for a class, 60 for a mean" in said
     path = ledgers.path("north")
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     path.write_text(path.read_text().replace("cardiac", "other"))

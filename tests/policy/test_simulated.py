@@ -63,7 +63,8 @@ def test_a_tiny_site_tells_nothing_of_its_columns_and_trains_on_them(tmp_path):
     told = {
         e["field"]: e["value"] for site, e in sites.load_info.ledger.entries() if site == "north"
     }
-    assert not told["moments"]["columns"] and not told["categories"]["ward"] and not told["classes"]
+    assert set(told["column_totals"]) == {0, 2}  # its public size is all
+    assert not told["categories"]["ward"] and not told["classes"]
     rows = sites.sites[1].labeled
     assert sites.shape == (3,) and len(rows) == 2
     assert sites.inputs[rows, 0].all() and sites.inputs[rows, 1:].sum() == 2

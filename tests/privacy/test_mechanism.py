@@ -11,7 +11,7 @@ from torch import nn
 
 import fedkin
 from fedkin.core import Key
-from fedkin.privacy.account import Account, DurableGaussianMechanism, GaussianMechanism
+from fedkin.privacy.account import Account, Asked, DurableGaussianMechanism, GaussianMechanism
 from fedkin.privacy.budget import gaussian
 from helpers import matrix_share, seeded, simulate, toy_federation
 
@@ -153,12 +153,15 @@ def test_a_real_site_repeats_its_bytes_for_a_repeated_request_and_counts_any_oth
     def site(folder="a", purpose="run"):  # as after a restart
         return DurableGaussianMechanism(budget, tmp_path / folder, purpose)
 
-    first = site().release(lambda: "one", matrix)
-    assert torch.equal(first, site().release(lambda: "one", 2 * matrix)) and site().releases == 1
-    assert not torch.equal(first, site().release(lambda: "two", matrix))
+    first = site().release(Asked(lambda: "one"), matrix)
+    assert (
+        torch.equal(first, site().release(Asked(lambda: "one"), 2 * matrix))
+        and site().releases == 1
+    )
+    assert not torch.equal(first, site().release(Asked(lambda: "two"), matrix))
     assert Account(fedkin.Privacy(epsilon=1), [site()]).spent()["epsilon"] == pytest.approx(1)
-    assert site().allows(lambda: "one") and not site().allows(lambda: "three")
-    assert not torch.equal(site("b").release(lambda: "one", matrix), first)
+    assert site().allows(Asked(lambda: "one")) and not site().allows(Asked(lambda: "three"))
+    assert not torch.equal(site("b").release(Asked(lambda: "one"), matrix), first)
     assert (tmp_path / "a/secret").stat().st_mode & 0o077 == 0
     with pytest.raises(fedkin.InputError, match="privacy costs add up"):
         site(purpose="another run")

@@ -211,15 +211,20 @@ def test_models_are_digested_on_request(tmp_path):
             ["privacy.epsilon=3", "privacy.scope=matrices", "pretrain.share_from=7"],
             "nothing to protect",
         ),
-        (["privacy.delta=1e-6"], "set epsilon, sigma, or both"),
         (["privacy.epsilon=0.1", "privacy.scope=matrices", "privacy.sigma=0.001"], "one release"),
         (
             ["privacy.epsilon=3", "privacy.scope=matrices", "privacy.secrets=run/secrets"],
             "outside the run folder",
         ),
-        (["policy.max_epsilon=3"], "would send its matrix without noise"),
+        (["policy.max_epsilon=3"], "requires noise on all that leaves"),
+        (["policy.max_epsilon=3", "policy.exact=true"], "would send its matrix without noise"),
         (
-            ["policy.site-02.max_epsilon=2", "privacy.epsilon=3", "privacy.scope=matrices"],
+            [
+                "policy.site-02.max_epsilon=2",
+                "policy.exact=true",
+                "privacy.epsilon=3",
+                "privacy.scope=matrices",
+            ],
             "site-02's policy caps epsilon at 2",
         ),
         (
@@ -245,6 +250,7 @@ def test_a_run_within_the_policy_runs_and_resumes_from_its_own_config(tmp_path):
     policy = {
         "policy__forbid": ["features"],
         "policy__site-01__max_epsilon": 3,
+        "policy__site-01__exact": True,
         "privacy__scope": "matrices",
         "privacy__epsilon": 3,
     }

@@ -130,8 +130,11 @@ def test_a_real_site_refuses_a_release_without_a_mechanism(hospitals, function, 
 
     answers, wire.change_request = [], changed
     wire.run(PRIVATE | {"privacy.secure": False})
-    assert answers and all(Reply.from_bytes(each).answer.outcome == "failed" for each in answers)
-    assert "has no bound or no budget" in caplog.text
+    outcomes = {Reply.from_bytes(each).answer.outcome for each in answers}
+    if function == "class_names":  # before the sites have agreed, there is no budget to ask for
+        assert outcomes == {"refused"}
+    else:
+        assert outcomes == {"failed"} and "has no bound or no budget" in caplog.text
     assert not [e for e in entries_of(wire.out("east")) if e["function"] == function]
 
 
@@ -221,7 +224,7 @@ def test_a_resumed_run_and_a_child_keep_one_account(command, hospitals):
 
     with pytest.raises(fedkin.InputError, match="Earlier runs have spent epsilon 2"):
         child(PRIVATE)
-    with pytest.raises(fedkin.InputError, match="exactly if its parent had"):
+    with pytest.raises(fedkin.InputError, match="must have one if its parent had"):
         child({})
     spent = child(PRIVATE | {"privacy.epsilon": 3}).report["privacy"]["sites"]["east"]
     multipliers = [
@@ -285,7 +288,7 @@ def test_init_drafts_a_schema_and_check_shows_the_budget(command, hospitals):
     assert command("init", "sites", "--label", "diagnosis", "--schema", "drafted.toml")[0] == 0
     drafted = (hospitals / "drafted.toml").read_text()
     assert "cardiac" in drafted and "MRN" not in drafted
-    private = ["--set", "privacy.scope=all", "--set", "privacy.epsilon=0.5"]
+    private = ["--set", "personalize.method=dp-linear", "--set", "privacy.epsilon=0.5"]
     status, printed, _ = command("check", "fedkin.toml", *private)
     assert status == 0 and "share, %" in printed and "too few labeled records" in printed
 

@@ -38,6 +38,6 @@ def noisy_releases(command, run):
     """How many releases each site's ledger shows with noise."""
     sites = json.loads(command("audit", run, "--json")[1])["sites"]
     return {
-        each["site"]: sum(r["times"] for r in each["releases"] if r["protection"] != "none")
+        each["site"]: sum(r["times"] for r in each["releases"] if "noise" in r["protection"])
         for each in sites
     }

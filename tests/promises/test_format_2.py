@@ -86,7 +86,7 @@ def test_a_stored_config_with_settings_for_noise_and_no_noise_opens(stored):
     text = config.read_text()
     assert 'unit = "record"' in text
     config.write_text(text.replace('unit = "record"', 'unit = "group"'))
-    assert read_config(config, {}).privacy == Privacy(secure=True)
+    assert read_config(config, {}).privacy == Privacy(secure=True, exact=True)
 
 
 @pytest.mark.parametrize("name", REFITTED)
@@ -122,8 +122,12 @@ def test_real_sites_end_as_under_the_release(stored, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["real-table-unfinished", "real-features"])
-def test_real_sites_fit_from_sums_again(stored, tmp_path, name):
+def test_real_sites_fit_from_sums_again_once_they_allow_exact_ones(stored, tmp_path, name):
     expected = stored(name)
+    ledgers = contents("*/run/ledgers/*.jsonl")
+    with pytest.raises(fedkin.InputError, match="`exact = true`"):
+        Wire(tmp_path, policy=fedkin.Policy(exact=False)).run()
+    assert ledgers and contents("*/run/ledgers/*.jsonl") == ledgers
     Wire(tmp_path).run()
     assert_mostly_same_labels(expected, at_real_sites)
 

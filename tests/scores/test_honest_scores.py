@@ -56,8 +56,9 @@ def test_isolated_owes_nothing_to_the_other_sites(tmp_path, job, split):
         found.append(result.report["personalize"]["sites"]["north"])
     assert found[0]["log_loss"] != found[1]["log_loss"]
     assert found[0]["isolated"] == found[1]["isolated"] > 0
-    real = Wire(tmp_path).run(split).report["personalize"]
-    assert real["isolated"] == result.report["personalize"]["isolated"]
+    (wire := Wire(tmp_path)).run(split)
+    real = fedkin.open_run(wire.out("north")).report["personalize"]
+    assert real["isolated"] == found[1]["isolated"]
 
 
 @pytest.mark.parametrize("split", [{"split.folds": 4}, {"split.test": 0.5}], ids=str)

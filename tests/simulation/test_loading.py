@@ -35,7 +35,7 @@ def test_privacy_has_the_sites_split_by_record(tmp_path, config):
         usual = make()
         assert for_run(usual, private).digest() == make(by_record=True).digest()
         assert for_run(usual, private).digest() != usual.digest()
-        assert for_run(usual, config({})) is usual
+        assert for_run(usual, config({"privacy.exact": True})) is usual
 
 
 def test_a_federation_that_its_caller_altered_is_left_alone(tmp_path, config):
@@ -87,14 +87,17 @@ def test_simulated_and_real_sites_release_the_same_to_agree(tmp_path, write, job
 
     for site, out in wire.outs.items():
         assert handshake(tmp_path / "simulated", site) == handshake(out, site) != []
+    for counts in expected.report["data"]["sites"].values():
+        counts["classes"] = {}  # which only a simulation knows
     assert served.report["data"] == expected.report["data"]
 
 
 def test_dealt_sites_and_sites_made_by_hand_are_asked_the_same(config):
-    for sites in (fedkin.split(fedkin.load("digits"), 2), toy_federation([4, 4])):
-        ledger = for_run(sites, config({})).load_info.ledger
+    images, vectors = fedkin.split(fedkin.load("digits"), 2), toy_federation([4, 4])
+    for sites, more in ((images, []), (vectors, ["wild_vectors"])):
+        ledger = for_run(sites, config({"privacy.exact": True})).load_info.ledger
         asked = [entry["function"] for _, entry in ledger.entries()]
-        assert asked[::2] == ["example_counts", "class_names", "example_form"]
+        assert asked[::2] == ["example_counts", "example_form", "class_names", *more]
 
 
 def test_labels_may_be_32_bit():

@@ -77,7 +77,9 @@ def assert_matches_one_process(folder, **overrides):
         assert spread.report["pretrain"][name] == whole.report["pretrain"][name]
     for site, own in whole.report["personalize"]["sites"].items():
         rounded = {
-            name: pytest.approx(own[name], 1e-5) for name in ("log_loss", "calibration_error")
+            name: pytest.approx(own[name], 1e-5)
+            for name in own
+            if name.endswith(("log_loss", "calibration_error"))
         }
         assert spread.report["personalize"]["sites"][site] == own | rounded
     return spread.report, whole.report

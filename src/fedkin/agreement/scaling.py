@@ -1,75 +1,112 @@
-"""One scaling for a column of numbers, from the sites' moments, that wild values cannot flatten."""
+"""One scaling for a column of numbers, from the sites' totals, that wild values cannot flatten."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedkin.agreement.site import feature_moments
+from fedkin.agreement.site import feature_totals
+from fedkin.agreement.totals import ColumnTotals, Moments
+from fedkin.core.releases import SiteFunction
 from fedkin.core.state import Values
-from fedkin.data.outliers import CLIP, Floats
+from fedkin.data.outliers import CLIP
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.vectors import range_of
-from fedkin.server.backend import Asking
+from fedkin.errors import RunError
+from fedkin.server.backend import Asks
+from fedkin.store.reading import scaling_by_site
 
-WILD = 100  # times the usual site's distance from the centre
-
-
-class Moments(NamedTuple):
-    """The values of one column at one site, in summary."""
-
-    size: int
-    mean: float
-    variance: float
+WILD = 100  # times the usual site's magnitude
+SUSPECT = 10  # the same for the pooled magnitude, of which a wild site is only a part
+LEAST_KEPT = 0.75  # of a column's values; sites with more than the rest are not wild
 
 
-def moments_at_sites(key: str, replies: Mapping[str, Values]) -> dict[str, Moments]:
-    having = (site for site, own in replies.items() if key in own["columns"])
-    return {site: Moments(*replies[site]["columns"][key]) for site in having}
+@dataclass(frozen=True)
+class Totals:
+    """The totals of some columns."""
+
+    pooled: dict[str, ColumnTotals]
+    by_site: dict[str, dict[str, ColumnTotals]]
+    """Each site's own, unless a secure sum hid them. They serve only for warnings."""
+
+    @classmethod
+    def asked(
+        cls,
+        asking: Asks,
+        function: SiteFunction,
+        numeric: Sequence[str],
+        categories: Mapping[str, Sequence[str]],
+    ) -> "Totals":
+        """Asks for them, and once more without any site that would flatten a column."""
+        totals = cls._once(asking, function, dict.fromkeys(numeric), categories)
+        limits = {
+            key: WILD * own.usual_magnitude
+            for key, own in totals.pooled.items()
+            if own.moments and own.moments.magnitude > SUSPECT * own.usual_magnitude > 0
+        }
+        tamed = cls._once(asking, function, limits, {}).pooled if limits else {}
+        for key, own in tamed.items():
+            whole = totals.pooled[key]
+            assert whole.moments
+            if own.moments and LEAST_KEPT <= own.moments.size / whole.moments.size < 1:
+                totals.pooled[key] = replace(whole, moments=own.moments, wild=1 + whole.wild)
+        return totals
+
+    @classmethod
+    def _once(
+        cls,
+        asking: Asks,
+        function: SiteFunction,
+        limits: Mapping[str, float | None],
+        categories: Mapping[str, Sequence[str]],
+    ) -> "Totals":
+        lengths = {key: ColumnTotals.length(None) for key in limits}
+        lengths |= {key: ColumnTotals.length(len(names)) for key, names in categories.items()}
+
+        def read(integers: Sequence[int]) -> dict[str, ColumnTotals]:
+            if len(integers) != sum(lengths.values()):
+                raise RunError(
+                    "A site's totals are not those of the columns that it was asked for."
+                )
+            ends = np.cumsum(list(lengths.values())).tolist()
+            return {
+                key: ColumnTotals.from_integers(integers[end - lengths[key] : end], key in limits)
+                for key, end in zip(lengths, ends, strict=True)
+            }
+
+        payload = {
+            "limits": list(map(list, limits.items())),
+            "named": list(map(list, categories.items())),
+        }
+        if asking.is_secure:
+            return cls(read(asking.sum(function, **payload)["column_totals"]), {})
+        by_site = {
+            site: own["column_totals"] for site, own in asking.ask(function, **payload).items()
+        }
+        own = {site: read(integers) for site, integers in by_site.items()}
+        return cls(read([sum(each) for each in zip(*by_site.values(), strict=True)]), own)
+
+    def moments_at_sites(self, key: str) -> dict[str, Moments]:
+        return {site: m for site, own in self.by_site.items() if (m := own[key].moments)}
+
+    def scaling_of(self, key: str, settings: ReadOptions, is_resumed: bool = False) -> Values:
+        """Returns an entry of `Columns`. ``is_resumed`` is as for `Agreement.reach`."""
+        own = self.pooled[key]
+        if own.moments is None:  # no site may tell, or the only one with values has dropped out
+            return {"mean": 0.0, "deviation": 1.0}
+        mean, variance, is_wild = own.moments.mean, own.moments.variance, bool(own.wild)
+        if is_resumed and self.by_site:
+            mean, variance, has_far = scaling_by_site(list(self.moments_at_sites(key).values()))
+            is_wild = has_far or any(each[key].wild for each in self.by_site.values())
+        deviation = float(np.sqrt(variance))
+        scaling = {"mean": mean, "deviation": deviation if deviation > 1e-12 * abs(mean) else 1.0}
+        return scaling | {"clip": CLIP} if is_wild and settings.clip is not False else scaling
 
 
-def scaling_of(key: str, replies: Mapping[str, Values], settings: ReadOptions) -> Values:
-    """Pools the sites' moments by the law of total variance, for an entry of `Columns`."""
-    at_sites = moments_at_sites(key, replies)
-    if not at_sites:  # no site may tell, or the only one with values has dropped out
-        return {"mean": 0.0, "deviation": 1.0}
-    wild = any(key in own.get("wild", ()) for own in replies.values())
-    far = _wild_sites(at_sites)
-    sizes, means, variances = np.array([own for s, own in at_sites.items() if s not in far]).T
-    mean = np.average(means, weights=sizes)
-    deviation = np.sqrt(np.average(variances + (means - mean) ** 2, weights=sizes))
-    scaling = {
-        "mean": float(mean),
-        "deviation": float(deviation if deviation > 1e-12 * abs(mean) else 1),
-    }
-    if (wild or far) and settings.clip is not False:
-        scaling["clip"] = CLIP
-    return scaling
-
-
-def agree_on_ranges(asking: Asking, features: Sequence[int], settings: ReadOptions) -> list[Values]:
+def agree_on_ranges(
+    asking: Asks, features: Sequence[int], settings: ReadOptions, is_resumed: bool
+) -> list[Values]:
     """Returns the ranges for some features of vectors, which a site has found to need one."""
-    replies = asking.ask(feature_moments, features=list(map(str, features)))
-    moments = {site: reply["moments"] for site, reply in replies.items()}
-    ranges = (range_of(at, scaling_of(str(at), moments, settings)) for at in features)
+    totals = Totals.asked(asking, feature_totals, list(map(str, features)), {})
+    ranges = (range_of(at, totals.scaling_of(str(at), settings, is_resumed)) for at in features)
     return [each for each in ranges if each]
-
-
-def _wild_sites(at_sites: Mapping[str, Moments]) -> set[str]:
-    """Finds sites with few of a column's values, but so far out that they would flatten the rest.
-
-    A site of a few rows cannot tell by itself which of its values are wild.
-    """
-    sizes, means, variances = np.array(list(at_sites.values())).T
-    distances = np.sqrt(variances + (means - _quantile(means, sizes, 0.5)) ** 2)
-    varies = distances > 0
-    if not varies.any():
-        return set()
-    usual = _quantile(distances[varies], sizes[varies], 0.75)
-    return {site for site, own in zip(at_sites, distances, strict=True) if own > WILD * usual}
-
-
-def _quantile(values: Floats, weights: Floats, share: float) -> float:
-    order = np.argsort(values)
-    reached = np.cumsum(np.take(weights, order))
-    return values[order[np.searchsorted(reached, share * reached[-1])]]

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fedkin.agreement.header_check import has_sure_header
-from fedkin.data.dataset import Rows
+from fedkin.agreement.recurring_ids import recurs_like_an_id
+from fedkin.data.dataset import Rows, numbered
 from fedkin.data.federation import SiteRows
 from fedkin.data.names import column_key, some
 from fedkin.data.readers.options import ReadOptions
@@ -43,14 +44,21 @@ class Screening:
     notes: tuple[str, ...] = ()
     is_declared: bool = False
     """Whether the inputs' form is declared, so that no record has a say in it."""
+    counts_groups: bool = True
+    """See `StoredPlan.counts_groups`."""
 
     @classmethod
     def of(
-        cls, records: Records, rows: SiteRows, policy: Policy, settings: ReadOptions
+        cls,
+        records: Records,
+        rows: SiteRows,
+        policy: Policy,
+        settings: ReadOptions,
+        counts_groups: bool = True,
     ) -> "Screening":
         """Judges a site's training examples. Raises `Withheld` if the site must refuse the run."""
         cleared = set(map(column_key, policy.not_ids))
-        screening = cls(policy.least_count)
+        screening = cls(policy.least_count, counts_groups=counts_groups)
         if isinstance(table := records.store, Table):
             if policy.columns is None and not has_sure_header(records):
                 raise Withheld(
@@ -93,6 +101,7 @@ class Screening:
         unread = frozenset(table.cells.keys() - set(listed))
         cleared = set(map(column_key, policy.not_ids))
         dates = set(map(column_key, table.settings.dates or ()))
+        as_names = set(map(column_key, table.settings.categorical))
         kinds: dict[str, Kind] = {}
         identifiers = set()
         for key in table.cells.keys() - unread:
@@ -100,7 +109,11 @@ class Screening:
             filled = train[~cells.is_empty[train]]
             kinds[key] = kind_of(cells, filled) if len(filled) else "empty"
             looks_like_ids = kinds[key] in ("id", "text") and key not in dates
-            if key not in cleared and _identifies(cells, filled, looks_like_ids):
+            is_named = kinds[key] == "names" or key in as_names
+            if key not in cleared and (
+                _identifies(cells, filled, looks_like_ids)
+                or (self.counts_groups and is_named and recurs_like_an_id(table, key, filled))
+            ):
                 identifiers.add(key)
         lacking = [name for name in policy.columns or () if column_key(name) not in records.headers]
         notes = (f"policy.columns lists {some(lacking)}, which it lacks.",) if lacking else ()
@@ -109,8 +122,9 @@ class Screening:
         )
 
     def _with_labels(self, records: Records, rows: SiteRows, heading: str) -> "Screening":
-        """Class names leave however few labels they have, so their column is judged strictly."""
-        counts = Counter(np.array(records.labels, dtype=object)[rows.train].tolist())
+        """A site with few labels names classes of one label, so the column is judged strictly."""
+        labels = np.array(records.labels, dtype=object)[rows.train].tolist()
+        counts = Counter(labels)
         labeled = len(rows.train) - counts.pop(None, 0)
         is_sparse = labeled <= len(rows.train) / 2
         is_made_for_it = column_key(heading) == "label"
@@ -120,13 +134,29 @@ class Screening:
             raise _no_label(heading, rows.name)
         rare = frozenset(label for label, count in counts.items() if count < self.min_count)
         if is_made_for_it or not rare or _are_classes(counts, len(rare), is_sparse):
+            if not (self.counts_groups and isinstance(records.store, Table)):
+                return self
+            pairs = set(zip(labels, numbered(records.groups)[rows.train].tolist(), strict=True))
+            rare = self._too_rare(Counter(label for label, _ in pairs if label is not None))
+        if not rare:
             return self
         note = (
-            f"{len(rare)} values of '{heading}' are too rare to be taken for classes, so they "
-            "count only if another site names them. If they are classes, list the column in "
-            "policy.not_ids."
+            f"{len(rare)} values of '{heading}' are too rare to name, so they count only if "
+            "another site names them. If they may be named, list the column in policy.not_ids."
         )
         return replace(self, unnamed_classes=rare, notes=(*self.notes, note))
+
+    def _too_rare(self, groups: Counter[str]) -> frozenset[str]:
+        """A site that has labeled only a few of each class has no rare one, nor has one of two."""
+        ranked = groups.most_common()
+        if not ranked or ranked[0][1] < 2 * self.min_count:
+            return frozenset()
+        least = [1, 2, *[self.min_count] * len(ranked)]
+        return frozenset(
+            n
+            for (n, count), at in zip(ranked, least, strict=False)
+            if count < min(at, self.min_count)
+        )
 
 
 def _refuse_numbering(targets: Floats, records: int, site: str, heading: str) -> None:

@@ -1,8 +1,8 @@
 """How the server and the sites agree on classes and inputs, simulated or real."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ import torch
 
 from fedkin.agreement.scaling import agree_on_ranges
 from fedkin.agreement.server_columns import agree_on_columns
-from fedkin.agreement.site import class_names, example_counts, example_form
+from fedkin.agreement.site import class_names, density, example_counts, example_form, wild_vectors
+from fedkin.agreement.site_columns import column_names
 from fedkin.agreement.warnings import few_labels, unshared_values
-from fedkin.core.releases import SiteFunction
+from fedkin.core.releases import Common, SiteFunction
 from fedkin.core.state import Values
 from fedkin.data import Federation, SiteRows
 from fedkin.data.classes import agree_on_classes, class_indices
@@ -22,17 +23,13 @@ from fedkin.data.load_info import LoadInfo
 from fedkin.data.modalities import modality_of
 from fedkin.data.modalities.base import Form, Modality
 from fedkin.data.modalities.tables import Tables
-from fedkin.data.readers.decoder import Decoder
+from fedkin.data.modalities.vectors import Vectors
+from fedkin.data.names import column_key, in_order, value_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.columns import Columns
 from fedkin.errors import InputError, Misfit
 from fedkin.server.backend import Asking
 from fedkin.tasks import TASKS
-
-NO_SCHEMA = (
-    'privacy.scope = "all" needs data.schema, since a class or a category that a site named could '
-    "give a record away. `fedkin init DATA --schema schema.toml` drafts one."
-)
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,8 @@ class Agreement:
         earlier: InputSpec | None = None,
         classes: tuple[str, ...] | None = None,
         counted: Mapping[str, Values] | None = None,
-        is_private: bool = False,
+        is_private: Callable[[str], bool] = lambda modality: False,
+        is_resumed: bool = False,
     ) -> "Agreement":
         """Asks every site about its files.
 
@@ -61,15 +59,21 @@ class Agreement:
             earlier: What a run has already settled. These sites may only add classes to it.
             classes: Those of the one data set that the sites were dealt from.
             counted: The sites' replies to `example_counts`, if they have been asked for it.
-            is_private: Whether the sites may tell only what a privacy guarantee takes as public.
+            is_private: Whether sites with such examples may tell only what is public.
+            is_resumed: Whether an earlier release began the run, whose columns must stay the same.
         """
         counted = asking.ask(example_counts) if counted is None else counted
         counts = {site: reply["counts"] for site, reply in counted.items()}
-        wild = sorted({at for own in counts.values() for at in own.pop("wild_features", ())})
+        for own in counts.values():
+            own.pop("wild_features", None)
         if not earlier and not any(own["train"] for own in counts.values()):
             raise InputError("No site has a training example.")
-        if options.schema or is_private:
-            spec = _declared(asking, options, earlier, classes)
+        replies = asking.ask(example_form)
+        forms = {site: reply["form"] for site, reply in replies.items() if reply["form"]}
+        modality = _require_one_kind({"the run": earlier.form} | forms if earlier else forms)
+        if options.schema or is_private(modality.name):
+            spec = _without_telling(asking, forms, modality, options, earlier, classes)
+            spec = spec if is_private(modality.name) else replace(spec, common=None)
             return cls(spec, {site: own | {"classes": {}} for site, own in counts.items()}, [], [])
 
         spellings = {site: reply["classes"] for site, reply in asking.ask(class_names).items()}
@@ -87,28 +91,30 @@ class Agreement:
                 )
             warnings += unshared_values("the labels", {"the run": known, **spellings})
 
-        replies = asking.ask(example_form)
-        forms = {site: reply["form"] for site, reply in replies.items() if reply["form"]}
         columns = ranges = None
         if earlier:
-            _require_one_kind({"the run": earlier.form} | forms)
             shape, columns, ranges = earlier.shape, earlier.columns, earlier.ranges
-        elif isinstance(modality := _require_one_kind(forms), Tables):
-            columns, on_columns, doubts = agree_on_columns(_Among(asking, forms), options)
+        elif isinstance(modality, Tables):
+            rows = sum(counts[site]["train"] for site in forms)
+            columns, on_columns, doubts = agree_on_columns(
+                _Among(asking, forms), options, rows, is_resumed
+            )
             shape = (columns.features,)
             notes += on_columns
             warnings += doubts
         else:
             shape = modality.common_shape(list(forms.values()), options)
-            if wild:
-                ranges = agree_on_ranges(asking, [at for at in wild if at < shape[0]], options)
+            told = asking.ask(wild_vectors) if isinstance(modality, Vectors) else {}
+            if wild := {
+                at for own in told.values() for at in own["wild_features"] if at < shape[0]
+            }:
+                ranges = agree_on_ranges(asking, sorted(wild), options, is_resumed)
 
-        sites = {
-            site: counts[site] | {"classes": _by_class(own, classes, options.decoder)}
-            for site, own in spellings.items()
-        }
+        sites = {site: counts[site] | {"classes": {}} for site in spellings}
         if not earlier and TASKS[options.task].has_classes:
-            warnings += few_labels(sites)
+            named = [name for own in spellings.values() for name in own]
+            trained = {classes[at] for at in class_indices(named, classes, options.decoder)}
+            warnings += few_labels(sites, trained)
         spec = InputSpec(classes, shape, options, columns, ranges or None)
         return cls(spec, sites, notes, warnings)
 
@@ -137,6 +143,7 @@ class Agreement:
                 notes=self.notes,
                 warnings=self.warnings,
                 ranges=spec.ranges,
+                common=spec.common,
                 agreement=self.stored(),
             ),
         )
@@ -184,30 +191,56 @@ class _Among:
         replies = self.asking.ask(function, **payload)
         return {site: reply for site, reply in replies.items() if site in self.heeded}
 
+    def sum(self, function: SiteFunction, /, **payload: Any) -> dict[str, list[int]]:
+        return self.asking.sum(function, **payload)
 
-def _declared(
-    asking: Asking, options: ReadOptions, earlier: InputSpec | None, classes: tuple[str, ...] | None
+    @property
+    def is_secure(self) -> bool:
+        return self.asking.is_secure
+
+
+def _without_telling(
+    asking: Asking,
+    forms: Mapping[str, Form],
+    modality: Modality,
+    options: ReadOptions,
+    earlier: InputSpec | None,
+    classes: tuple[str, ...] | None,
 ) -> InputSpec:
-    """Takes the classes and the columns from the schema, and asks only for the examples' form."""
-    replies = asking.ask(example_form)
-    forms = {site: reply["form"] for site, reply in replies.items() if reply["form"]}
-    if earlier:
-        _require_one_kind({"the run": earlier.form} | forms)
+    """Asks only for what is public. The classes and the columns' contents come from any schema."""
+    task, schema = TASKS[options.task], options.schema
+    if earlier and schema:
         return earlier
-    modality, schema = _require_one_kind(forms), options.schema
-    is_table = isinstance(modality, Tables)
-    if schema is None and (is_table or classes is None):
-        raise InputError(NO_SCHEMA)
-    if not TASKS[options.task].has_classes:
-        classes = TASKS[options.task].strata
+    if not task.has_classes:
+        classes = task.strata
     elif classes is None:
         classes = schema.classes if schema else ()
-    if not is_table:
-        return InputSpec(classes, modality.common_shape(list(forms.values()), options), options)
-    if not (schema and schema.columns):
+    common = Common(classes=classes if task.has_classes else ())
+
+    if not isinstance(modality, Tables):
+        shape = earlier.shape if earlier else modality.common_shape(list(forms.values()), options)
+        told = asking.ask(density) if isinstance(modality, Vectors) else {}
+        if not all(reply["is_dense"] for reply in told.values()):
+            common = replace(common, columns=tuple(map(str, range(shape[0]))))
+        return InputSpec(classes, shape, earlier.options if earlier else options, common=common)
+    if schema is None:
+        offered = [reply["column_names"] for reply in asking.ask(column_names).values()]
+        common = replace(common, columns=tuple(in_order(set().union(*offered))))
+        if not common.columns:
+            raise InputError("No column of numbers or categories is left to learn from.")
+        columns = Columns.unscaled(common.columns)
+    elif schema.columns:
+        declared = {
+            column_key(each.name): {"categories": list(map(value_key, each.categories))}
+            if each.categories
+            else {"low": each.low, "high": each.high}
+            for each in schema.columns
+        }
+        common = replace(common, columns=tuple(declared), schema=declared)
+        columns = Columns([each.agreed(options.clip is not False) for each in schema.columns])
+    else:
         raise InputError("The sites have tables, and data.schema declares no column.")
-    columns = Columns([each.agreed(options.clip is not False) for each in schema.columns])
-    return InputSpec(classes, (columns.features,), options, columns)
+    return InputSpec(classes, (columns.features,), options, columns, common=common)
 
 
 def _require_one_kind(forms: Mapping[str, Form]) -> Modality:
@@ -223,16 +256,6 @@ def _require_one_kind(forms: Mapping[str, Form]) -> Modality:
         odd = kinds[min(reversed(counts), key=counts.__getitem__)] if kinds else ""
         raise Misfit(odd, f"The sites need one kind of data, but {found or 'none has any'}.")
     return modality_of(next(iter(forms.values())))
-
-
-def _by_class(
-    spellings: Mapping[str, int], classes: Sequence[str], decoder: Decoder
-) -> dict[str, int]:
-    counts: Counter[str] = Counter()
-    indices = class_indices(list(spellings), classes, decoder)
-    for spelling, index in zip(spellings, indices, strict=True):
-        counts[classes[index]] += spellings[spelling]
-    return dict(sorted(counts.items()))
 
 
 def _counts(federation: Federation, site: SiteRows) -> Values:

@@ -3,8 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from fedkin.agreement.scaling import moments_at_sites, scaling_of
-from fedkin.agreement.site_columns import column_kinds, refuse_too_many, summarize
+from fedkin.agreement.scaling import Totals
+from fedkin.agreement.site_columns import (
+    category_names,
+    column_kinds,
+    column_totals,
+    refuse_too_many,
+)
 from fedkin.agreement.warnings import far_scales, shifted_codes, two_codes, unshared_values
 from fedkin.core.state import Values
 from fedkin.data.names import PLAIN_NUMBER, column_key, in_order, nearly_alike, some
@@ -13,7 +18,6 @@ from fedkin.data.readers.tables.columns import RARE, Columns
 from fedkin.data.readers.tables.grid import MOST_FEATURES
 from fedkin.data.readers.tables.values import MOST_WORDS
 from fedkin.errors import InputError, Misfit
-from fedkin.privacy.settings import MIN_COUNT
 from fedkin.server.backend import Asks
 
 LEFT_OUT = {
@@ -26,8 +30,15 @@ LEAST_FOR_A_VOTE = 10  # filled rows; fewer cannot show whether a column holds i
 MOST_NAMED = 100
 
 
-def agree_on_columns(asking: Asks, settings: ReadOptions) -> tuple[Columns, list[str], list[str]]:
-    """Returns the columns that the sites will use, notes on them, and warnings."""
+def agree_on_columns(
+    asking: Asks, settings: ReadOptions, rows: int, is_resumed: bool
+) -> tuple[Columns, list[str], list[str]]:
+    """Returns the columns that the sites will use, notes on them, and warnings.
+
+    Args:
+        rows: The training rows of all sites.
+        is_resumed: As for `Agreement.reach`.
+    """
     replies = asking.ask(column_kinds, categorical=list(map(column_key, settings.categorical)))
     found = {site: reply["columns"] for site, reply in replies.items()}
     names = {key: column["name"] for own in reversed(found.values()) for key, column in own.items()}
@@ -40,32 +51,46 @@ def agree_on_columns(asking: Asks, settings: ReadOptions) -> tuple[Columns, list
         warnings += _about_ids(key, kinds[key], at_sites, settings)
     numeric = [key for key in kinds if kinds[key] == "number"]
     others = [key for key in kinds if kinds[key] == "names"]
-    summaries = asking.ask(summarize, numeric=numeric, others=others) if numeric or others else {}
-    moments = {site: each["moments"] for site, each in summaries.items()}
-    rows = sum(own["rows"] for own in moments.values())
+    told = asking.ask(category_names, keys=others)
+    named = {
+        key: in_order({name for own in told.values() for name in own["categories"].get(key, ())})
+        for key in others
+    }
+    for key, own_names in named.items():
+        refuse_too_many(names[key], len(own_names))
+        kinds[key] = kinds[key] if own_names else "rare"
+    named = {key: own_names for key, own_names in named.items() if own_names}
+    totals = Totals.asked(asking, column_totals, numeric, named)
+    least = 1 if is_resumed else max(own["min_count"] for own in told.values())
 
     columns: list[Values] = []
-    for key in in_order([*numeric, *others]):
-        name, told = names[key], {site: found[site].get(key, {}) for site in summaries}
-        filled = {site: _filled(own) for site, own in told.items()}
+    for key in in_order([*numeric, *named]):
+        name, pooled = names[key], totals.pooled[key]
         if kinds[key] == "number":
-            known = moments_at_sites(key, moments)
-            column = scaling_of(key, moments, settings) | {"empty": 1 - sum(filled.values()) / rows}
-            if not known:
+            # The sums over a marker's few rows would be those rows.
+            is_marked = rows - pooled.filled >= least
+            column = totals.scaling_of(key, settings, is_resumed)
+            column["empty"] = 1 - pooled.filled / rows if is_marked else 0.0
+            if not is_marked and rows > pooled.filled:
+                notes.append(f"'{name}' has under {least} empty cells, which count as its mean.")
+            if not pooled.moments:
                 notes.append(f"'{name}' is not scaled: at each site it rests on too few records.")
-            if any(own.get("kind") == "number" for own in told.values()):  # and not only codes
+            known = totals.moments_at_sites(key)
+            if any(own.get(key, {}).get("kind") == "number" for own in found.values()):
                 warnings += far_scales(name, known)
             else:
                 warnings += shifted_codes(f"the column '{name}'", two_codes(known))
         else:
-            counts = {site: each["categories"].get(key, {}) for site, each in summaries.items()}
-            if not any(counts.values()):
-                kinds[key] = "rare"
-                continue
-            column = _categories(name, counts, filled, rows)
-            named_all = {s: own for s, own in counts.items() if sum(own.values()) >= filled[s]}
+            counts = dict(zip(named[key], pooled.counts, strict=True))
+            counts |= {RARE: pooled.beyond} if pooled.beyond else {}
+            column = {"categories": list(counts), "shares": [n / rows for n in counts.values()]}
+            named_all = {
+                site: told[site]["categories"].get(key, [])
+                for site, own in totals.by_site.items()
+                if sum(own[key].counts) >= own[key].filled
+            }
             warnings += unshared_values(f"the column '{name}'", named_all)
-            notes += _about_categories(name, [n for n in column["categories"] if n != RARE])
+            notes += _about_categories(name, named[key])
         is_everywhere = all(key in own for own in found.values())
         columns.append({"name": name, "at_every_site": is_everywhere} | column)
 
@@ -186,23 +211,3 @@ def _about_categories(name: str, categories: Sequence[str]) -> list[str]:
             'To keep them numbers, map those to a number or to "" in data.recode.'
         )
     return notes
-
-
-def _categories(
-    name: str, at_sites: Mapping[str, Mapping[str, int]], filled: Mapping[str, int], rows: int
-) -> Values:
-    """Returns the categories that any site names, and a bucket for the rest if one is needed."""
-    counts: Counter[str] = Counter()
-    for own in at_sites.values():
-        counts.update(own)
-    refuse_too_many(name, len(counts))
-    names = in_order(counts)
-    # What is rare at a site may have a name from another. Only the rows beyond that need a bucket.
-    beyond = (
-        filled[site] - sum(own.values()) - (MIN_COUNT - 1) * (len(names) - len(own))
-        for site, own in at_sites.items()
-    )
-    if rare := sum(max(0, count) for count in beyond):
-        names.append(RARE)
-        counts[RARE] = rare
-    return {"categories": names, "shares": [counts[each] / rows for each in names]}

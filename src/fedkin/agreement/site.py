@@ -7,18 +7,25 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 
 from fedkin.agreement.screening import Screening
-from fedkin.agreement.site_columns import column_kinds, moments_of, summarize
+from fedkin.agreement.site_columns import (
+    Limits,
+    category_names,
+    column_kinds,
+    column_names,
+    column_totals,
+    number_totals,
+)
 from fedkin.core import on_site
-from fedkin.core.releases import NAMES, PUBLIC, SUMMARY, SiteFunction
+from fedkin.core.releases import NAMES, PUBLIC, SUMMARY, TOTALS, SiteFunction
 from fedkin.core.settings import Settings
 from fedkin.core.state import Values
 from fedkin.data.classes import spelling_counts
-from fedkin.data.dataset import Rows
+from fedkin.data.dataset import Rows, numbered
 from fedkin.data.federation import PARTS, SiteRows
 from fedkin.data.modalities import modality_in
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.table import Table
-from fedkin.data.vectors import as_table, wild_features
+from fedkin.data.vectors import are_dense, as_table, wild_features
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,13 @@ class SiteFiles:
         """The training examples' rows in the store."""
         return self.records.rows[self.rows.train]
 
+    @property
+    def units(self) -> Rows:
+        """For each of those, a number that only the examples of one group share."""
+        if not self.screening.counts_groups:
+            return self.rows.train
+        return numbered(self.records.groups)[self.rows.train]
+
 
 @on_site(releases={"form": PUBLIC})
 def example_form(site: SiteFiles) -> Values:
@@ -70,26 +84,38 @@ def example_form(site: SiteFiles) -> Values:
 
 @on_site(releases={"classes": NAMES})
 def class_names(site: SiteFiles) -> Values:
+    """Releases the names of the site's classes. Each has one vote on how it is spelt."""
     labels = np.array(site.records.labels, dtype=object)[site.rows.labeled]
     counts, unnamed = spelling_counts(labels.tolist()), site.screening.unnamed_classes
-    return {"classes": {name: count for name, count in counts.items() if name not in unnamed}}
+    return {"classes": {name: 1 for name in counts if name not in unnamed}}
 
 
 @on_site(releases={"counts": PUBLIC})
 def example_counts(site: SiteFiles) -> Values:
     counts: Values = {part: len(getattr(site.rows, part)) for part in PARTS}
     counts["skipped"] = len(site.records.skipped)
-    vectors = None if site.screening.is_declared else site.vectors
-    if vectors is not None and (wild := wild_features(vectors, site.train)):
-        counts["wild_features"] = wild
     return {"counts": counts}
 
 
-@on_site(releases={"moments": SUMMARY})
-def feature_moments(site: SiteFiles, features: list[str]) -> Values:
-    """Releases what `summarize` does of numeric columns, for some features of vectors."""
-    table = site.table if site.vectors is None else as_table(site.vectors, features)
-    return {"moments": moments_of(table, site.train, features, site.screening)}
+@on_site(releases={"is_dense": PUBLIC})
+def density(site: SiteFiles) -> Values:
+    """Releases whether the site's vectors are such that a total of them can be a crowd."""
+    return {"is_dense": site.vectors is None or are_dense(site.vectors, site.train)}
+
+
+@on_site(releases={"wild_features": SUMMARY})
+def wild_vectors(site: SiteFiles) -> Values:
+    """Releases which features of its vectors hold wild values or large offsets."""
+    return {
+        "wild_features": [] if site.vectors is None else wild_features(site.vectors, site.train)
+    }
+
+
+@on_site(releases={"column_totals": TOTALS})
+def feature_totals(site: SiteFiles, limits: Limits, named: object) -> Values:
+    """Releases what `column_totals` does, for some features of vectors."""
+    table = site.table if site.vectors is None else as_table(site.vectors, dict(limits))
+    return {"column_totals": number_totals(table, site.train, limits, site.screening)}
 
 
 HANDSHAKE: dict[str, SiteFunction] = {
@@ -98,9 +124,13 @@ HANDSHAKE: dict[str, SiteFunction] = {
         example_counts,
         class_names,
         example_form,
+        density,
+        column_names,
         column_kinds,
-        summarize,
-        feature_moments,
+        category_names,
+        column_totals,
+        wild_vectors,
+        feature_totals,
     )
 }
 """All that a site answers before round 1, by name. Each takes the site's `SiteFiles`."""
@@ -115,4 +145,4 @@ class ExampleCounts(Settings):
     test: NonNegativeInt
     skipped: NonNegativeInt
     wild_features: tuple[NonNegativeInt, ...] = ()
-    """The features of vectors that hold wild values or large offsets."""
+    """Only in the journal of a run that an earlier release began."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from fedkin.agreement.screening import Screening
 from fedkin.agreement.site import SiteFiles
 from fedkin.core import Key
+from fedkin.core.releases import Rule
 from fedkin.data import Federation
 from fedkin.data.classes import agree_on_classes, class_indices, spelling_counts
 from fedkin.data.dataset import UNLABELED, Rows, numbered
@@ -24,6 +25,7 @@ from fedkin.data.readers.locations import about_sites
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import fingerprint, site_paths
 from fedkin.data.readers.records import Records, copies_among
+from fedkin.data.readers.tables.columns import cells_of
 from fedkin.data.readers.tables.table import Table
 from fedkin.data.splits.holdout import (
     HoldOut,
@@ -34,9 +36,10 @@ from fedkin.data.splits.holdout import (
     site_rows,
 )
 from fedkin.data.splits.inherited import StoredSplit
-from fedkin.data.vectors import about_ranges
+from fedkin.data.vectors import about_ranges, cells_of_vectors
 from fedkin.errors import InputError
 from fedkin.privacy import Policy
+from fedkin.store.plans import StoredPlan
 from fedkin.tasks import TASKS
 
 
@@ -64,10 +67,15 @@ def keeping_to(
     return [replace(s, rows=earlier.extended(s.records, s.rows, hold_out)) for s in sites]
 
 
-def screened(site: SiteFiles, policy: Policy, settings: ReadOptions, is_private: bool) -> SiteFiles:
-    """Applies a site's policy to its files."""
-    screening = Screening.of(site.records, site.rows, policy, settings)
-    is_declared = is_private or settings.schema is not None
+def screened(
+    site: SiteFiles, policy: Policy, settings: ReadOptions, rule: Rule, plan: StoredPlan | None
+) -> SiteFiles:
+    """Applies a site's policy to its files. ``plan`` is that of a run that is resumed."""
+    if rule != "exact":  # no class is named, so none need be kept back
+        policy = policy.model_copy(update={"min_count": 1})
+    counts_groups = plan is None or plan.counts_groups
+    screening = Screening.of(site.records, site.rows, policy, settings, counts_groups)
+    is_declared = rule == "noise" or settings.schema is not None
     return replace(site, screening=replace(screening, is_declared=is_declared))
 
 
@@ -133,10 +141,12 @@ def prepared(
         tuple(site.rows.moved(place) for site, place in zip(sites, places, strict=True)),
         groups=groups if any(any(records.groups) for records in read) else None,
         targets=_targets(read, places, len(inputs), spec.options),
+        cells=_cells(read, spec.common.columns) if spec.common and spec.common.columns else None,
         load_info=replace(
             load_info,
             columns=spec.columns,
             ranges=spec.ranges,
+            common=spec.common,
             notes=notes,
             findings=findings,
             files=[(site.records, site.rows) for site in sites],
@@ -196,6 +206,18 @@ def _without_held_out_copies(sites: Sequence[SiteFiles]) -> list[SiteFiles]:
         return replace(site, rows=replace(site.rows, train=train, labeled=labeled))
 
     return list(map(apart, sites))
+
+
+def _cells(read: Sequence[Records], keys: Sequence[str]) -> Tensor:
+    """The sites' cells one after another, as `_in_memory` has their examples."""
+
+    def of(records: Records) -> Tensor:
+        if isinstance(records.store, Table):
+            return cells_of(records.store, records.rows, keys)
+        return cells_of_vectors(records.store[torch.from_numpy(records.rows)])
+
+    nothing = torch.zeros(0, len(keys), 2, dtype=torch.float64)
+    return torch.cat([nothing, *(of(records) for records in read if len(records))])
 
 
 def _targets(

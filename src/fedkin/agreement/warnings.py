@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from fedkin.agreement.scaling import Moments
+from fedkin.agreement.totals import Moments
 from fedkin.core.state import Values
 from fedkin.data.names import in_order, some, value_key
 
@@ -94,10 +94,9 @@ def _is_far(own: Moments, other: Moments) -> bool:
     return 0 < WIDER * small < large
 
 
-def few_labels(sites: Mapping[str, Values]) -> list[str]:
+def few_labels(sites: Mapping[str, Values], trained: set[str]) -> list[str]:
     """Warns of labels that can give no score, or only a perfect one. ``sites`` hold the counts."""
     warnings = []
-    trained = {name for own in sites.values() for name in own["classes"]}
     if len(trained) == 1:
         warnings.append(
             f"Every training label is {some(trained)}, so the models can only ever answer that, "

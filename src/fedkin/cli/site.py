@@ -54,14 +54,9 @@ def pin(
     from fedkin.deploy.protocol.peers import fingerprint
     from fedkin.deploy.site.folder import SiteDirectory
 
-    home = SiteDirectory(folder)
-    roster = home.pin(peers.expanduser())
+    roster = SiteDirectory(folder).pin(peers.expanduser())
     print(printable(f"Pinned {len(roster)} sites: {', '.join(sorted(roster))}."))
     print(f"Compare the fingerprint with those sites, not the coordinator: {fingerprint(roster)}")
-    if not home.policy.secure:
-        print(
-            f"To refuse runs without secure sums, set secure = true under [policy] in {home.path}."
-        )
 
 
 @app.command()

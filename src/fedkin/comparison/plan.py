@@ -17,8 +17,10 @@ from fedkin.config.stage import METHODS, StageName, name_of
 from fedkin.core import Method, Objective
 from fedkin.core.imports import register, source_of
 from fedkin.core.state import Values, digest
+from fedkin.data.readers.paths import kind_of, site_paths
 from fedkin.errors import InputError
 from fedkin.objectives import LABEL_FREE
+from fedkin.privacy.settings import USUAL_EPSILON
 from fedkin.runs.code_digest import code_digest
 from fedkin.runs.deciding import decided
 from fedkin.store.folder import plan_to_resume
@@ -137,7 +139,8 @@ class Run:
             # Added rows get the defaults of the earlier ones, so that the table stays fair.
             config = config.following(first, ("data", "split", "model", "privacy", "policy"))
         config = decided(config)
-        if not config.is_protectable:  # its row says "unprotected", and has the others' split
+        if config.is_exact and not config.is_protectable:
+            # Its row says "unprotected", and has the others' split.
             config = config.without_noise()
         return replace(config, personalize=None) if self.stage == "pretrain" else config
 
@@ -164,8 +167,11 @@ class Run:
     def _own_stage(self, stored: StoredPlan | None) -> Config:
         config = self.config
         with quietly():
-            own = replace(config, pretrain=None).without_noise() if self.pretraining else config
-            return decided(own, stored)
+            if self.pretraining:
+                config = replace(
+                    config.without_noise() if config.is_exact else config, pretrain=None
+                )
+            return decided(config, stored)
 
     def _as_plan(self, like: StoredPlan, code: str | None) -> StoredPlan:
         """This run's plan, if it had the data and the first weights of another."""
@@ -239,7 +245,20 @@ def plan(
             run = Run(source, {**overrides, **point, **own}, chosen, root, rivals)
             _check_variant(method, run.config.as_table()[chosen])
             entries.append(Entry(method.label, point, run, _privacy(run)))
+    if len({entry.run.config.is_exact for entry in entries}) > 1 and _reads_tables(config):
+        for entry in entries:  # the default on a table splits by record, and all need one split
+            entry.run = entry.run.changed({"split.by_record": True})
     return entries
+
+
+def _reads_tables(config: Config) -> bool:
+    assert config.data
+    if config.data.sites:
+        return any(
+            kind_of(path) == "table" for path in site_paths(Path(config.data.sites)).values()
+        )
+    source = Path(config.data.source or "")
+    return source.is_file() and kind_of(source) == "table"
 
 
 @contextmanager
@@ -275,6 +294,9 @@ def _privacy(run: Run) -> str | None:
         asked = read_config(run.source, run.overrides, run.rivals).noise
     if asked is None or not run.config.is_protectable:
         return "unprotected" if asked else None
+    if run.config.is_fully_private:
+        each = " in each stage" * bool(run.pretraining)
+        return f"all that leaves, at epsilon {asked.epsilon or USUAL_EPSILON:g}{each}"
     level = f"epsilon {asked.epsilon:g}" if asked.epsilon else f"sigma {asked.sigma:g}"
     return f"matrices at {level}; weights not covered"
 

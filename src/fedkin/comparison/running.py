@@ -168,4 +168,4 @@ def _in_child(run: Run) -> RunOutcome:
 def _data_name(run: Run) -> str:
     config = run.resumed
     settings = config.data, config.split, config.model, config.runtime.seed, config.policy
-    return repr((*settings, config.decoder.name))
+    return repr((*settings, config.decoder.name, config.privacy.rule))

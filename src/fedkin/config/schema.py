@@ -94,7 +94,7 @@ class Config:
             personalize=cast(Personalize | None, stages.get("personalize")),
             evaluate=build(Evaluate, section(table, "evaluate"), "evaluate"),
             privacy=privacy,
-            policy=_policies(section(table, "policy")),
+            policy=policies_in(section(table, "policy")),
             report=build(Report, section(table, "report"), "report"),
             folder=folder,
         )
@@ -110,7 +110,15 @@ class Config:
     @property
     def is_fully_private(self) -> bool:
         """Whether one epsilon covers everything that leaves a site."""
-        return self.privacy.scope == "all"
+        return self.privacy.rule == "noise"
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether anything may leave that is not public, has no noise, and is no crowd total."""
+        return self.privacy.rule == "exact"
+
+    def with_privacy(self, **changes: Any) -> "Config":
+        return replace(self, privacy=self.privacy.model_copy(update=changes))
 
     @property
     def secure(self) -> bool | Literal["auto"]:
@@ -118,8 +126,8 @@ class Config:
         return self.privacy.secure
 
     def without_noise(self) -> "Config":
-        """Returns a copy that keeps only the secure sums of [privacy]."""
-        return replace(self, privacy=Privacy(secure=self.secure))
+        """Returns a copy that keeps only the secure and the exact sums of [privacy]."""
+        return replace(self, privacy=Privacy(secure=self.secure, exact=self.is_exact))
 
     @property
     def is_protectable(self) -> bool:
@@ -196,7 +204,7 @@ class Config:
 
     def _section(self, name: str, table: Table) -> Any:
         if name == "policy":
-            return _policies(table)
+            return policies_in(table)
         if name == "split":
             assert self.data
             return resolve_split(table, self.data)
@@ -208,7 +216,7 @@ class Config:
         return build(type(getattr(self, name)), table, name)
 
 
-def _policies(table: Table) -> dict[str, Policy]:
+def policies_in(table: Table) -> dict[str, Policy]:
     """Reads [policy], which binds every site, and each [policy.NAME], which adds to it."""
     own = {name: value for name, value in table.items() if isinstance(value, dict)}
     common = {key: value for key, value in table.items() if key not in own}

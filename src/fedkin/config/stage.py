@@ -90,8 +90,10 @@ class Personalize(Stage):
         if unused := sorted(stated - usable):
             cause = f"On this data auto runs {kind.name}, which has no use for {', '.join(unused)}"
             if is_strict:
+                other = "set privacy.exact = true, " * bool(kind.protected_by)
                 raise InputError(
-                    f"{cause}. Remove personalize.{unused[0]}, or name another personalize.method."
+                    f"{cause}. Remove personalize.{unused[0]}, {other}or name another "
+                    "personalize.method."
                 )
             log.info("%s.", cause)
         method = build(kind, {name: given[name] for name in given.keys() & usable}, "personalize")

@@ -12,8 +12,10 @@ from .protocol import (
     per_site as per_site,
 )
 from .releases import (
+    ANY_FIELD as ANY_FIELD,
     METRIC as METRIC,
     MODEL as MODEL,
+    PORTIONS as PORTIONS,
     SITE_METRIC as SITE_METRIC,
     Allowance as Allowance,
     Inputs as Inputs,

@@ -17,6 +17,7 @@ from fedkin.core.weights import Weights
 
 # The parts of a run that are not training. Their names are stored in ledgers and journals.
 HANDSHAKE = "handshake"
+NAMING = "naming"
 SCORING = "scoring"
 ENDING = "ending"
 LEAST_IN_A_SUM = 3  # of two sites, each could subtract its own values and have the other's
@@ -95,6 +96,11 @@ class Call:
         return declaration_of(self.function).releases
 
     @property
+    def portions(self) -> float:
+        """How much of a budget in portions the call takes."""
+        return self.payload.get("portions", 1)
+
+    @property
     def hidden_fields(self) -> list[str]:
         """The fields that may leave only inside a sum, if the run has secure sums."""
         return [name for name, release in self.releases.items() if not release.is_open]
@@ -127,3 +133,8 @@ def copy_for(sites: list[int], value: Any) -> Any:
 def delivered(payload: Values, sites: list[int]) -> Values:
     """Returns these sites' own copies of a payload."""
     return {name: copy_for(sites, value) for name, value in payload.items()}
+
+
+def arguments(payload: Values) -> Values:
+    """Returns what a site function gets of a payload. The portions are for the gate."""
+    return {name: value for name, value in payload.items() if name != "portions"}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fedkin.core.calls import ENDING, Call
+from fedkin.core.releases import Rule
 from fedkin.core.state import Values, digest
 from fedkin.core.weights import Weights
 
@@ -45,6 +46,7 @@ class Ledger:
         sites: Sequence[str],
         reply: Mapping[str, Any],
         mechanisms: Mapping[str, Values],
+        rule: Rule,
         are_blanks: bool = False,
     ) -> None:
         """Adds the stacked replies of some sites. ``mechanisms`` is by field.
@@ -62,6 +64,7 @@ class Ledger:
                 "function": call.function.__name__,
                 "field": name,
                 "kind": release.kind,
+                "protection": release.protection(rule, name in mechanisms),
                 "mechanism": mechanisms.get(name),
                 "request": call.digest or self._calls[_place(call)],
                 "shape": shape,
@@ -75,11 +78,21 @@ class Ledger:
     def record_pooling(self, stage: str, sites: Sequence[str]) -> None:
         """Says that a method pooled the sites' data, which goes around the gate."""
         entry = {"stage": stage, "round": 0, "function": "pool", "field": "examples"}
-        unknown = {"kind": "data", "mechanism": None, "shape": None, "request": 1, "bytes": 0}
-        self._held.append((entry | unknown | {"summed": False}, sites, [None] * len(sites), None))
+        unknown: Values = {
+            "kind": "data",
+            "mechanism": None,
+            "shape": None,
+            "request": 1,
+            "bytes": 0,
+        }
+        unknown |= {"protection": "exact", "summed": False}
+        self._held.append((entry | unknown, sites, [None] * len(sites), None))
 
-    def extend(self, other: "Ledger") -> None:
-        self._held += other._held
+    def extend(self, other: "Ledger", is_secure: bool = False) -> None:
+        """Adds a simulation's handshake, which comes before it is known whether sums are secure."""
+        for entry, sites, digests, values in other._held:
+            is_summed = is_secure and entry["field"] == "column_totals"
+            self._held.append((entry | {"summed": is_summed}, sites, digests, values))
 
     def entries(self) -> Iterator[tuple[str, Values]]:
         """Yields each entry, with its site."""

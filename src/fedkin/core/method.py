@@ -52,12 +52,19 @@ class Method(Settings):
     defines `round` and does not say gets them only where they are required."""
     uses_unlabeled: ClassVar[bool] = False
     """True for a supervised method that reads `Site.unlabeled`."""
+    uses_views: ClassVar[bool] = False
+    """True for a supervised method that does not read what pretraining learnt on a frozen encoder,
+    but learns the like at each site, from one view of each image. It gets those wherever
+    `Inputs.learnt_parts` is not 0."""
     tasks: ClassVar[Collection[str]] = ("classes",)
     """The tasks that a supervised method can serve."""
     reads_unclipped: ClassVar[bool] = False
     """True for a method that needs a table's values as they are, however wild."""
     is_calibrated: ClassVar[bool] = False
     """True for a method that calibrates its own probabilities, and so gets no temperature."""
+    protected_by: ClassVar[Literal["noise", "crowd"] | None] = None
+    """What protects its releases if `[privacy]` says nothing. Any other method implies
+    `privacy.exact`, unless it is given an epsilon."""
     tunable: ClassVar[tuple[str, ...]] = ("lr",)
     """The positive settings that ``fedkin compare --tune`` searches over."""
 
@@ -130,6 +137,13 @@ class Method(Settings):
         """Returns the broadcast model: what the server would give the sites if it ended now."""
         return state.model
 
+    def received(self, model: Weights) -> Weights:
+        """Fills in the rest of a handout of which only the child "common" has travelled.
+
+        It reads no example. A site without labels uses the result as it is.
+        """
+        return model
+
     def personal(self, site: Site, model: Weights) -> Weights:
         """Returns the personalized model that a site would use, given the handout."""
         return model
@@ -186,9 +200,10 @@ class Method(Settings):
         return None
 
     def allowances(self) -> dict[str, Allowance]:
-        """Returns how `privacy.scope = "all"` divides the stage's budget among the fields.
+        """Returns how `privacy.epsilon` divides the stage's budget among the fields.
 
         Each needs a declared sensitivity, and must be asked for by ``sites.mean(f, sites.sizes)``.
+        With ``{ANY_FIELD: Allowance(1, PORTIONS)}``, each call says how many ``portions`` it takes.
         """
         return {}
 

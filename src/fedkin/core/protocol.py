@@ -27,6 +27,14 @@ class Batch(Protocol):
         """
 
     @property
+    def cells(self) -> Tensor:
+        """The cells of `Common.columns`, in float64 on the CPU: [sites, examples, columns, 2].
+
+        Each is its number or NaN, and its word's `word_code` or -1. Unlike `inputs`, a cell owes
+        nothing to any other row.
+        """
+
+    @property
     def shares(self) -> Tensor:
         """In a chunk of `Site.records`: each example's weight in a mean over the whole pass.
 
@@ -93,6 +101,12 @@ class Site(Protocol):
 
         With ``folds``, the training examples are dealt into that many instead, for a choice that a
         method makes within the run's folds. A site with fewer examples or groups has none.
+        """
+
+    def in_totals(self) -> Tensor:
+        """Returns the weight with which the common model holds each example of one site.
+
+        They are in the order of `records`. It is 0 for one that has not left in any total.
         """
 
     def groups(self) -> Tensor:
@@ -240,6 +254,12 @@ class Sites(Protocol):
         self, function: SiteFunction, shares: Tensor | None = None, /, **payload: Any
     ) -> Replies:
         """Returns the weighted average: `sum`, divided by the shares of the sites that answered."""
+
+    def noise(self, sensitivity: float, portions: float) -> float:
+        """Returns the deviation of the noise on ``mean(function, sizes, portions=portions)``.
+
+        It is 0 in a run without noise.
+        """
 
     def key(self, purpose: str) -> Key:
         """Returns the server's randomness for this round."""

@@ -1,16 +1,28 @@
 """A site function declares what it releases; the gate holds it to that."""
 
+import inspect
 import math
+import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypeVar
 
 from fedkin.core import fixed_point
 
 Kind = Literal["model", "statistic", "features", "metric", "names"]
+Rule = Literal["noise", "crowd", "exact"]
+"""The least protection with which anything that is not public may leave a site in a run."""
+CrowdKind = Literal["classes", "products"]
+"""The kinds of crowd total. A record enters each once."""
 Shape = tuple[int, ...]
 SiteFunction = Callable[..., Mapping[str, Any]]
 Declared = TypeVar("Declared", bound=SiteFunction)
+
+PORTIONS = 1000
+"""A method that divides its stage's privacy budget as it goes does so in this many portions."""
+ANY_FIELD = "*"
+COMMON = "common"
+"""Names a network's child that holds all that the server and the sites share of the model."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,10 @@ class ColumnLayout:
     """One for each feature, if it holds categories."""
     shares: tuple[float, ...] = ()
     """How common each category is."""
+    key: str = ""
+    """What `Common.columns` knows it by."""
+    codes: tuple[int, ...] = ()
+    """What `Batch.cells` holds for each category, if that is a word."""
 
     @property
     def span(self) -> slice:
@@ -36,9 +52,58 @@ class ColumnLayout:
         return slice(self.start, self.start + (len(self.categories) or 1 + self.has_empty))
 
 
+def unnamed(bucket: int) -> str:
+    """Stands for a class that has stood out from the noise, while its name has not."""
+    return f"#unnamed-{bucket:04x}"
+
+
+def is_unnamed(name: str) -> bool:
+    return bool(re.fullmatch("#unnamed-[0-9a-f]{4}", name))
+
+
+@dataclass(frozen=True)
+class Common:
+    """All that the server knows of the sites' examples, in a run in which nothing exact leaves.
+
+    Each site then has its own classes, categories and scaling, which nobody else learns.
+    """
+
+    columns: tuple[str, ...] = ()
+    """The keys of the columns of `Batch.cells`. Images and dense vectors have none."""
+    classes: tuple[str, ...] = ()
+    """Those that are a crowd, stand out from the noise, or are declared. One whose name the noise
+    hid is known by a hash of it."""
+    schema: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """By column, any declared "low" and "high", or "categories"."""
+    portions: float = 0.0
+    """What finding the classes took of the second stage's budget."""
+    space: str = ""
+    """A digest of the encoder and of how it is given its inputs. Totals add up only within one."""
+    batches: tuple[str, ...] = ()
+    """The runs whose crowd totals the model holds."""
+    fitted_to: int = 0
+    """The labeled examples behind a model that was fitted under noise."""
+    is_inherited: bool = False
+    """Whether a child run takes that model as it is, and so sends nothing."""
+
+    @classmethod
+    def from_json(cls, told: dict[str, Any]) -> "Common":
+        fields: dict[str, Any] = {
+            n: tuple(v) if isinstance(v, list) else v for n, v in told.items()
+        }
+        return cls(**fields)
+
+    def as_json(self) -> dict[str, Any]:
+        return {n: list(v) if isinstance(v, tuple) else v for n, v in asdict(self).items()}
+
+
 @dataclass(frozen=True)
 class Inputs:
-    """This is the form of what a stage's network reads, which the server and all sites know."""
+    """This is the form of what a stage's network reads.
+
+    The server and all sites know it, unless it has a `common`. Only that, the task, the folds, and
+    the kind and shape of examples that are no rows are then the same everywhere.
+    """
 
     kind: str
     """The name of a modality, or "features" for what a frozen encoder makes of the examples."""
@@ -58,9 +123,11 @@ class Inputs:
     """Whether the stage's network has an encoder with weights of its own to train."""
     learnt_parts: int = 0
     """How many of the first `parts` pretraining made, if the rest are the encoder's as it was."""
-
     folds: int = 5
     """How many folds each site's training labels are dealt into."""
+    common: Common | None = None
+    positions: tuple[int, ...] = ()
+    """Each class's place among the common ones, or -1."""
 
     @property
     def features(self) -> int:
@@ -81,9 +148,16 @@ class Release:
     encoding: fixed_point.FixedPoint = fixed_point.FOR_STATISTICS
     """How it travels in a secure sum."""
     sensitivity: float | None = None
-    """See `statistic`. Under `privacy.scope = "all"`, it leaves only if it has one or is public."""
+    crowd: CrowdKind | None = None
+    """See `statistic` for both. Without either, a field is public or exact."""
     is_public: bool = False
     """Whether the privacy guarantee takes it as known, as it does a site's size."""
+
+    def protection(self, rule: Rule, has_noise: bool) -> str:
+        """Returns the way in which it leaves: public, noise, crowd or exact."""
+        if self.is_public or has_noise:
+            return "public" if self.is_public else "noise"
+        return "crowd" if self.crowd and rule == "crowd" else "exact"
 
 
 MODEL = Release("model", encoding=fixed_point.FOR_MODELS)
@@ -104,6 +178,9 @@ SUMMARY = Release("statistic", None, is_open=True)
 PUBLIC = Release("statistic", None, is_open=True, is_public=True)
 """JSON that holds a site's sizes, or the form of its examples."""
 
+PUBLIC_NAMES = Release("names", None, is_open=True, is_public=True)
+"""JSON that holds the names of a site's columns."""
+
 SIZE = Release("statistic", is_open=True, is_public=True)
 """A site's number of examples."""
 
@@ -118,6 +195,7 @@ def statistic(
     precise: bool = False,
     is_open: bool = False,
     sensitivity: float | None = None,
+    crowd: CrowdKind | None = None,
 ) -> Release:
     """Declares a tensor computed from a site's data.
 
@@ -130,13 +208,17 @@ def statistic(
         is_open: Lets the server see each site's own value in spite of secure sums, once a stage.
         sensitivity: For a mean over `Site.records` by `Batch.shares`: the greatest distance between
             two records' terms, each of which must depend on no other record. The gate can then add
-            the noise that `privacy.scope = "all"` needs.
+            the noise that `privacy.epsilon` needs.
+        crowd: For such a mean of dense terms of unit length, which depend on no payload: that it
+            has a total for each common class, or is a matrix of products. `Site.records` then
+            yields only the records that may enter it.
     """
     return Release(
         "statistic",
         sized or (lambda method, inputs: shape(method)),
         is_open=is_open,
         sensitivity=sensitivity,
+        crowd=crowd,
         encoding=fixed_point.FOR_RAW_UNITS if precise else fixed_point.FOR_STATISTICS,
     )
 
@@ -181,6 +263,12 @@ def declaration_of(function: SiteFunction) -> Declaration:
     return declaration
 
 
+def releases_of(method: object) -> list[tuple[str, Release]]:
+    """Returns every field that the method's site functions declare."""
+    functions = inspect.getmembers_static(type(method), lambda each: hasattr(each, "declaration"))
+    return [item for _, function in functions for item in function.declaration.releases.items()]
+
+
 @dataclass(frozen=True)
 class Protection:
     """This names a field that `[privacy]` can protect: a mean of positive semi-definite matrices.
@@ -198,7 +286,7 @@ class Protection:
 
 @dataclass(frozen=True)
 class Allowance:
-    """An allowance is what a method plans for one field, under `privacy.scope = "all"`."""
+    """An allowance is what a method plans for one field, under `privacy.epsilon`."""
 
     share: float
     """Its share of the stage's budget."""

@@ -10,8 +10,8 @@ from pydantic import PrivateAttr
 from torch import Tensor, nn
 
 from fedkin.core import Inputs, Key, Method, Replies, Site, Sites, State, Weights
-from fedkin.core.calls import delivered
-from fedkin.core.releases import SiteFunction
+from fedkin.core.calls import arguments, delivered
+from fedkin.core.releases import COMMON, SiteFunction
 from fedkin.errors import InputError
 
 GRADIENT_SETTINGS = frozenset(
@@ -85,6 +85,32 @@ class SumMethod(Method):
         return self.personal(lone.site, lone.fitted(self, model))
 
 
+class CommonPart(nn.Module):
+    """Holds the tensors that travel, as a network's child "common". It passes its inputs on."""
+
+    def __init__(self, **tensors: Tensor) -> None:
+        super().__init__()
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs
+
+
+def travelling(model: Weights) -> Weights:
+    """Returns what the server sends of a model: its common part, if it has one."""
+    common = model.part(COMMON)
+    return common if common.buffers else model
+
+
+def travelling_part(network: nn.Sequential) -> nn.Sequential:
+    """Returns the architecture of `travelling` weights."""
+    common = dict(network.named_children()).get(COMMON)
+    return (
+        nn.Sequential(OrderedDict({COMMON: common})) if isinstance(common, CommonPart) else network
+    )
+
+
 @dataclass(frozen=True)
 class LoneSite:
     """The `Sites` of a site that is its own server. Its replies pass no gate, and never leave."""
@@ -122,7 +148,7 @@ class LoneSite:
         return self
 
     def ask(self, function: SiteFunction, /, **payload: Any) -> Replies:
-        reply = function(self.site, **delivered(payload, [0]))
+        reply = function(self.site, **delivered(arguments(payload), [0]))
         return Replies(torch.zeros_like(self.sizes), self.sizes, dict(reply))
 
     def sum(
@@ -135,6 +161,9 @@ class LoneSite:
         self, function: SiteFunction, shares: Tensor | None = None, /, **payload: Any
     ) -> Replies:
         return self.sum(function, **payload)
+
+    def noise(self, sensitivity: float, portions: float) -> float:
+        return 0.0
 
     def key(self, purpose: str) -> Key:
         return Key("alone", self.round, purpose)

@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from fedkin.core.releases import unnamed
 from fedkin.data.dataset import UNLABELED, Rows, refuse_too_many_classes
-from fedkin.data.names import some, spellings
+from fedkin.data.names import some, spellings, word_code
 from fedkin.data.readers.decoder import DEFAULT_DECODER, Decoder
 from fedkin.errors import InputError
 
 MOST_FRACTIONS = 50
+BUCKETS = 1 << 14
+"""Under noise, classes are counted by a hash of their names with this many values."""
 
 
 def agree_on_classes(
@@ -59,3 +62,16 @@ def class_indices(
 def spelling_counts(labels: Sequence[str | None]) -> dict[str, int]:
     counts = Counter(labels).items()
     return dict(sorted((label, count) for label, count in counts if label is not None))
+
+
+def bucket_of(key: str) -> int:
+    return word_code(key) % BUCKETS
+
+
+def positions_among(
+    common: Sequence[str], classes: Sequence[str], decoder: Decoder = DEFAULT_DECODER
+) -> tuple[int, ...]:
+    """Returns each class's place among the common ones, or -1. It depends on no other class."""
+    places = {decoder.label_key(name): at for at, name in reversed(list(enumerate(common)))}
+    keys = map(decoder.label_key, classes)
+    return tuple(places.get(key, places.get(unnamed(bucket_of(key)), -1)) for key in keys)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkin.core.releases import Common
 from fedkin.core.state import digest
 from fedkin.data.dataset import Dataset, Rows
 from fedkin.data.inputs import InputSpec
@@ -59,15 +60,18 @@ class Federation:
     ``labels`` and ``classes`` are then the task's strata, by which examples are held out.
     """
 
+    cells: Tensor | None = None
+    """Each example's `Batch.cells`, where the server knows only the names of the columns."""
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "labels", self.labels.long())
 
     @property
     def spec(self) -> InputSpec:
         """How its examples were prepared, and so how new ones must be."""
-        load_info = self.load_info
+        info = self.load_info
         return InputSpec(
-            self.classes, self.shape, load_info.reading, load_info.columns, load_info.ranges
+            self.classes, self.shape, info.reading, info.columns, info.ranges, info.common
         )
 
     @property
@@ -98,6 +102,9 @@ class Federation:
             )
         source = self.load_info.source and replace(self.load_info.source, public=data)
         return replace(self, public=public, load_info=replace(self.load_info, source=source))
+
+    def with_common(self, common: Common) -> "Federation":
+        return replace(self, load_info=replace(self.load_info, common=common))
 
     def in_colour(self) -> "Federation":
         """Repeats grey images into three equal channels, as a published encoder takes them."""

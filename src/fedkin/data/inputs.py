@@ -1,12 +1,13 @@
 """How examples become a model's inputs, in training and ever after."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from fedkin.core.releases import Common, unnamed
 from fedkin.core.state import Values
 from fedkin.data.dataset import Rows
 from fedkin.data.modalities import modality_of
@@ -17,6 +18,7 @@ from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.columns import Columns
 from fedkin.data.readers.tables.table import Table
 from fedkin.errors import InputError
+from fedkin.tasks import TASKS
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class InputSpec:
     """For tables."""
     ranges: list[Values] | None = None
     """For the features of vectors that hold wild values or large offsets."""
+    common: Common | None = None
+    """Where nothing exact leaves, all of this that the server knows. The rest is a site's own."""
 
     @property
     def form(self) -> Form:
@@ -53,6 +57,18 @@ class InputSpec:
     def is_grey(self) -> bool:
         """Whether images lose their colour. They may then be repeated into three channels."""
         return self.size is not None and 1 in (self.shape[0], self.options.channels)
+
+    def as_the_server_knows(self) -> "InputSpec":
+        """Returns the spec without what only its sites know."""
+        if self.common is None or self.options.schema:
+            return self
+        # A network needs an output, even if no class is common.
+        named = self.common.classes or (unnamed(0),)
+        classes = named if TASKS[self.options.task].has_classes else self.classes
+        if self.columns is None:
+            return replace(self, classes=classes, ranges=None)
+        columns = Columns.unscaled(self.common.columns)
+        return replace(self, classes=classes, shape=(columns.features,), columns=columns)
 
     def prepare(self, store: Tensor | Table, rows: Rows | None = None) -> Tensor:
         """Returns the inputs for those rows of what a reader gave. Arrays default to all rows."""
@@ -75,6 +91,8 @@ class InputSpec:
             told["channels"] = 1
         if self.ranges:
             told["ranges"] = self.ranges
+        if self.common:
+            told["common"] = self.common.as_json()
         return told
 
     @classmethod
@@ -83,6 +101,6 @@ class InputSpec:
         if told.get("channels") == 1:
             options = options.model_copy(update={"channels": 1})
         columns = Columns(told["columns"]) if told["columns"] else None
-        return cls(
-            tuple(told["classes"]), tuple(told["shape"]), options, columns, told.get("ranges")
-        )
+        common = Common.from_json(told["common"]) if told.get("common") else None
+        classes, shape = tuple(told["classes"]), tuple(told["shape"])
+        return cls(classes, shape, options, columns, told.get("ranges"), common)

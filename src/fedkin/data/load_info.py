@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fedkin.core.ledger import Ledger
+from fedkin.core.releases import Common
 from fedkin.core.state import Values
 from fedkin.data.findings import Finding
 from fedkin.data.readers.options import ReadOptions
@@ -34,6 +35,8 @@ class LoadInfo:
     """What the sites released in order to agree."""
     ranges: list[Values] | None = None
     """For vectors with wild values or large offsets. Their inputs are already in range."""
+    common: Common | None = None
+    """In a run in which nothing exact leaves. The columns and ranges are then the sites' own."""
     by_record: bool = False
     """Whether each record was held out, or not, without regard to the others."""
     folds: int | Literal["auto"] = 0

@@ -1,5 +1,6 @@
 """When two spellings are one name."""
 
+import hashlib
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -110,3 +111,8 @@ def some(names: Iterable[object], most: int = 5) -> str:
     listed = [f"'{name}'" for name in names]
     more = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + more
+
+
+def word_code(name: str) -> int:
+    """Returns the hash by which a category or a class is known where its name may not leave."""
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) >> 1

@@ -18,6 +18,26 @@ from fedkin.data.readers.tables.table import Table
 
 FAR_OFFSET = 1e4  # in deviations; float32 then has three digits left for what varies
 SAMPLE = 500
+LEAST_DENSE, LEAST_SPREAD = 32, 4
+
+
+def are_dense(vectors: Tensor, rows: Rows) -> bool:
+    """Tells vectors like an encoder's, of which a total hides each, from the rows of a table.
+
+    A typical one has many different values, and no few of them make up its length.
+    """
+    if vectors.shape[1] < LEAST_DENSE or not len(rows):
+        return vectors.shape[1] >= LEAST_DENSE
+    sample = vectors[torch.from_numpy(rows[:: len(rows) // SAMPLE + 1])].cpu().double().numpy()
+    distinct = 1 + np.count_nonzero(np.diff(np.sort(sample, 1)), 1)
+    squares = np.square(sample / np.abs(sample).max(1, keepdims=True).clip(min=1e-300))
+    spread = np.square(squares.sum(1)) / np.square(squares).sum(1).clip(min=1)
+    centre = np.median(sample, 0)
+    varies = np.median(np.abs(sample - centre)) * FAR_OFFSET >= np.median(np.abs(centre))
+    has_values = np.median(distinct) >= min(LEAST_DENSE, vectors.shape[1] / 2)
+    is_filled = np.median(np.count_nonzero(sample, 1)) >= vectors.shape[1] / 2
+    is_spread = np.median(spread) >= LEAST_SPREAD
+    return bool(has_values and is_filled and is_spread and (varies or len(rows) < 3))
 
 
 def wild_features(vectors: Tensor, rows: Rows) -> list[int]:
@@ -35,6 +55,12 @@ def wild_features(vectors: Tensor, rows: Rows) -> list[int]:
     tried = np.flatnonzero(farthest > 4 * WILD * spread)
     wild = (int(at) for at in tried if is_wild(values[:, at].astype(np.float64)).any())
     return sorted({*np.flatnonzero(is_offset).tolist(), *wild})
+
+
+def cells_of_vectors(vectors: Tensor) -> Tensor:
+    """Returns `Batch.cells`, none of which holds a word."""
+    numbers = vectors.cpu().double()
+    return torch.stack([numbers, torch.full_like(numbers, -1)], 2)
 
 
 def as_table(vectors: Tensor, features: Collection[str]) -> Table:

@@ -1,21 +1,25 @@
 """Sites that live in this process, or in the others that torchrun started."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
 from fedkin.agreement.server import data_section
 from fedkin.core.calls import Call
 from fedkin.core.ledger import bytes_sent
-from fedkin.core.state import Values
+from fedkin.core.state import Values, digest
+from fedkin.metrics.base import Sums
 from fedkin.models.trained import Standardize
+from fedkin.privacy.crowds import Book, CrowdTerms
 from fedkin.privacy.encoding import Encoded, encode
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.privacy_plan import Accounts
 from fedkin.runs.processes import SiteValues, from_everywhere, stacked
 from fedkin.runs.recorder import Recorder
 from fedkin.runs.stage_plan import StagePlan
+from fedkin.scoring.sums import all_sums
 from fedkin.server.backend import Answers
+from fedkin.server.naming import find_common
 from fedkin.server.program import Observer, ServerProgram
 from fedkin.server.summation import Summation, require_open, secure_totals, with_terms
 from fedkin.site.run import SiteRun
@@ -134,21 +138,58 @@ def _all_reduced(call: Call, own: Answers, summation: Summation, sites: SiteRunt
     return Answers(answered, totals, sent)
 
 
+class LocalObserver(Observer):
+    """Reads the scores that real sites would keep to themselves. They are in no ledger."""
+
+    def __init__(self, sites: SiteRun) -> None:
+        self._sites = sites
+
+    def own_scores(self) -> Values:
+        return dict(zip(self._sites.federation.names, self._sites.own_scores, strict=True))
+
+    def total(self) -> Sums:
+        by_site = list(map(all_sums, self._sites.predictions))
+        return {name: torch.stack([own[name] for own in by_site]).sum(0) for name in by_site[0]}
+
+
 def run_locally(
     plan: RunPlan,
     recorder: Recorder,
     accounts: Accounts,
-    observer: Callable[[SiteRun], Observer] | None = None,
+    observer: Callable[[SiteRun], Observer] = LocalObserver,
+    books: Mapping[str, Book] | None = None,
 ) -> tuple[ServerProgram, SiteRun]:
-    """Runs the server's program with the plan's own sites, and returns both as they end."""
-    federation = plan.federation
+    """Runs the server's program with the plan's own sites, and returns both as they end.
+
+    ``books`` hold the crowd totals that the sites' records have entered in earlier runs.
+    """
     if recorder.ledger and recorder.processes.is_first:
-        recorder.ledger.extend(federation.load_info.ledger)
+        recorder.ledger.extend(plan.federation.load_info.ledger, plan.is_secure)
     recorder.record()
     setup: dict[str, Values] = {}
-    sites = SiteRun(plan, federation, recorder, setup, lambda: accounts)
-    backend = LocalBackend(sites.answering, setup, plan.is_secure)
-    watching = observer(sites) if observer else None
-    server = ServerProgram(plan, data_section(federation), backend, recorder, watching)
+    data = data_section(plan.federation)
+
+    def sites_of(plan: RunPlan) -> tuple[SiteRun, LocalBackend]:
+        def book_of(site: str) -> tuple[Book, CrowdTerms]:
+            return (books or {}).get(site, Book()), terms
+
+        sites = SiteRun(plan, plan.federation, recorder, setup, lambda: accounts, book_of)
+        return sites, LocalBackend(sites.answering, setup, plan.is_secure)
+
+    if plan.inputs.common and not plan.late:
+        earlier = [batch.run for book in (books or {}).values() for batch in book.batches()]
+        run = digest({}, [plan.federation.digest(), sorted(set(earlier))])[:32]
+        peers = {site: site for site in plan.federation.names}
+        terms = CrowdTerms(
+            run, str(plan.config.runtime.seed).encode(), plan.space, plan.framing, peers
+        )
+        with recorder.recording():
+            common, warnings = find_common(plan, sites_of(plan)[1], data["sites"], run)
+        recorder.record()
+        for warning in warnings:
+            recorder.warn(warning)
+        plan = plan.with_inputs(plan.federation.with_common(common))
+    sites, backend = sites_of(plan)
+    server = ServerProgram(plan, data, backend, recorder, observer(sites))
     server.run()
     return server, sites

@@ -9,7 +9,9 @@ from fedkin.agreement.site import SiteFiles
 from fedkin.agreement.site_files import divided, found_in, prepared, screened
 from fedkin.config import Config
 from fedkin.core.ledger import Ledger
+from fedkin.core.releases import Common, Rule, is_unnamed
 from fedkin.data import Federation
+from fedkin.data.classes import agree_on_classes
 from fedkin.data.inputs import InputSpec
 from fedkin.data.load_info import LoadInfo
 from fedkin.data.readers.options import ReadOptions
@@ -19,13 +21,16 @@ from fedkin.data.splits.inherited import StoredSplit
 from fedkin.local.backend import LocalBackend
 from fedkin.privacy import Policy
 from fedkin.privacy.gate import Gate
+from fedkin.privacy.settings import MIN_COUNT
 from fedkin.runs.policies import policy_among
 from fedkin.server.backend import Asking
 from fedkin.site.runtime import JsonRuntime
 from fedkin.store.plans import StoredPlan
 from fedkin.store.reading import agreement_in
+from fedkin.tasks import TASKS
 
 ON_FILES = {"min_count", "columns", "not_ids"}
+ROWS_FOR_A_RARE_CATEGORY = 1000  # with fewer, a site gives every category a feature
 
 
 @dataclass(frozen=True)
@@ -34,14 +39,16 @@ class Terms:
 
     policies: Mapping[str, Policy] = field(default_factory=dict)
     """By site, as in a `Config`."""
-    is_private: bool = False
-    """Whether the sites tell only what a privacy guarantee takes as public."""
+    rule: Rule = "exact"
+    """Under any other, the sites tell only what is public."""
     stored: StoredPlan | None = None
     """The plan of the run that is resumed. Its sites are not asked again."""
     earlier: InputSpec | None = None
     """What an earlier run's models read. These sites may only add classes to it."""
     split: StoredSplit | None = None
     """That of a parent run."""
+    joins: Common | None = None
+    """That of the finished run that a late site joins."""
 
     def __post_init__(self) -> None:
         # Only what bears on files, so that terms which read them alike are equal.
@@ -50,7 +57,7 @@ class Terms:
 
     @classmethod
     def of(cls, config: Config) -> "Terms":
-        return cls(config.policy, config.is_fully_private, config.stored)
+        return cls(config.policy, config.privacy.rule, config.stored)
 
 
 def federate(
@@ -78,14 +85,21 @@ def gather(
     options, stored, ledger = load_info.reading, terms.stored, Ledger()
     if stored is None or stored.screens_files:
         sites = [
-            screened(site, policy_among(terms.policies, site.name), options, terms.is_private)
+            screened(site, policy_among(terms.policies, site.name), options, terms.rule, stored)
             for site in sites
         ]
     if agreed := agreement_in(stored, [(s.records, s.rows) for s in sites], options, classes):
         agreement = Agreement.from_stored(agreed, options)
     else:
-        asking = handshake_with(sites, ledger)
-        agreement = Agreement.reach(asking, options, terms.earlier, classes, None, terms.is_private)
+        is_resumed = bool(stored and not stored.counts_groups)
+        asking, is_private = handshake_with(sites, ledger), terms.rule != "exact"
+        agreement = Agreement.reach(
+            asking, options, terms.earlier, classes, None, lambda _: is_private, is_resumed
+        )
+        if is_private:
+            agreement = among_themselves(sites, agreement.spec) or agreement
+        if is_private and terms.joins:
+            agreement = replace(agreement, spec=with_common_classes(agreement.spec, terms.joins))
     load_info = replace(
         load_info,
         notes=load_info.notes + agreement.notes,
@@ -93,7 +107,45 @@ def gather(
         ledger=ledger,
         agreement=agreement.stored(),
     )
-    return prepared(sites, load_info, agreement.spec, bool(terms.earlier or options.schema))
+    is_settled = bool(options.schema or (terms.earlier and not agreement.spec.common))
+    return prepared(sites, load_info, agreement.spec, is_settled)
+
+
+def among_themselves(sites: Sequence[SiteFiles], told: InputSpec) -> Agreement | None:
+    """Returns the classes, categories and scaling of the sites' own models. Nothing leaves.
+
+    A real site has them from its own files. A simulation keeps all its sites' examples in one
+    store, so it takes them from all. No release depends on them.
+
+    Args:
+        told: What the server knows. None is returned if the sites have nothing to add to it.
+    """
+    assert told.common
+    rows, has_classes = sum(len(site.train) for site in sites), TASKS[told.options.task].has_classes
+    if told.options.schema or not rows:
+        return None
+    least = min(MIN_COUNT, 1 + rows // ROWS_FOR_A_RARE_CATEGORY)
+    open_sites = [
+        replace(s, screening=replace(s.screening, min_count=least, is_declared=False))
+        for s in sites
+    ]
+    declared = told.classes if has_classes and told.classes else None
+    own = Agreement.reach(handshake_with(open_sites, Ledger()), told.options, None, declared)
+    spec = replace(own.spec, common=told.common)
+    if not spec.columns:
+        keeps_ranges = told.common.columns and not declared
+        spec = replace(spec, shape=told.shape, ranges=spec.ranges if keeps_ranges else None)
+    return replace(own, spec=spec)
+
+
+def with_common_classes(spec: InputSpec, common: Common) -> InputSpec:
+    """Returns a site's own spec with the common classes too, which it may have no label of."""
+    key, classes = spec.options.decoder.label_key, spec.classes
+    known = set(map(key, classes))
+    if lacking := [n for n in common.classes if key(n) not in known and not is_unnamed(n)]:
+        counts = dict.fromkeys([*classes, *lacking], 1)
+        classes = agree_on_classes([counts], (), spec.options.decoder)[0]
+    return replace(spec, classes=classes, common=common)
 
 
 def handshake_with(sites: Sequence[SiteFiles], ledger: Ledger) -> Asking:

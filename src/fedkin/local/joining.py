@@ -15,6 +15,7 @@ from fedkin.config.checking import build, only_for, section
 from fedkin.config.schema import EVERY_SITE
 from fedkin.config.sections import Evaluate, Runtime
 from fedkin.config.stage import Personalize, resolve_stage
+from fedkin.core.releases import Rule
 from fedkin.core.state import Values
 from fedkin.core.sum_method import SumMethod
 from fedkin.data import Augment, Federation
@@ -38,7 +39,7 @@ from fedkin.runs import inputs, networks, own_code
 from fedkin.runs.deciding import decided
 from fedkin.runs.finishing import report_of, write_result
 from fedkin.runs.opening import OwnModel, PathLike, open_folder
-from fedkin.runs.plan import RunPlan
+from fedkin.runs.plan import RunPlan, augment_for
 from fedkin.runs.recorder import Recorder
 from fedkin.runs.result import Result, RunModels
 from fedkin.runs.stage_plan import StagePlan, features_of, inputs_of, require_examples
@@ -87,7 +88,8 @@ def join(
     origin = {"the run that it joins": result.report["weights_digest"][:12]}
     plan, table = late.plan.stored(federation.digest(), origin), late.plan.config.as_table()
     with claim(out, plan, table, [site]) as own_folder:
-        own_folder.decide(plan, table, frozen_names(shared.architecture.get_submodule("encoder")))
+        assert late.plan.late
+        own_folder.decide(plan, table, frozen_names(late.plan.late.network[0]))
         joined = late.train(Recorder(late.plan.config, own_folder, progress))
     own_code.pass_on(result.report["weights_digest"], joined.report["weights_digest"])
     if config.report.html:
@@ -138,8 +140,10 @@ def for_one_site(config: Config) -> Config:
     stage = config.personalize.model_copy(update={"participation": 1.0})
     if "contexts" in type(stage.method).model_fields:
         stage = stage.model_copy(update={"method": stage.method.model_copy(update={"contexts": 1})})
-    alone = Privacy(secure=False)
-    return replace(config, pretrain=None, personalize=stage, privacy=alone, stated={}, stored=None)
+    # Nothing leaves it, so only the part of its policy that is about reading applies.
+    reading = config.policy[EVERY_SITE].model_dump(include={"columns", "not_ids", "min_count"})
+    alone = replace(config, privacy=Privacy(secure=False), policy={EVERY_SITE: Policy(**reading)})
+    return replace(alone, pretrain=None, personalize=stage, stated={}, stored=None)
 
 
 def _settings(run: Path) -> Config:
@@ -160,7 +164,7 @@ def _settings(run: Path) -> Config:
         data=None,
         split=build(HoldOut, only_for(HoldOut, split) | {"by_record": None}, "split"),
         model=None,
-        augment=Augment(),
+        augment=build(Augment, section(table, "augment"), "augment"),
         pretrain=None,
         personalize=stage,
         evaluate=build(Evaluate, section(table, "evaluate"), "evaluate"),
@@ -175,8 +179,17 @@ def _read(path: Path, site: str, spec: InputSpec, config: Config) -> Federation:
         raise InputError(f"There is no data at {path}.")
     [records] = read_paths([path], path, spec.options, spec.size)
     assert config.split
-    terms = replace(Terms.of(config), earlier=spec)
-    return federate({site: records}, config.split, spec.options, config.runtime.seed, terms)
+    return federate(
+        {site: records}, config.split, spec.options, config.runtime.seed, terms_for(config, spec)
+    )
+
+
+def terms_for(config: Config, spec: InputSpec) -> Terms:
+    """Returns the terms of a site that joins a run with those inputs. Nothing leaves it."""
+    rule: Rule = "crowd" if spec.common else "exact"
+    return replace(
+        Terms.of(config), rule=rule, earlier=spec.as_the_server_knows(), joins=spec.common
+    )
 
 
 def _plan(federation: Federation, result: Result, config: Config) -> tuple[int, RunPlan]:
@@ -202,12 +215,26 @@ def _plan(federation: Federation, result: Result, config: Config) -> tuple[int, 
         stage = stage.model_copy(update={"method": own_code.rebuilt(metadata.method, inputs)})
     elif isinstance(stage.method, Auto):  # of its choices, only this has no network of its own
         stage = stage.running(Search, is_strict=False)
-    config, method = replace(config, personalize=stage), stage.method
+    method = stage.method
+    config = replace(config, personalize=stage).with_privacy(exact=not method.protected_by)
     shared = result._run.shared.to(device, runtime.dtype)
-    context = _nearest(shared, data, len(metadata.classes))
-    given = shared.network(context)
+    fresh = networks.classifier(
+        encoder.float(),
+        inputs.shape,
+        classes,
+        runtime.seed,
+        not metadata.has_head,
+        method if metadata.method else None,
+        metadata.link,
+    )
+    if method.protected_by:  # the site's own classes and columns need no place in the run's model
+        given: nn.Module = copy.deepcopy(fresh)
+        context, has_new_class = 0, False
+        shared.weights.load_into(given)
+    else:
+        context = _nearest(shared, data, len(metadata.classes))
+        given, has_new_class = shared.network(context), classes > len(metadata.classes)
     assert isinstance(given, nn.Sequential)
-    has_new_class = classes > len(metadata.classes)
     starts_afresh = has_new_class and isinstance(method, TableMethod)
     if starts_afresh:
         log.warning(
@@ -219,15 +246,6 @@ def _plan(federation: Federation, result: Result, config: Config) -> tuple[int, 
         if not isinstance(getattr(given, "head", None), nn.Linear):
             raise InputError(f"The model has no output for the class '{federation.classes[-1]}'.")
         given.head = _with_more_classes(given.get_submodule("head"), classes)
-    fresh = networks.classifier(
-        encoder.float(),
-        inputs.shape,
-        classes,
-        runtime.seed,
-        not metadata.has_head,
-        method if metadata.method else None,
-        metadata.link,
-    )
     late = StagePlan(
         method,
         (copy.deepcopy(fresh) if starts_afresh else given).to(device, runtime.dtype),
@@ -239,7 +257,9 @@ def _plan(federation: Federation, result: Result, config: Config) -> tuple[int, 
         # A model that has never seen a class would hold the site back, so then its copy learns.
         is_joined=not starts_afresh and (isinstance(method, SumMethod) or not has_new_class),
     )
-    own = replace(metadata, sites=federation.names, classes=list(federation.classes))
+    if late.has_views:
+        late = replace(late, augment=augment_for(config, federation, encoder))
+    own = replace(metadata.of_inputs(federation.spec), sites=federation.names)
     base = encoders.network() if encoders else encoder
     plan = RunPlan(config, federation, own, base, None, encoders, None, late=late)
     return context, replace(plan, is_pretrained="pretrain" in result.report)

@@ -26,6 +26,8 @@ from fedkin.methods.pretrain.fedu import FedU
 from fedkin.methods.pretrain.fedx import FedX
 from fedkin.methods.scaffold import Scaffold
 from fedkin.methods.sums.boosting import Boosting
+from fedkin.methods.sums.class_totals import ClassTotals
+from fedkin.methods.sums.dp_blend import DPBlend
 from fedkin.methods.sums.dp_linear import DPLinear
 from fedkin.methods.sums.glm import GLM
 from fedkin.methods.sums.head import Head
@@ -40,6 +42,8 @@ PERSONALIZE: dict[str, type[Method]] = {
     method.name: method
     for method in (
         Auto,
+        ClassTotals,
+        DPBlend,
         Search,
         GLM,
         Boosting,
@@ -73,6 +77,8 @@ __all__ = [
     "Auto",
     "Boosting",
     "Central",
+    "ClassTotals",
+    "DPBlend",
     "DPLinear",
     "Ditto",
     "FedAdam",

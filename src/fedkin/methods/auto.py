@@ -7,9 +7,12 @@ from typing import ClassVar, Literal, Self
 from pydantic import ConfigDict, model_validator
 
 from fedkin.core import Method, Sites, State
+from fedkin.core.releases import Rule
 from fedkin.core.settings import Positive
 from fedkin.core.state import Values
 from fedkin.methods.personalize.search import Search
+from fedkin.methods.sums.class_totals import ClassTotals
+from fedkin.methods.sums.dp_blend import DPBlend
 from fedkin.methods.sums.dp_linear import DPLinear
 from fedkin.methods.sums.head_blend import HeadBlend
 from fedkin.methods.sums.table_blend import TableBlend
@@ -25,12 +28,32 @@ class Situation:
     task: Task
     encoder: Literal["none", "trained", "frozen", "published"]
     """What the second stage has under its head. A published encoder is frozen too."""
-    is_fully_private: bool = False
+    rule: Rule = "crowd"
+    """As the settings have it. A choice that is not protected then implies `privacy.exact`."""
+    is_dense: bool = True
+    """False for vectors that are like a table's rows."""
     has_own_loss: bool = False
+
+    @property
+    def has_rows(self) -> bool:
+        is_tabular = self.modality == "table" or (self.modality == "vectors" and not self.is_dense)
+        return is_tabular and self.encoder == "none"
+
+    @property
+    def has_features(self) -> bool:
+        """Whether the head reads dense vectors that no site's data has shaped."""
+        are_given = self.modality == "vectors" and self.is_dense and self.encoder == "none"
+        return are_given or self.encoder == "published"
+
+    @property
+    def is_protected(self) -> bool:
+        return self.rule != "exact" and not self.has_own_loss
 
 
 CHOICES: dict[type[Method], Callable[[Situation], bool]] = {
-    DPLinear: lambda run: run.is_fully_private,
+    ClassTotals: lambda run: run.is_protected and run.has_features and run.task.has_classes,
+    DPBlend: lambda run: run.is_protected and (run.has_rows or run.has_features),
+    DPLinear: lambda run: run.rule == "noise",
     TableBlend: lambda run: (
         not run.task.has_classes
         or (run.modality == "table" and run.encoder == "none" and not run.has_own_loss)

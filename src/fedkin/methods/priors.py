@@ -4,13 +4,16 @@ Any model gives such classes some probability, by mistake. Held-out labeled exam
 If the unlabeled examples get clearly more, the classes are really there.
 """
 
+import math
 from collections.abc import Iterable
+from statistics import fmean
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from fedkin.core import Batch, Inputs, Site, Weights
+from fedkin.core.releases import is_unnamed
 from fedkin.core.settings import Positive
 from fedkin.errors import InputError
 
@@ -23,7 +26,7 @@ BORROWED = 10
 Prior = Literal["auto", "even", "labels", "estimated"] | dict[str, Positive] | tuple[Positive, ...]
 IMAGINED = 0.5
 """Examples of every class that are added to a site's, as Jeffreys' prior does."""
-EM_STEPS = 20
+EM_STEPS, SHARE_STEPS = 20, 200
 PRESENT = 1 / 3
 """A class that a site has not labeled counts in full from this part of an even share."""
 
@@ -70,8 +73,10 @@ def in_class_order(prior: Prior, inputs: Inputs) -> Prior:
     if isinstance(prior, dict):
         shares = {name.lower(): share for name, share in prior.items()}  # as a config reads keys
         names = [name.lower() for name in inputs.class_names]
-        if sorted(shares) == sorted(names):
-            return tuple(shares[name] for name in names)
+        named = {name for name in names if not is_unnamed(name)}
+        # Unless the run is exact, neither the server nor a real site knows every class.
+        if shares and (named <= shares.keys() if inputs.common else named == shares.keys()):
+            return tuple(shares.get(name, fmean(shares.values())) for name in names)
     listed = ", ".join(inputs.class_names)
     raise InputError(f"personalize.prior needs one share for each class, and no others: {listed}.")
 
@@ -99,6 +104,29 @@ def from_examples(prior: Prior, label_counts: Tensor, unlabeled_logits: Tensor) 
     if prior == "estimated":
         return relative.log()
     return (relative / PRESENT).clamp(max=1).log().where(label_counts == 0, 0)
+
+
+def presence(is_other: Tensor, unlabeled_logits: Tensor, held_out_logits: Tensor) -> float:
+    """Returns how fully the classes that only other sites have labeled count here, at most 1.
+
+    `class_mix` trusts the logits, so it takes a poor head's mistakes for examples of those classes.
+    This takes the excess over held-out examples, which are of none of them. Their share is then its
+    posterior mean, under even odds that it is 0 and that it is anything.
+    """
+    if not (is_other.any() and len(unlabeled_logits) and len(held_out_logits)):
+        return 1.0
+    found = unlabeled_logits.softmax(1)[:, is_other].sum(1)
+    mistaken = held_out_logits.softmax(1)[:, is_other].sum(1)
+    variance = sum(
+        ((each - each.mean()).square().sum() + IMAGINED_SQUARE) / len(each) ** 2
+        for each in (found, mistaken)
+    )
+    shares = torch.linspace(0, 1, SHARE_STEPS + 1).to(found)
+    expected = shares + (1 - shares) * mistaken.mean()
+    log_chances = -(found.mean() - expected).square() / (2 * variance)
+    log_chances[0] += math.log(SHARE_STEPS)
+    share = log_chances.softmax(0) @ shares + IMAGINED / len(found)
+    return min(1.0, float(share / is_other.to(found).mean()) / PRESENT)
 
 
 def class_mix(label_counts: Tensor, unlabeled_logits: Tensor) -> Tensor:

@@ -170,7 +170,8 @@ class ClassMetrics(Metrics):
         }
 
     def as_baseline(self, name: str, summary: Values) -> Values:
-        return {name: summary["accuracy"], f"balanced_{name}": summary["balanced_accuracy"]}
+        accuracies = {name: summary["accuracy"], f"balanced_{name}": summary["balanced_accuracy"]}
+        return accuracies | {f"{name}_log_loss": summary["log_loss"]}
 
     def are_possible(self, sums: Sums) -> bool:
         is_counted = all((each >= 0).all() for each in sums.values())

@@ -51,6 +51,30 @@ class TableHead(nn.Module):
         return scores if self.is_one_class else self.task.outputs(scores, self.deviation)
 
 
+class ClippedLinear(nn.Module):
+    """This is linear in the features, once each is clipped to its range.
+
+    Args:
+        normalizes: Whether the features are first brought to unit length.
+    """
+
+    low: Tensor
+    high: Tensor
+    slopes: Tensor
+
+    def __init__(self, features: int, width: int, normalizes: bool) -> None:
+        super().__init__()
+        self.normalizes = normalizes
+        self.register_buffer("low", torch.zeros(features))
+        self.register_buffer("high", torch.zeros(features))
+        self.register_buffer("slopes", torch.zeros(features, width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self.normalizes:
+            features = nn.functional.normalize(features, dim=1)
+        return features.maximum(self.low).minimum(self.high) @ self.slopes
+
+
 class Binning(nn.Module):
     """Binning gives each column's bin, of which the last is for an empty cell.
 
@@ -126,7 +150,8 @@ class SharedTrees(nn.Module):
 class Forest(nn.Module):
     """These trees are one site's own, and read its features. A leaf is its own child.
 
-    Their mean is a number or each class's probability, which becomes scores times ``weight``.
+    Their mean, times ``weight``, gives the scores. Unless the leaves hold scores, as those of
+    boosted trees do, it is each class's probability, and its logarithm is taken first.
     """
 
     features: Tensor
@@ -135,9 +160,11 @@ class Forest(nn.Module):
     values: Tensor
     weight: Tensor
 
-    def __init__(self, trees: int, leaves: int, depth: int, outputs: int, is_number: bool) -> None:
+    def __init__(
+        self, trees: int, leaves: int, depth: int, outputs: int, holds_scores: bool
+    ) -> None:
         super().__init__()
-        self.depth, self.is_number = depth, is_number
+        self.depth, self.holds_scores = depth, holds_scores
         nodes = trees, 2 * leaves - 1
         self.register_buffer("features", torch.zeros(nodes, dtype=torch.int32))
         self.register_buffer("thresholds", torch.zeros(nodes))
@@ -155,7 +182,7 @@ class Forest(nn.Module):
         return self.weight * self.scores(self.values[trees, nodes].mean(1))
 
     def scores(self, means: Tensor) -> Tensor:
-        if self.is_number:
+        if self.holds_scores:
             return means
         logs = (means + LEAST_CHANCE).log()
         return logs[:, 1:] - logs[:, :1] if logs.shape[1] == 2 else logs

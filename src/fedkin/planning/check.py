@@ -14,7 +14,9 @@ from fedkin.core.text import printable
 from fedkin.data import Federation
 from fedkin.data.findings import with_places
 from fedkin.data.names import some
-from fedkin.privacy.statement import NOT_COVERED, described
+from fedkin.privacy.guarantee import CROWDS, FROM_THE_SEED
+from fedkin.privacy.settings import USUAL_EPSILON
+from fedkin.privacy.statement import EXACT, NOT_COVERED, described
 from fedkin.report.text import as_plain, in_bytes
 from fedkin.runs import privacy_budget
 from fedkin.runs.deciding import decided
@@ -96,10 +98,10 @@ def _plan(start: RunPlan) -> Iterator[str]:
     yield f"\nPlan, on {config.runtime.find_device()}"
     for name, own in seconds.items():
         stage = getattr(config, name, None)
-        title = (
-            TIMES.get(name)
-            or f"{name}: {stage and stage.method.name}, {stage and stage.rounds} rounds"
-        )
+        title = TIMES.get(name, name)
+        if stage:
+            rounds = stage.method.rounds_needed(stage.rounds)
+            title += f": {stage.method.name}, {rounds} round{'s' * (rounds != 1)}"
         yield f"  {title}: about {in_words(own)}"
     yield f"  time: about {in_words(sum(seconds.values()))}, and then scoring"
     federation = start.federation
@@ -157,20 +159,24 @@ def _releases(start: RunPlan) -> Iterator[str]:
     yield "\nWhat will leave each site"
     by_stage: dict[str, dict[str, None]] = {}
     config = start.config
-    for stage, field, kind in planned_releases(config, start.federation.load_info.ledger):
-        by_stage.setdefault("before training" if stage == "handshake" else stage, {})[
-            described(field, kind)
+    for stage, field, kind, way in planned_releases(config, start.federation.load_info.ledger):
+        by_stage.setdefault("before training" if stage in ("handshake", "naming") else stage, {})[
+            f"{described(field, kind)} ({way})"
         ] = None
     for stage, listed in by_stage.items():
         yield f"  {stage}:" + "".join(f"\n    {what}" for what in listed)
     if config.secure:
-        yield f"  {open_warning(start.why_not_secure) if start.why_not_secure else SUMS_ONLY}"
+        reason = start.why_not_secure
+        yield f"  {open_warning(config, reason) if reason else SUMS_ONLY}"
+    if config.noise and not config.privacy.secrets:
+        yield f"  {FROM_THE_SEED} Real sites draw theirs from a secret."
     if config.is_fully_private:
         yield from _division(start)
         return
+    yield f"  {EXACT if config.is_exact else CROWDS[2]}"
     shares, delta = start.privacy.shares, config.privacy.delta
     if not shares:
-        yield "  Nothing gets noise, so no epsilon is claimed."
+        yield from ["  Nothing gets noise, so no epsilon is claimed."] * config.is_exact
         return
     rows = [
         [
@@ -191,17 +197,16 @@ def _division(start: RunPlan) -> Iterator[str]:
     """How the budget is divided among the releases."""
     privacy, shares = start.config.privacy, privacy_budget.divided_budget(start.config)
     whole = sum(each.cost for each in shares)
-    level = f"epsilon {privacy.epsilon:g} at delta {privacy.delta:g}"
+    level = f"epsilon {privacy.epsilon or USUAL_EPSILON:g} at delta {privacy.delta:g}"
     yield f"\nPrivacy of all that leaves a site: {level}"
     rows = [
         [
             f"{each.stage}: {described(each.field, 'statistic')}",
             f"{100 * each.cost / whole:.0f}",
-            each.releases,
-            f"{each.multiplier:.3g}",
+            f"{each.cost**-0.5:.3g}",
         ]
         for each in shares
     ]
-    yield as_plain(["release", "share, %", "times", "noise / sensitivity"], rows)
+    yield as_plain(["release", "share, %", "noise / sensitivity, if sent at once"], rows)
     times = privacy_budget.noise_in_total(start.config, len(start.federation), start.is_secure)
     yield f"  The sum over all sites gets {times:.2f} times that noise. Sizes are taken as public."

@@ -20,7 +20,7 @@ from fedkin.data.readers.records import Records
 from fedkin.data.readers.sources import read_sites
 from fedkin.data.splits.holdout import HoldOut
 from fedkin.errors import InputError
-from fedkin.local.federating import federate
+from fedkin.local.federating import Terms, federate
 from fedkin.planning.columns import TaskChoice, choose_task, guess_columns, guess_missing
 from fedkin.planning.encoder import FROM_SCRATCH, Images, choose_encoder
 from fedkin.planning.schema import draft
@@ -109,7 +109,9 @@ def _first_files(
     """Returns the text of each file. ``given`` holds the settings of [data] that the user named."""
     has_gpu = Runtime().find_device().type != "cpu"
     settings, read, task = _guessed(root, given)
-    federation = federate(read, HoldOut(), settings, seed=0, root=root)
+    # A schema is public, so it is drafted from what the sites would name.
+    terms = Terms(rule="exact" if schema else "crowd")
+    federation = federate(read, HoldOut(), settings, 0, terms, root)
     inputs.announce(federation)
     sizes = [len(site.train) for site in federation.sites if len(site.train) > 1]
     if not sizes:
@@ -136,6 +138,7 @@ def _first_files(
         examples=examples,
         labeled=len(federation.rows("labeled")) + len(federation.rows("test")),
         is_table=federation.load_info.columns is not None,
+        has_no_encoder=bool(federation.classes) and not federation.spec.size,
         images=choice,
         weights=weights,
         size=choice.size if choice and (weights or sides) else None,  # arrays keep their own

@@ -6,7 +6,7 @@ import json
 import math
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import filelock
@@ -14,6 +14,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fedkin.core import Key
+from fedkin.core.calls import NAMING
+from fedkin.core.releases import ANY_FIELD
 from fedkin.core.state import Values, digest, from_bytes, to_bytes
 from fedkin.errors import InputError, RunError
 from fedkin.privacy.budget import BudgetShare, cost_of, epsilon_after
@@ -21,8 +23,20 @@ from fedkin.privacy.settings import Privacy
 from fedkin.store import files
 from fedkin.store.reading import read_budget
 
-RequestDigest = Callable[[], str]
-"""Gives the digest of all that the server sent."""
+ROUNDING = 1e-7  # of portions that were scaled; far inside the budget's margin
+
+
+@dataclass(frozen=True)
+class Asked:
+    """One release with noise, as the server asks for it."""
+
+    request: Callable[[], str]
+    """Gives the digest of all that the server sent."""
+    summed: Sequence[str] = ()
+    """The sites of its secure sum. It is empty for an open reply."""
+    portions: float = 1
+    sensitivity: float | None = None
+    """The field's, for a share of the budget that serves any field."""
 
 
 class GaussianMechanism:
@@ -35,6 +49,8 @@ class GaussianMechanism:
     def __init__(self, share: BudgetShare, key: Key, split_by_record: bool = False) -> None:
         self.share = share
         self.releases = 0
+        self.portions = 0.0
+        """What those releases have taken of `BudgetShare.releases`."""
         self.split_by_record = split_by_record
         self._noise = "seed"
         self._draws = "record"
@@ -45,16 +61,20 @@ class GaussianMechanism:
         """The key from which the site samples its records and draws their views."""
         return Key(hmac.digest(self._secret, b"records", "sha256").hex())
 
-    def allows(self, request: RequestDigest) -> bool:
-        return self.releases < self.share.releases
+    def allows(self, asked: Asked) -> bool:
+        return self.portions + asked.portions <= self.share.releases + ROUNDING
 
-    def release(self, request: RequestDigest, value: Tensor, sharers: int = 1) -> Tensor:
+    def release(self, asked: Asked, value: Tensor, sharers: int = 1) -> Tensor:
         """Returns the value with noise.
 
         ``sharers`` is the number of sites whose noise adds up in a secure sum.
         """
         self.releases += 1
-        return self.share.noised(value, self._secret, str(self.releases), sharers)
+        self.portions += asked.portions
+        return self.level(asked).noised(value, self._secret, str(self.releases), sharers)
+
+    def level(self, asked: Asked) -> BudgetShare:
+        return self.share.taking(asked.portions, asked.sensitivity)
 
     def described(self) -> Values:
         """Says where its noise and its samples come from, for the ledger."""
@@ -88,7 +108,7 @@ class DurableGaussianMechanism(GaussianMechanism):
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with self._lock():
-                self.releases = len(self._committed())
+                self._count()
                 if not self.releases:
                     content = files.json_bytes(plan | {"draws": "record"})
                     files.replace_file(folder / "budget.json", content)
@@ -107,40 +127,44 @@ class DurableGaussianMechanism(GaussianMechanism):
                 "privacy.secrets, and note that the two runs' privacy costs add up."
             )
 
-    def allows(self, request: RequestDigest) -> bool:
-        return self._path(request()).exists() or len(self._committed()) < self.share.releases
+    def allows(self, asked: Asked) -> bool:
+        self._count()
+        return self._path(asked).exists() or super().allows(asked)
 
-    def release(self, request: RequestDigest, value: Tensor, sharers: int = 1) -> Tensor:
-        name = request()
+    def release(self, asked: Asked, value: Tensor, sharers: int = 1) -> Tensor:
+        path = self._path(asked)
         with files.writing(self.folder), self._lock():
-            if not self._path(name).exists():
-                if len(self._committed()) >= self.share.releases:
-                    raise RunError(f"Another process has spent the budget in {self.folder}.")
-                noisy = self.share.noised(value, self._secret, name, sharers)
-                content = to_bytes({"format": files.FORMAT, "matrix": noisy})
-                files.replace_privately(self._path(name), content)
-            self.releases = len(self._committed())
+            if not self.allows(asked):
+                raise RunError(f"Another process has spent the budget in {self.folder}.")
+            if not path.exists():
+                noisy = self.level(asked).noised(value, self._secret, asked.request(), sharers)
+                files.replace_privately(path, to_bytes({"format": files.FORMAT, "matrix": noisy}))
+            self._count()
             try:
-                return from_bytes(self._path(name).read_bytes(), "cpu")["matrix"]
+                return from_bytes(path.read_bytes(), "cpu")["matrix"]
             except (SafetensorError, KeyError, ValueError) as error:
-                raise RunError(f"The release {self._path(name)} is damaged ({error}).") from error
+                raise RunError(f"The release {path} is damaged ({error}).") from error
 
     def _lock(self) -> filelock.BaseFileLock:
         return filelock.FileLock(self.folder / "lock")
 
-    def _path(self, request: str) -> Path:
-        return self.folder / f"release-{request}.safetensors"
+    def _path(self, asked: Asked) -> Path:
+        portions = f"+{float(asked.portions)!r}" * (asked.portions != 1)
+        return self.folder / f"release-{asked.request()}{portions}.safetensors"
 
-    def _committed(self) -> list[Path]:
-        return list(self.folder.glob("release-*.safetensors"))
+    def _count(self) -> None:
+        taken = portions_in(self.folder)
+        self.releases, self.portions = len(taken), math.fsum(taken)
+
+
+def portions_in(folder: Path) -> list[float]:
+    """Returns what each release in a mechanism's folder has taken of its share."""
+    return [float(p.stem.partition("+")[2] or 1) for p in folder.glob("release-*.safetensors")]
 
 
 @dataclass(frozen=True)
 class Account:
-    """Adds one site's noise, and knows what all its releases have cost.
-
-    In its methods, ``summed`` names the sites of a secure sum. It is empty for an open reply.
-    """
+    """Adds one site's noise in one run, and knows what all those releases have cost."""
 
     privacy: Privacy
     mechanisms: Sequence[GaussianMechanism]
@@ -151,32 +175,40 @@ class Account:
         """The key from which the site samples its records."""
         return self.mechanisms[0].key
 
+    @property
+    def cost(self) -> float:
+        """That of the releases so far."""
+        return sum(own.portions / own.share.multiplier**2 for own in self.mechanisms)
+
     def in_stage(self, stage: str) -> dict[str, GaussianMechanism]:
-        """Returns the stage's mechanisms, by field."""
+        """Returns the stage's mechanisms, by field. Finding the classes draws on the second's."""
+        stage = "personalize" if stage == NAMING else stage
         return {own.share.field: own for own in self.mechanisms if own.share.stage == stage}
 
-    def allows(self, stage: str, field: str, request: RequestDigest, summed: Sequence[str]) -> bool:
-        """Says whether the field's share has room for this release."""
-        return self.in_stage(stage)[field].allows(self._in_sum(request, summed))
+    def mechanism(self, stage: str, field: str) -> GaussianMechanism | None:
+        by_field = self.in_stage(stage)
+        return by_field.get(field) or by_field.get(ANY_FIELD)
 
-    def release(
-        self, stage: str, field: str, request: RequestDigest, summed: Sequence[str], mean: Tensor
-    ) -> Tensor:
+    def allows(self, stage: str, field: str, asked: Asked) -> bool:
+        """Says whether the field's share has room for this release."""
+        mechanism, asked = self._serving(stage, field, asked)
+        return mechanism.allows(asked)
+
+    def release(self, stage: str, field: str, asked: Asked, mean: Tensor) -> Tensor:
         """Returns a mean over the site's units, with noise."""
-        mechanism = self.in_stage(stage)[field]
-        return mechanism.release(self._in_sum(request, summed), mean, self._sharers(summed))
+        mechanism, asked = self._serving(stage, field, asked)
+        return mechanism.release(asked, mean, self._sharers(asked))
 
     def spent(self) -> Values:
         """Returns the total so far, as results.json gives it."""
         privacy, first = self.privacy, self.mechanisms[0]
-        costs = (own.releases / own.share.multiplier**2 for own in self.mechanisms)
+        cost = cost_of(privacy.spent, privacy.delta) + self.cost
         spent = {
-            "epsilon": epsilon_after(
-                cost_of(privacy.spent, privacy.delta) + sum(costs), privacy.delta
-            ),
+            "epsilon": epsilon_after(cost, privacy.delta),
             "delta": privacy.delta,
-            "unit": privacy.unit,
+            "unit": privacy.unit or "record",
             "releases": sum(own.releases for own in self.mechanisms),
+            "noise": first.described()["noise"],
         }
         if first.share.is_matrix:
             return spent | first.share.as_in_the_paper(first.releases, privacy.delta)
@@ -186,21 +218,29 @@ class Account:
             "spent_before": privacy.spent,
         }
 
-    def entry(self, stage: str, field: str, summed: Sequence[str]) -> Values:
+    def entry(self, stage: str, field: str, asked: Asked) -> Values:
         """Describes the last release of a field, and the total after it, for the ledger."""
-        mechanism = self.in_stage(stage)[field]
-        entry, share = mechanism.described() | self.spent(), mechanism.share
+        mechanism, asked = self._serving(stage, field, asked)
+        entry, share = mechanism.described() | self.spent(), mechanism.level(asked)
         if share.is_matrix:
             return entry
         level = {"sensitivity": share.sensitivity, "multiplier": share.multiplier}
-        return entry | level | {"sharers": self._sharers(summed)}
+        return entry | level | {"sharers": self._sharers(asked)}
 
-    def _sharers(self, summed: Sequence[str]) -> int:
+    def _sharers(self, asked: Asked) -> int:
         """Counts the sites of a sum whose noise nobody else knows."""
-        return max(1, len(summed) - self.privacy.colluders)
+        return max(1, len(asked.summed) - self.privacy.colluders)
 
-    def _in_sum(self, request: RequestDigest, summed: Sequence[str]) -> RequestDigest:
-        """A part of the noise is enough in one sum only, so another sum is another request."""
-        if self.mechanisms[0].share.is_matrix:
-            return request
-        return lambda: digest({}, [request(), list(summed)])
+    def _serving(self, stage: str, field: str, asked: Asked) -> tuple[GaussianMechanism, Asked]:
+        """Returns the field's mechanism, and the request as that one counts it."""
+        mechanism, request = self.mechanism(stage, field), asked.request
+        assert mechanism
+        if mechanism.share.is_matrix:
+            return mechanism, replace(asked, portions=1)
+        # A part of the noise is enough in one sum only, so another sum is another request.
+        named: list[object] = [list(asked.summed)]
+        if mechanism.share.field == ANY_FIELD:
+            named.append(field)
+        else:
+            asked = replace(asked, portions=1)
+        return mechanism, replace(asked, request=lambda: digest({}, [request(), *named]))

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkin.core.releases import Protection
+from fedkin.core.releases import ANY_FIELD, Protection
 from fedkin.core.state import Values
 from fedkin.privacy.settings import Privacy
 
@@ -35,7 +35,7 @@ class BudgetShare:
     multiplier: float
     """The noise of one release, as a multiple of the sensitivity."""
     releases: int
-    """The most that the site makes."""
+    """The most that the site makes, or the portions that it has."""
     units: int = 1
     """The records, or groups, behind one release."""
     records: int = 1
@@ -84,6 +84,14 @@ class BudgetShare:
 
     def epsilon(self, releases: int, delta: float) -> float:
         return epsilon_after(releases / self.multiplier**2, delta)
+
+    def taking(self, portions: float, sensitivity: float | None) -> "BudgetShare":
+        """Returns the level of one release. Only a share of any field is taken in portions."""
+        if self.field != ANY_FIELD:
+            return self
+        assert sensitivity
+        multiplier = self.multiplier / math.sqrt(portions)
+        return replace(self, sensitivity=sensitivity, multiplier=multiplier)
 
     def noised(self, mean: Tensor, secret: bytes, nonce: str, sharers: int) -> Tensor:
         """Adds one site's part of the noise that ``sharers`` sites make up between them."""

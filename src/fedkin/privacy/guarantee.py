@@ -1,4 +1,4 @@
-"""The page that states a site's guarantee under `privacy.scope = "all"`, from its ledger."""
+"""The page that states a site's guarantee for a run in which nothing exact left."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,30 @@ OWN_MODEL = (
     "The site's own model is fitted to its records without noise. It never leaves, but it and any "
     "export of it are not private for those records."
 )
+FROM_THE_SEED = (
+    "This simulation's noise follows from its seed, so it shows the cost in accuracy and protects "
+    "nothing."
+)
+ONLY_PUBLIC = "Only what is public left this site: names of columns, settings and sizes."
+CROWDS = (
+    "All that left this site was public, or was its masked part of a total over a crowd. Whichever "
+    "site's part is taken away, such a total still holds policy.crowd records or groups, and a "
+    "matrix of products three for each of its rows. A record enters each kind of total once, over "
+    "all runs, and stays in it if it is later corrected or deleted.",
+    "Taken as public: the site's name and its taking part; its numbers of examples; their kind and "
+    "shape; the settings; and, under tags that only the sites can compute, whether it has one, two "
+    "or enough labels of a class. A class is named only once it is a crowd.",
+    "No epsilon is claimed. Someone who already holds a labeled image may tell that it was used, "
+    "and someone who holds all the others of a total can work out the last. A total also shows "
+    "what a class typically looks like. privacy.epsilon closes these gaps, at a cost in accuracy.",
+    "Assumptions: the pinned peers are real, at most one of them works with the server, and the "
+    f"encoder is the published one. {OWN_MODEL}",
+)
+
+
+def earlier_noise(mechanisms: Sequence[Values]) -> str:
+    spent = max(each["epsilon"] for each in mechanisms)
+    return f"A parent run's releases had noise, and cost epsilon {spent:.3f}."
 
 
 def is_whole(entries: Sequence[Values]) -> bool:
@@ -35,8 +59,8 @@ def page(entries: Sequence[Values]) -> list[str]:
         f"Neighbours: any two versions of the site's files in which one {unit} is replaced by "
         "another, label included, and which have the same public values.",
         "Taken as public: the site's name and its taking part; its numbers of training, labeled, "
-        "held-out and unreadable records; the kind and shape of its examples; the schema and the "
-        "other settings; and any published encoder.",
+        "held-out and unreadable records; the kind and shape of its examples; the names of the "
+        "columns that it offers; any schema and the other settings; and any published encoder.",
         f"Assumptions: {' '.join(_assumptions(mechanisms))}",
         "Outside the guarantee: other runs on the same records, and the same person's records at "
         f"other sites, whose costs add up. {_of_groups(spent)}Whether and when the site answers or "
@@ -47,8 +71,8 @@ def page(entries: Sequence[Values]) -> list[str]:
 
 def _assumptions(mechanisms: Sequence[Values]) -> list[str]:
     assumptions = [
-        "The files fit the schema, and one record does not change how they are read, such as their "
-        "encoding, header or decimal mark."
+        "One record does not change how the files are read, such as their encoding, header or "
+        "decimal mark, and they fit any schema."
     ]
     if shared := [each for each in mechanisms if each["sharers"] > 1]:
         colluders = min(each["colluders"] for each in shared)

@@ -61,6 +61,10 @@ class Masks:
                         combine(piece, mask[: len(piece)], out=piece)
             carried(digits)
 
+    def sealed(self, secret: bytes, peer: str) -> bytes:
+        """Encrypts a secret that only this site and the peer can read, or decrypts one."""
+        return self._stream(peer, b"sealed").update(secret)
+
     def _stream(self, peer: str, binding: bytes) -> CipherContext:
         derivation = HKDF(SHA256(), length=32, salt=None, info=b"fedkin mask " + binding)
         nonce = bytes(16)  # each key makes one stream

@@ -8,8 +8,9 @@ from fedkin.core.state import Values
 from fedkin.privacy import guarantee
 from fedkin.store.ledgers import Ledgers
 
-UNCHECKED = (
-    "No field is declared to hold a raw example. What the fields let others infer is not checked."
+EXACT = (
+    "What left exactly is not protected. Single records can be read from such sums, histograms or "
+    "weights, even from their total over all sites."
 )
 ONLY_DIGESTS = "The ledger holds only digests of some names that left, so it cannot show them."
 UNSCREENED = (
@@ -26,15 +27,35 @@ KINDS = {
     "data": "all training examples",
 }
 FIELDS = {
-    "classes": "class names, and how many labels of each",
-    "counts": "the numbers of examples, labels and skipped files, and which features are wild",
+    "classes": "class names",
+    "counts": "the numbers of examples, labels and skipped files",
     "temperature_losses": "its log loss on held-out labels, at several temperatures",
     "score_sums": "counts of its answers on held-out data, by class and by probability",
     "scores": "its right answers on held-out data, beside those of training alone",
     "form": "the kind and shape of the examples",
-    "columns": "column names and kinds, and how many rows fill each",
+    "columns": "column names and kinds, and about how many rows fill each",
     "moments": "each column's count, mean and variance, and whether it has wild values",
-    "categories": "category names, and their counts",
+    "categories": "category names",
+    "column_totals": "the counts, sums and sums of squares of its columns",
+    "min_count": "its policy.min_count",
+    "wild_features": "which features of its vectors hold wild values",
+    "column_names": "column names",
+    "is_dense": "whether its vectors are dense",
+    "crowd_size": "its policy.crowd",
+    "crowd_census": "how many records it could add to each total, under tags that hide their names",
+    "crowd_names": "the names of classes that are a crowd",
+    "buckets": "how common each class is, by a hash of its name",
+    "spelling": "its labels' votes on the letters of common classes' names",
+    "totals": "the total of each class's features, and its number of labels",
+    "units": "how many of its rows make a group",
+    "survey": "the shares of each column's cells, by the size of a number or the hash of a word",
+    "zoom": "the shares of each column's numbers between some cuts",
+    "strata": "the share of each common class, or of events",
+    "mean_features": "the mean of its features",
+    "second_moments": "the mean products of its columns",
+    "leaf_totals": "its summed residuals in each leaf of a tree",
+    "shared_losses": "the shared model's errors on its rows",
+    "*": "the method's sums",
     "size": "the number of training examples",
     "mean": "the mean of each input channel",
     "variance": "the variance of each input channel",
@@ -58,7 +79,7 @@ FIELDS = {
     "gradient": "the gradient of its loss",
     "curvature": "the curvature of its loss",
     "below": "how many of each column's values lie below some probes",
-    "histograms": "its summed gradients and curvatures, by node of a tree, column and bin",
+    "histograms": "its summed gradients, by node of a tree, column and bin",
     "held_out_loss": "its loss on folds of its labels",
     "rises": "how far that loss rises when each column is shuffled",
     "census": "the mean of its features",
@@ -81,32 +102,22 @@ def about_contents(entries: Sequence[Values]) -> list[str]:
         return [f"The ledger was altered: in {damaged} of its lines, value and digest differ."]
     unknown = [entry for entry in entries if entry["kind"] == "names" and "value" not in entry]
     if any(entry.get("is_unscreened") for entry in unknown):
-        return [ONLY_DIGESTS, UNSCREENED, UNCHECKED]
+        return [ONLY_DIGESTS, UNSCREENED]
     if unknown:
-        return [ONLY_DIGESTS, UNCHECKED]
+        return [ONLY_DIGESTS]
 
     def values_of(field: str) -> list[Values]:
         return [entry["value"] for entry in intact if entry["field"] == field]
 
-    columns = {key for told in values_of("columns") for key in told}
-    classes = {name: count for told in values_of("classes") for name, count in told.items()}
-    categories = {
-        (key, name): count
-        for told in values_of("categories")
-        for key, counts in told.items()
-        for name, count in counts.items()
+    named: dict[str, set[object]] = {
+        "columns": {key for told in values_of("columns") for key in told},
+        "categories": {
+            (key, name) for told in values_of("categories") for key in told for name in told[key]
+        },
+        "classes": {name for told in values_of("classes") for name in told},
     }
-    sizes = [size for told in values_of("moments") for size, *_ in told["columns"].values()]
-    named = {"columns": columns, "categories": categories, "classes": classes}
     counted = ", ".join(f"{len(names)} {what}" for what, names in named.items() if names)
-    sentences = [f"It named {counted}, which the ledger lists."] if counted else []
-    behind = {"a category": categories.values(), "a class": classes.values(), "a mean": sizes}
-    fewest = [
-        f"{min(counts)} for {what}" for what, counts in behind.items() if counts and all(counts)
-    ]
-    if fewest:
-        sentences.append(f"The fewest records behind one were {', '.join(fewest)}.")
-    return [*sentences, UNCHECKED]
+    return [f"It named {counted}, which the ledger lists."] if counted else []
 
 
 @dataclass(frozen=True)
@@ -156,8 +167,7 @@ def described(field: str, kind: str) -> str:
 
 
 def _protection(entry: Values) -> str:
-    kinds = {"noise": entry["mechanism"], "secure sum": entry.get("summed")}
-    return ", ".join(name for name, applies in kinds.items() if applies) or "none"
+    return entry["protection"] + ", in a secure sum" * bool(entry.get("summed"))
 
 
 def _drew_by_position(entries: Sequence[Values]) -> bool:
@@ -171,6 +181,10 @@ def _sentences(entries: Sequence[Values], on_image_folders: bool | None) -> list
     mechanisms = [entry["mechanism"] for entry in entries if entry["mechanism"]]
     if guarantee.is_whole(entries):
         return [*guarantee.page(entries), _on_the_noise(mechanisms[-1])]
+    ways = {entry["protection"] for entry in entries}
+    if "exact" not in ways and (not mechanisms or "crowd" in ways):
+        spent = [guarantee.earlier_noise(mechanisms)] if mechanisms else []
+        return [*(guarantee.CROWDS if "crowd" in ways else [guarantee.ONLY_PUBLIC]), *spent]
     if any(each.get("scope") == "all" for each in mechanisms):
         sentences = [
             "Some releases left without noise beside those with it. No epsilon is claimed."
@@ -186,8 +200,7 @@ def _sentences(entries: Sequence[Values], on_image_folders: bool | None) -> list
         sentences.append(_on_the_noise(spent))
     else:
         sentences = ["Nothing left with noise, so no epsilon is claimed."]
-        if "model" in kinds:
-            sentences.append("Model weights can reveal facts about the data that trained them.")
+    sentences.append(EXACT)
     if "features" in kinds:
         sentences.append("Features of single examples left unprotected.")
     return [*sentences, *about_contents(entries)]

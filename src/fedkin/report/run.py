@@ -38,6 +38,9 @@ def write_report(run: Path) -> Path:
         raise InputError(f"{run} does not hold a finished run: {error}.") from error
     own = results.get("personalize")
     ledgers, metrics = Ledgers.open(run), scores.metrics_in(results["data"])
+    lines = scores.first_lines(metrics, own or {})
+    if own and "shared_scores" in own and not lines:
+        lines = [scores.kept_at_the_sites(own)]
     page = pages.render(
         "run.html",
         results=results,
@@ -45,7 +48,7 @@ def write_report(run: Path) -> Path:
         metrics=metrics,
         title=own and metrics.title(own),
         verdict=own and _verdict(own, metrics.main.name, "pretrain" in results),
-        first_lines=scores.first_lines(metrics, own or {}),
+        first_lines=lines,
         encoder_verdict=scores.encoder_verdict(own or {}),
         coefficients=coefficients_table(own) if own and own.get("coefficients") else None,
         lower_is_better=metrics.main.name in LOWER_IS_BETTER,
@@ -65,6 +68,8 @@ def write_report(run: Path) -> Path:
 
 def _verdict(section: Values, main: str, has_pretrained: bool) -> str:
     """Says in one sentence whether federating helped."""
+    if section[main] is None and any(own.get("withheld") for own in section["sites"].values()):
+        return "Each site has a model, and keeps its scores to itself"
     if section[main] is None or not section["gain_interval"]:
         return "Each site has a model, but none had examples to test it on"
     if section["method"] == "local":

@@ -55,6 +55,22 @@ def encoder_verdict(section: Values) -> str | None:
     return f"On held-out labels, {outcome}. The models blend both, with {share:.0f}% on the learnt."
 
 
+def kept_at_the_sites(section: Values) -> str:
+    """Says what a server knows of the scores when the sites send none of their own models'."""
+    kept = "The sites' own scores are in their own run folders."
+    if not (told := section.get("shared_scores")):
+        return kept
+    figures = [
+        f"{title} {told[name]:.{digits}f} (noise of deviation {told['noise'][name]:.{digits}f})"
+        for name, (title, digits) in SCORES.items()
+        if name in told
+    ]
+    return (
+        f"{kept} Before a site adapts it, the shared model has {' and '.join(figures)}. That is on "
+        "the training rows, less an estimate of each one's own pull."
+    )
+
+
 def shown(value: float | None, figure: Figure, sign: str = "") -> str | None:
     return None if value is None else format(value, sign + figure.form)
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from fedkin.config import Config
 from fedkin.config.stage import Personalize
+from fedkin.core import Method
 from fedkin.core.state import Values
 from fedkin.errors import InputError
 from fedkin.methods.auto import Auto, Situation
@@ -22,7 +23,7 @@ from fedkin.store.reading import decoder_named
 from fedkin.tasks import TASKS
 
 FRAMING = ("size", "crop", "interpolation")
-
+Start = Model | nn.Module | ModelMetadata | None
 
 log = logging.getLogger("fedkin")
 
@@ -41,17 +42,20 @@ def decided(
     if stored:
         decoder = decoder_named(stored.decoder) if stored.decoder else config.decoder
         config = replace(config.following(stored), stored=stored, decoder=decoder)
-    if config.noise and config.privacy.scope is None:
-        raise InputError(
-            'Say what the noise covers. privacy.scope = "all" covers all that leaves a site. '
-            '"matrices" covers only FedSC\'s matrices, as in its paper, and no weights.'
-        )
-    if config.is_fully_private:  # this choice does not depend on the data
-        config = with_chosen_method(config, "", "classes", None)
-    if config.noise and config.split and not (stored and config.split.by_record is False):
-        if config.split.by_record is False:
-            raise InputError("[privacy] needs a split by record. Remove split.by_record.")
-        config = replace(config, split=config.split.model_copy(update={"by_record": True}))
+    if config.noise and config.privacy.scope != "matrices":
+        if config.privacy.sigma or config.privacy.exact:
+            raise InputError(
+                "An epsilon covers all that leaves a site, so it goes with neither privacy.sigma "
+                'nor privacy.exact. For noise on FedSC\'s matrices alone, set scope = "matrices".'
+            )
+        config = config.with_privacy(scope="all")
+    config = _with_exact_if_needed(config)
+    if config.noise and config.stated.keys() & {
+        "privacy.epsilon",
+        "privacy.sigma",
+        "privacy.scope",
+    }:
+        config = _split_by_record(config)
     if config.data and config.model and config.model.weights and not (stored or parent):
         framing = framing_for(config.model) | config.data.model_dump(exclude_unset=True)
         config = replace(
@@ -72,22 +76,31 @@ def framing_for(model: Model) -> Values:
     return own | {"crop": 0.0} if own and not isinstance(published, RunsEncoder) else own
 
 
-def with_chosen_method(
-    config: Config,
-    modality: str,
-    task: str,
-    model: Model | nn.Module | ModelMetadata | None,
-) -> Config:
-    """Puts the method that suits the data in place of `auto`.
+def with_rule(config: Config, modality: str, task: str, model: Start) -> Config:
+    """Settles what may leave, and so how the sites' files are divided and described.
 
     Args:
         model: What the run starts from. Metadata stands for an earlier run's encoder.
     """
-    stage = config.personalize
-    if stage is None or not isinstance(stage.method, Auto):
+    kind = _choice(config, modality, task, model, is_dense=True)
+    config = _with_exact_if_needed(config, kind)
+    if modality == "table" and not config.is_exact:
+        config = _split_by_record(config.with_privacy(scope="all"))
+    return config
+
+
+def with_chosen_method(
+    config: Config, modality: str, task: str, model: Start, is_dense: bool = True
+) -> Config:
+    """Puts the method that suits the data in place of `auto`, with the protection that it needs."""
+    config = with_rule(config, modality, task, model)
+    kind, stage = _choice(config, modality, task, model, is_dense), config.personalize
+    if kind is None or stage is None:
         return config
-    situation = Situation(modality, TASKS[task], _encoder(config, model), config.is_fully_private)
-    kind = stage.method.choice(situation)
+    if not config.is_exact and (kind.protected_by == "noise" or not is_dense):
+        config = config.with_privacy(scope="all")
+    if not isinstance(stage.method, Auto):
+        return config
     if config.data is None and "rounds" in kind.ignores & stage.model_fields_set:
         # `train` takes rounds for every method, so there they are no sign of a mistake.
         log.info("%s needs no rounds, so they are set aside.", kind.name)
@@ -95,9 +108,38 @@ def with_chosen_method(
     return replace(config, personalize=stage.running(kind, is_strict=config.stored is None))
 
 
-def _encoder(
-    config: Config, model: Model | nn.Module | ModelMetadata | None
-) -> Literal["none", "trained", "frozen", "published"]:
+def _choice(
+    config: Config, modality: str, task: str, model: Start, is_dense: bool
+) -> type[Method] | None:
+    if (stage := config.personalize) is None:
+        return None
+    if not isinstance(stage.method, Auto):
+        return type(stage.method)
+    encoder, rule = _encoder(config, model), config.privacy.rule
+    return stage.method.choice(Situation(modality, TASKS[task], encoder, rule, is_dense))
+
+
+def _with_exact_if_needed(config: Config, chosen: type[Method] | None = None) -> Config:
+    """Without an epsilon, a method that does not protect its releases implies `privacy.exact`."""
+    stages = filter(None, (config.pretrain, config.personalize))
+    kinds = {chosen, *(type(stage.method) for stage in stages)} - {Auto}
+    is_needed = any(kind and not kind.protected_by for kind in kinds)
+    if config.is_exact or (is_needed and not config.noise):
+        return config.with_privacy(exact=True)
+    return config
+
+
+def _split_by_record(config: Config) -> Config:
+    if config.split is None or (config.stored and config.split.by_record is False):
+        return config
+    if config.split.by_record is False:
+        raise InputError(
+            "Noise needs a split by record. Remove split.by_record, or set privacy.exact = true."
+        )
+    return replace(config, split=config.split.model_copy(update={"by_record": True}))
+
+
+def _encoder(config: Config, model: Start) -> Literal["none", "trained", "frozen", "published"]:
     assert config.personalize
     trains = config.personalize.train_encoder
     is_earlier = isinstance(model, ModelMetadata)

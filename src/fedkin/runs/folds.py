@@ -31,7 +31,7 @@ def how_many(plan: RunPlan, stage: StagePlan, labeled: Sequence[int], tested: Se
     """Returns the folds to run, given each site's numbers of training labels and test examples."""
     if not plan.folds or stage.method.cross_validates_itself or max(labeled) <= stage.least:
         return 0
-    if plan.config.is_fully_private:  # each fold would spend privacy again
+    if not plan.config.is_exact:  # each fold would spend privacy, or send a record, again
         return 0
     if asked := plan.config.evaluate.folds_run:
         return min(asked, plan.folds)

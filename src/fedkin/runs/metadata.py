@@ -1,7 +1,8 @@
 """What is stored beside a run's weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from fedkin.core.releases import Common
 from fedkin.core.state import Values
 from fedkin.data import Federation
 from fedkin.data.inputs import InputSpec
@@ -44,6 +45,8 @@ class ModelMetadata:
     """Whether the encoder started from published weights."""
     folds: int = 5
     """The folds of the second stage, for each of which its network may hold a model."""
+    common: Values | None = None
+    """What the server knew of the examples, if nothing exact left the sites."""
 
     @classmethod
     def of(cls, federation: Federation, model: Model | None) -> "ModelMetadata":
@@ -58,6 +61,7 @@ class ModelMetadata:
             split_by_record=load_info.by_record,
             ranges=load_info.ranges,
             is_published=bool(model and model.is_published),
+            common=load_info.common.as_json() if load_info.common else None,
         )
 
     @property
@@ -65,7 +69,20 @@ class ModelMetadata:
         """How the run prepared its inputs."""
         options = options_from(self.reading)
         columns = Columns(self.columns) if self.columns else None
-        return InputSpec(tuple(self.classes), tuple(self.shape), options, columns, self.ranges)
+        common = Common.from_json(self.common) if self.common else None
+        classes, shape = tuple(self.classes), tuple(self.shape)
+        return InputSpec(classes, shape, options, columns, self.ranges, common)
+
+    def of_inputs(self, spec: InputSpec) -> "ModelMetadata":
+        """Returns the same for a model that reads such inputs."""
+        return replace(
+            self,
+            classes=list(spec.classes),
+            shape=list(spec.shape),
+            columns=spec.columns.columns if spec.columns else None,
+            ranges=spec.ranges,
+            common=spec.common.as_json() if spec.common else None,
+        )
 
     @property
     def is_users_model(self) -> bool:

@@ -98,26 +98,30 @@ class Parent:
                 "Raise pretrain.rounds, or add [personalize]."
             )
         frozen = personalize.model_copy(update={"train_encoder": bool(personalize.train_encoder)})
-        config = config if config.is_fully_private else config.without_noise()
+        config = config.without_noise() if config.is_exact else config
         return replace(config, pretrain=None, personalize=frozen)
 
     def _with_spending(self, config: Config) -> Config:
-        """The child's settings, whose budget goes on from what the parent's sites have spent."""
+        """The child's settings, whose account goes on from what the parent's sites have spent."""
         sites = self.result.report.get("privacy", {}).get("sites", {}).values()
-        if any(own.get("scope") == "all" for own in sites) != config.is_fully_private:
+        sites = [own for own in sites if own.get("scope") == "all"]
+        had_epsilon = bool(sites and self.plan.settings.get("privacy.epsilon"))
+        if had_epsilon != bool(config.is_fully_private and config.privacy.epsilon) and (
+            had_epsilon or not sites
+        ):
             raise InputError(
-                'A child run has privacy.scope = "all" exactly if its parent had, since one '
-                "epsilon must cover both. Change the setting back, or start a run without --from."
+                "A child run has a privacy.epsilon only if all that left in its parent had noise, "
+                "and must have one if its parent had, since it covers both. Change the setting "
+                "back, or start a run without --from."
             )
-        if not config.is_fully_private:
+        if not sites or config.is_exact:
             return config
+        unit = config.privacy.unit
         if any(
-            own["delta"] != config.privacy.delta or own["unit"] != config.privacy.unit
-            for own in sites
+            own["delta"] != config.privacy.delta or unit not in (None, own["unit"]) for own in sites
         ):
             raise InputError("A child run needs its parent's privacy.delta and privacy.unit.")
-        spent = max(config.privacy.spent, *(own["epsilon"] for own in sites))
-        return replace(config, privacy=config.privacy.model_copy(update={"spent": spent}))
+        return config.with_privacy(spent=max(config.privacy.spent, *(s["epsilon"] for s in sites)))
 
     def model(self, config: Config) -> Model | Pretrained:
         """What the child starts from."""
@@ -125,7 +129,12 @@ class Parent:
         return self.result.with_head() if self.pretrained_rounds else config.model
 
     def continued(self, plan: RunPlan) -> RunPlan:
-        """The child's plan, whose pretraining goes on from the parent's projector and scaling."""
+        """The child's plan, which goes on from the parent's totals, or from its projector."""
+        common, shared = self.result._run.metadata.spec.common, self.result._run.shared
+        method = self.result.report.get("personalize", {}).get("method")
+        if common and shared and plan.has_own_inputs and plan.config.personalize:
+            is_alike = method == plan.config.personalize.method.name and common.space == plan.space
+            plan = replace(plan, inherited=(common, shared.weights) if is_alike else None)
         if not (plan.config.pretrain and plan.network and plan.encoders):
             return plan
         checkpoint = (

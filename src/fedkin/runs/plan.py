@@ -11,9 +11,11 @@ from torch import nn
 
 from fedkin.config import Config, Stage
 from fedkin.core import Inputs, Method, Weights
-from fedkin.core.state import Values
-from fedkin.data import Federation
+from fedkin.core.releases import Common, CrowdKind, releases_of
+from fedkin.core.state import Values, digest
+from fedkin.data import Augment, Federation
 from fedkin.data.augment import FOR_A_PUBLISHED_ENCODER
+from fedkin.data.vectors import LEAST_DENSE
 from fedkin.errors import InputError
 from fedkin.methods import PERSONALIZE
 from fedkin.models import Model
@@ -31,6 +33,7 @@ from fedkin.runs.stage_plan import StagePlan, features_of, inputs_of, require_ex
 from fedkin.store.plans import StoredPlan
 from fedkin.tasks import TASKS
 
+READING = {"crop", "interpolation", "bits", "bands"}
 log = logging.getLogger("fedkin")
 
 
@@ -58,6 +61,8 @@ class RunPlan:
     """Whether ``encoders`` are what the sites learnt together in an earlier run."""
     why_not_secure: str | None = None
     """Why the run goes without the secure sums that it would have liked."""
+    inherited: tuple[Common, Weights] | None = None
+    """For a child run's server: what its parent had in common with the sites, and that model."""
 
     @classmethod
     def of(
@@ -67,16 +72,51 @@ class RunPlan:
         plan = cls.unchecked(config, federation, model)
         sites = plan.federation.sites
         sizes, labeled = [len(site.train) for site in sites], [len(site.labeled) for site in sites]
-        plan.check(sizes, labeled)
         if config.secure:
-            plan = replace(
-                plan, why_not_secure=secure_sums.why_not_secure(plan.config, sizes, labeled)
-            )
+            plan = plan.with_sums(secure_sums.why_not_secure(plan.config, sizes, labeled))
+        plan.check(sizes, labeled)
         secure_sums.refuse_if_required(plan.config, plan.why_not_secure)
         privacy = PrivacyPlan.plan(plan.config, plan.federation, plan.whole_network)
-        if config.is_fully_private:
+        if plan.config.is_fully_private and not plan.has_own_inputs:
             privacy = replace(privacy, warnings=privacy.warnings + plan.doubts(labeled))
         return replace(plan, privacy=privacy)
+
+    def with_sums(self, why_not_secure: str | None) -> "RunPlan":
+        """Returns the plan once it is known whether sums are secure. No other total is a crowd."""
+        plan = replace(self, why_not_secure=why_not_secure)
+        if self.config.privacy.rule == "crowd" and not plan.is_secure:
+            return replace(plan, config=self.config.with_privacy(scope="all"))
+        return plan
+
+    def with_inputs(self, federation: Federation) -> "RunPlan":
+        """Returns the plan for the same examples, once the common classes are known."""
+        metadata = self.metadata.of_inputs(federation.spec)
+        return replace(self, federation=federation, metadata=metadata)
+
+    @property
+    def has_own_inputs(self) -> bool:
+        """Whether the second stage's method lets each site have its own classes and columns."""
+        return bool(self.config.personalize and self.config.personalize.method.protected_by)
+
+    @property
+    def crowd_kinds(self) -> list[CrowdKind]:
+        """The kinds of crowd total that the run has."""
+        stages = filter(None, (self.config.pretrain, self.config.personalize))
+        kinds = (each.crowd for stage in stages for _, each in releases_of(stage.method))
+        is_crowd = self.config.privacy.rule == "crowd" and not self.late
+        return sorted(set(filter(None, kinds))) if is_crowd else []
+
+    @property
+    def framing(self) -> str:
+        """A digest of how examples are read, on which their names depend."""
+        reading = self.federation.spec.options.model_dump(mode="json", include=READING)
+        return digest({}, [self.federation.shape[-2:], reading])[:16]
+
+    @property
+    def space(self) -> str:
+        """See `Common.space`."""
+        model = self.metadata.model or {}
+        return digest({}, [self.framing, *map(model.get, ("name", "digest", "pooling"))])[:16]
 
     def doubts(self, labeled: Sequence[int]) -> list[str]:
         """Warns if sites with these numbers of labels have too few to gain through the noise."""
@@ -90,7 +130,8 @@ class RunPlan:
         """The plan before any check of the sites. It reads no example, so a server can make it."""
         start = model._metadata if isinstance(model, Pretrained) else model
         spec = federation.spec
-        config = with_chosen_method(config, spec.modality.name, spec.options.task, start)
+        is_dense = not (spec.common and spec.common.columns)
+        config = with_chosen_method(config, spec.modality.name, spec.options.task, start, is_dense)
         runtime, stage, encoders = config.runtime, config.personalize, None
         device, standardize = runtime.find_device(), None
         if isinstance(model, Pretrained):
@@ -119,21 +160,14 @@ class RunPlan:
                 metadata, link=_try_users_model(config, federation, encoder, encoders)
             )
         plan = cls(config, federation, metadata, encoder, standardize, encoders, None)
-        plan = replace(plan, is_pretrained=isinstance(model, Pretrained))
+        plan = replace(plan, is_pretrained=isinstance(model, Pretrained)).with_sums(None)
         return plan._with_pretraining() if config.pretrain else plan
 
     def _with_pretraining(self) -> "RunPlan":
         config, federation = self.config, self.federation
         assert config.pretrain
         method = config.pretrain.method
-        modality = federation.spec.modality
-        preset = "vectors" if takes_signals(self.encoder) else federation.augment
-        usual: Values = {"preset": preset or modality.usual_views(federation.shape)}
-        if method.feature_views and usual["preset"] in ("natural", "grey"):
-            usual = FOR_A_PUBLISHED_ENCODER
-        augment = config.augment.completed(
-            usual, modality.augments, modality.described(federation.spec.form)
-        )
+        augment = augment_for(config, federation, self.encoder, bool(method.feature_views))
         plan = replace(self, config=replace(config, augment=augment))
         if not method.feature_views:
             return replace(plan, network=_pretraining_network(config, federation, self.encoder))
@@ -170,7 +204,7 @@ class RunPlan:
         if config.pretrain and self.network:
             require_examples(config.pretrain.method, self.network, sizes)
         if stage := config.personalize:
-            if not self.federation.classes:
+            if not (any(labeled) if self.inputs.common else self.federation.classes):
                 raise InputError(
                     "No site has a label, so there is nothing to personalize. Labels come from "
                     "sub-folders, from labels.csv, or from the column that data.label names."
@@ -191,6 +225,9 @@ class RunPlan:
                 f"{method.name} cannot predict {TASKS[inputs.task].description}. Set "
                 f"personalize.method to one of {', '.join(able)}."
             )
+        self._require_common_inputs(method, is_frozen)
+        if not inputs.classes:  # a server that has yet to learn any
+            return
         is_clipped = load_info.columns and load_info.columns != load_info.columns.unclipped()
         if method.reads_unclipped and is_clipped and load_info.reading.clip is None:
             raise InputError(
@@ -201,6 +238,28 @@ class RunPlan:
             inputs = features_of(inputs, self.encoder) if is_frozen else inputs
             encoder = nn.Identity() if is_frozen else self.encoder
             method.suited_to(inputs).network(encoder, inputs.features, inputs.classes)
+
+    def _require_common_inputs(self, method: Method, is_frozen: bool) -> None:
+        """Refuses a method that reads what the server and the sites do not have in common."""
+        common, inputs = self.inputs.common, self.inputs
+        if method.protected_by and not common:
+            raise InputError(
+                f"{method.name} is for a run in which nothing exact leaves. Remove privacy.exact "
+                "and any pretraining of a network, or name another personalize.method."
+            )
+        are_dense = inputs.kind == "vectors" and not (common and common.columns)
+        if method.protected_by == "crowd" and not (inputs.is_published if is_frozen else are_dense):
+            raise InputError(
+                f"{method.name} needs a published encoder's features, or dense vectors of "
+                f'{LEAST_DENSE} or more. Set personalize.method = "auto".'
+            )
+        is_declared = common and common.classes and (common.schema or inputs.kind != "table")
+        if common and not method.protected_by and not is_declared:
+            raise InputError(
+                f"With an epsilon, {method.name} needs data.schema, since a class or a category "
+                "that a site named could give a record away. `fedkin init DATA --schema "
+                "schema.toml` drafts one."
+            )
 
     @property
     def inputs(self) -> Inputs:
@@ -265,7 +324,10 @@ class RunPlan:
             method=method if self._uses_own_network(method) else None,
             link=self.metadata.link,
         )
-        return self._stage(stage, method, network, inputs, standardize)
+        plan = self._stage(stage, method, network, inputs, standardize)
+        if plan.has_views:
+            plan = replace(plan, augment=augment_for(self.config, self.federation, self.encoder))
+        return replace(plan, is_joined=bool(inputs.common and inputs.common.is_inherited))
 
     def metadata_for(self, stage: StagePlan) -> ModelMetadata:
         """What is stored beside the models of that second stage."""
@@ -289,7 +351,7 @@ class RunPlan:
         standardize: Standardize | None,
     ) -> StagePlan:
         runtime = self.config.runtime
-        if self.config.is_fully_private:  # the sites' own means would leave without noise
+        if not self.config.is_exact:  # the sites' own means would leave as they are
             standardize = standardize or Standardize.nothing()
         return StagePlan(
             method,
@@ -305,6 +367,19 @@ class RunPlan:
 def in_form_for(model: Model, federation: Federation) -> Federation:
     """A published encoder takes colour images."""
     return federation.in_colour() if model.is_for_colour else federation
+
+
+def augment_for(
+    config: Config, federation: Federation, encoder: nn.Module, is_frozen: bool = True
+) -> Augment:
+    """Completes the run's settings for views with those that suit its examples and encoder."""
+    modality = federation.spec.modality
+    preset = "vectors" if takes_signals(encoder) else federation.augment
+    usual: Values = {"preset": preset or modality.usual_views(federation.shape)}
+    if is_frozen and usual["preset"] in ("natural", "grey"):
+        usual = FOR_A_PUBLISHED_ENCODER
+    kind = modality.described(federation.spec.form)
+    return config.augment.completed(usual, modality.augments, kind)
 
 
 def _try_users_model(

@@ -1,49 +1,76 @@
 """What a run will make the sites release, and whether a site's policy allows it."""
 
 import functools
-import inspect
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from fedkin.config import Config
 from fedkin.config.schema import EVERY_SITE
 from fedkin.core import Method
 from fedkin.core.ledger import Ledger
+from fedkin.core.releases import Release, releases_of
 from fedkin.data.names import name_key
 from fedkin.errors import InputError, suggest
 from fedkin.privacy import Policy
+from fedkin.privacy.settings import USUAL_DELTA
 from fedkin.privacy.statement import KINDS
-
-# What runs release beside their methods' own fields, as (field, kind).
-PUBLIC = (("counts", "statistic"), ("size", "statistic"))
-SCALING = (("mean", "statistic"), ("variance", "statistic"))
-SCORES = (("score_sums", "statistic"), ("scores", "statistic"))
+from fedkin.tasks import TASKS
 
 
-def planned_releases(config: Config, handshake: Ledger) -> list[tuple[str, str, str]]:
-    """Each stage, field and kind, from the declarations of the functions that sites will run."""
-    asked = [(entry["field"], entry["kind"]) for _, entry in handshake.entries()]
-    if not (asked or config.is_fully_private or (config.data and config.data.schema)):
-        asked.append(("classes", "names"))
-    exact = () if config.is_fully_private else SCALING
-    planned = [("handshake", field, kind) for field, kind in [*asked, *PUBLIC, *exact]]
-    for name, stage in (("pretrain", config.pretrain), ("personalize", config.personalize)):
-        if stage:
-            scores = SCORES if name == "personalize" and not config.is_fully_private else ()
-            own = [*_declared(stage.method), *scores]
-            planned += [(name, field, kind) for field, kind in own]
-    return list(dict.fromkeys(planned))
+class Planned(NamedTuple):
+    """A field that a run may make a site release."""
+
+    stage: str
+    field: str
+    kind: str
+    protection: str
 
 
-def _declared(method: Method) -> list[tuple[str, str]]:
-    if method.pools_data:
-        return [("examples", "data")]
-    functions = inspect.getmembers_static(type(method), lambda each: hasattr(each, "declaration"))
-    return [
-        (field, release.kind)
-        for _, function in functions
-        for field, release in function.declaration.releases.items()
+# What runs release beside their methods' own fields.
+COUNTS = Planned("handshake", "counts", "statistic", "public")
+SIZE = Planned("handshake", "size", "statistic", "public")
+CLASSES = Planned("handshake", "classes", "names", "exact")
+SCALING = [Planned("handshake", name, "statistic", "exact") for name in ("mean", "variance")]
+SCORES = [Planned("personalize", name, "statistic", "exact") for name in ("score_sums", "scores")]
+CENSUS = [Planned("naming", name, "statistic", "public") for name in ("crowd_size", "crowd_census")]
+CROWDS_NAMES = Planned("naming", "crowd_names", "names", "public")
+NOISY_NAMES = [Planned("naming", name, "statistic", "noise") for name in ("buckets", "spelling")]
+ALLOWING_EXACT = (
+    "Its operator can allow that with the line `exact = true` under [policy] in site.toml. The "
+    "server and the other sites could then read single records from such sums or weights"
+)
+
+
+def planned_releases(config: Config, handshake: Ledger) -> list[Planned]:
+    """All that may leave, from the declarations of the functions that sites will run."""
+    rule, has_schema = config.privacy.rule, bool(config.data and config.data.schema)
+    planned = [
+        Planned("handshake", entry["field"], entry["kind"], entry["protection"])
+        for _, entry in handshake.entries()
     ]
+    if config.is_exact and not (planned or has_schema):
+        planned.append(CLASSES)
+    planned += [COUNTS, SIZE, *SCALING * config.is_exact, *CENSUS * (rule == "crowd")]
+    has_classes = config.data is None or TASKS[config.data.task].has_classes
+    is_naming = config.personalize and config.personalize.method.protected_by
+    if is_naming and has_classes and not has_schema:
+        planned += [CROWDS_NAMES] if rule == "crowd" else NOISY_NAMES
+    for name, stage in (("pretrain", config.pretrain), ("personalize", config.personalize)):
+        planned += _declared(config, name, stage.method) if stage else []
+    return list(dict.fromkeys([*planned, *SCORES * bool(config.personalize and config.is_exact)]))
+
+
+def _declared(config: Config, stage: str, method: Method) -> list[Planned]:
+    if method.pools_data:
+        return [Planned(stage, "examples", "data", "exact")]
+    matrix = method.protection(1) if config.noise else None
+
+    def protection(field: str, release: Release) -> str:
+        has_noise = config.is_fully_private or bool(matrix and matrix.field == field)
+        return release.protection(config.privacy.rule, has_noise)
+
+    return [Planned(stage, n, each.kind, protection(n, each)) for n, each in releases_of(method)]
 
 
 def policies_for(config: Config, sites: Sequence[str]) -> dict[str, Policy]:
@@ -70,20 +97,33 @@ def policy_among(policies: Mapping[str, Policy], site: str) -> Policy:
 
 
 def require_allowed(
-    site: str,
-    policy: Policy,
-    planned: Sequence[tuple[str, str, str]],
-    epsilon: float,
-    is_fully_private: bool,
+    site: str, policy: Policy, config: Config, planned: Sequence[Planned], epsilon: float
 ) -> None:
     """``epsilon`` is what the protected fields would cost: infinite without noise, 0 for none."""
-    if policy.scope == "all" and not is_fully_private:
-        raise InputError(f'{site}\'s policy requires privacy.scope = "all", with an epsilon.')
+    is_capped = policy.max_epsilon and not (policy.exact and config.is_exact)
+    if (policy.scope == "all" or is_capped) and not config.is_fully_private:
+        most = f" of at most {policy.max_epsilon:g}" if policy.max_epsilon else ""
+        raise InputError(
+            f"{site}'s policy requires noise on all that leaves it. Set a privacy.epsilon{most}, "
+            "and no privacy.exact or privacy.scope."
+        )
+    if config.is_exact and policy.exact is False:
+        stages = filter(None, (config.pretrain, config.personalize))
+        needing = next((s.method.name for s in stages if not s.method.protected_by), None)
+        raise InputError(
+            f"{site}'s policy allows nothing exact to leave, which {needing or 'privacy.exact'} "
+            f"needs. {ALLOWING_EXACT}."
+        )
+    if policy.max_epsilon and config.noise:
+        if config.privacy.delta > USUAL_DELTA and not config.is_exact:
+            raise InputError(f"{site}'s policy needs a privacy.delta of at most {USUAL_DELTA:g}.")
+        if not config.privacy.colluders:
+            raise InputError(f"{site}'s policy needs privacy.colluders to be at least 1.")
     # Only a simulation can pool, and it is asked to by name. So the default does not stop it.
     rules_out_pooling = policy.max_epsilon or (
         "forbid" in policy.model_fields_set and policy.forbid
     )
-    for stage, field, kind in planned:
+    for stage, field, kind, _ in planned:
         if kind in policy.forbid or (kind == "data" and rules_out_pooling):
             raise InputError(
                 f"{site}'s policy forbids this run: under {stage}, '{field}' sends "

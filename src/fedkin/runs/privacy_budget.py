@@ -1,6 +1,5 @@
-"""A run under `privacy.scope = "all"`: what it must be like, and how its budget is divided."""
+"""A run in which all that leaves has noise: what it must be like, and how its budget is divided."""
 
-import inspect
 import math
 import statistics
 from collections.abc import Sequence
@@ -8,17 +7,18 @@ from collections.abc import Sequence
 from fedkin.config import Config
 from fedkin.config.schema import STAGES
 from fedkin.core import Inputs, Method
-from fedkin.core.releases import Release
+from fedkin.core.releases import ANY_FIELD, releases_of
 from fedkin.errors import InputError
+from fedkin.methods.auto import Auto
 from fedkin.privacy.budget import BudgetShare, cost_of
-from fedkin.tasks import TASKS
+from fedkin.privacy.settings import USUAL_EPSILON, Privacy
 
 PRETRAININGS_SHARE = 0.1
 """Of a budget that both stages draw on. It raises the second stage's noise by a twentieth."""
 LEAST_LEFT = 1e-3
 COVERED = {
     "pretrain": 'Remove [pretrain], or use "fedsc-linear" on a published encoder.',
-    "personalize": 'Set personalize.method to "auto" or "dp-linear".',
+    "personalize": 'Set personalize.method to "auto".',
 }
 
 
@@ -28,19 +28,22 @@ def require_covered(config: Config) -> None:
         divided_budget(config)
 
 
+def budget_of(privacy: Privacy) -> float:
+    """Returns the cost that a run may add. A stated epsilon also covers the earlier runs."""
+    if privacy.epsilon is None:
+        return cost_of(USUAL_EPSILON, privacy.delta)
+    return cost_of(privacy.epsilon, privacy.delta) - cost_of(privacy.spent, privacy.delta)
+
+
 def divided_budget(config: Config) -> list[BudgetShare]:
     """Divides what is left of the budget. Refuses settings that it cannot cover."""
     privacy = config.privacy
-    assert privacy and privacy.epsilon
-    if config.split and config.split.labels_per_site:
+    if privacy.epsilon and config.split and config.split.labels_per_site:
         raise InputError(
             "split.labels_per_site lets one record decide which others keep their labels, which "
-            'privacy.scope = "all" cannot cover. Remove it.'
+            "privacy.epsilon cannot cover. Remove it."
         )
-    if config.data and not TASKS[config.data.task].has_classes:
-        raise InputError('privacy.scope = "all" covers only the task "classes".')
-    whole = cost_of(privacy.epsilon, privacy.delta)
-    left = whole - cost_of(privacy.spent, privacy.delta)
+    whole, left = cost_of(privacy.epsilon or USUAL_EPSILON, privacy.delta), budget_of(privacy)
     if left < LEAST_LEFT * whole:
         raise InputError(
             f"Earlier runs have spent epsilon {privacy.spent:.3g}, and privacy.epsilon is the "
@@ -51,7 +54,7 @@ def divided_budget(config: Config) -> list[BudgetShare]:
     return [
         share
         for name in STAGES
-        if (stage := getattr(config, name))
+        if (stage := getattr(config, name)) and not isinstance(stage.method, Auto)
         for share in _of_stage(name, stage.method, left * shares[name])
     ]
 
@@ -63,13 +66,19 @@ def noise_in_total(config: Config, sites: int, is_secure: bool) -> float:
     return math.sqrt(sites / sharers)
 
 
+def noise_for_a_portion(config: Config, stage: str, sites: int, is_secure: bool) -> float:
+    """Returns `StagePlan.noise`."""
+    shares = divided_budget(config) if config.is_fully_private else []
+    multiplier = next((each.multiplier for each in shares if each.stage == stage), 0.0)
+    return multiplier * noise_in_total(config, sites, is_secure)
+
+
 def doubts(config: Config, inputs: Inputs, labeled: Sequence[int], is_secure: bool) -> list[str]:
     """Warns if the noise will take what federating gives. ``inputs`` are what the head reads.
 
     That is when the noise on the pooled gradient exceeds the sampling error of one site's own.
     """
-    privacy, sizes = config.privacy, [size for size in labeled if size]
-    assert privacy and privacy.epsilon
+    epsilon, sizes = config.privacy.epsilon or USUAL_EPSILON, [size for size in labeled if size]
     if not (config.personalize and sizes):
         return []
     cost = sum(each.cost for each in divided_budget(config) if each.stage == "personalize")
@@ -79,37 +88,32 @@ def doubts(config: Config, inputs: Inputs, labeled: Sequence[int], is_secure: bo
         return []
     sharing = "" if is_secure else "privacy.secure with three sites or more, "
     return [
-        f"The sites may have too few labeled records to gain at epsilon {privacy.epsilon:g}: the "
+        f"The sites may have too few labeled records to gain at epsilon {epsilon:g}: the "
         f"noise is {noise / own_error:.1f} times the error that a typical site has alone. It would "
         f"take {sharing}more sites, or a larger epsilon."
     ]
 
 
 def _of_stage(stage: str, method: Method, cost: float) -> list[BudgetShare]:
-    declared, allowances = _releases(method), method.allowances()
+    declared, allowances = releases_of(method), method.allowances()
     uncovered = [
         field
         for field, release in declared
-        if release.sensitivity is None or field not in allowances
+        if release.sensitivity is None or not {field, ANY_FIELD} & allowances.keys()
     ]
     if uncovered or not allowances:
         sends = f"'{uncovered[0]}' has no bound" if uncovered else "it plans for no budget"
         raise InputError(
-            f'privacy.scope = "all" cannot cover {method.name}, since {sends}. {COVERED[stage]}'
+            f"privacy.epsilon cannot cover {method.name}, since {sends}. {COVERED[stage]}"
         )
     whole = sum(each.share for each in allowances.values())
     return [
         BudgetShare(
             stage,
             field,
-            max(each.sensitivity or 0 for name, each in declared if name == field),
+            max(each.sensitivity or 0 for name, each in declared if field in (name, ANY_FIELD)),
             math.sqrt(allowance.releases * whole / (cost * allowance.share)),
             allowance.releases,
         )
         for field, allowance in allowances.items()
     ]
-
-
-def _releases(method: Method) -> list[tuple[str, Release]]:
-    functions = inspect.getmembers_static(type(method), lambda each: hasattr(each, "declaration"))
-    return [item for _, function in functions for item in function.declaration.releases.items()]

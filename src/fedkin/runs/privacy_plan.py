@@ -12,7 +12,7 @@ from torch import nn
 
 from fedkin.config import Config
 from fedkin.core import Key
-from fedkin.core.releases import Protection
+from fedkin.core.releases import ANY_FIELD, Protection
 from fedkin.core.state import digest
 from fedkin.data import Federation
 from fedkin.data.dataset import Rows
@@ -21,6 +21,7 @@ from fedkin.data.names import file_name, some
 from fedkin.errors import InputError
 from fedkin.privacy.account import Account, DurableGaussianMechanism, GaussianMechanism
 from fedkin.privacy.budget import BudgetShare, epsilon_after
+from fedkin.privacy.settings import USUAL_EPSILON
 from fedkin.runs.policies import planned_releases, policies_for, require_allowed
 from fedkin.runs.privacy_budget import divided_budget
 from fedkin.runs.stage_plan import participants, stage_key
@@ -37,6 +38,7 @@ class PrivacyPlan:
 
     shares: dict[str, list[BudgetShare]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    unit: str = "record"
 
     @classmethod
     def plan(
@@ -58,16 +60,18 @@ class PrivacyPlan:
             releases = releases or release_counts(config, [len(s.train) for s in federation.sites])
             shares = _shares_for_matrices(config, federation, network, releases)
         _check_policies(config, federation, shares)
-        return cls(shares, _warnings(config, federation, shares))
+        return cls(shares, _warnings(config, federation, shares), unit_of(config, federation))
 
     def accounts(self, config: Config, make: MakeMechanism) -> Accounts:
         """Opens each site's account."""
 
         def mechanism(site: str, share: BudgetShare) -> GaussianMechanism:
-            return make(site, share, () if share.is_matrix else (share.stage, share.field))
+            field = "any" if share.field == ANY_FIELD else share.field
+            return make(site, share, () if share.is_matrix else (share.stage, field))
 
+        privacy = config.privacy.model_copy(update={"unit": self.unit})
         return {
-            site: Account(config.privacy, [mechanism(site, share) for share in own])
+            site: Account(privacy, [mechanism(site, share) for share in own])
             for site, own in self.shares.items()
         }
 
@@ -96,6 +100,11 @@ class PrivacyPlan:
         return self.accounts(config, from_secret)
 
 
+def unit_of(config: Config, federation: Federation) -> str:
+    """Returns what the noise protects."""
+    return config.privacy.unit or ("record" if federation.groups is None else "group")
+
+
 def protection_for(config: Config) -> Protection:
     """Refuses a run in which [privacy] has nothing to protect."""
     stage = config.pretrain
@@ -103,8 +112,8 @@ def protection_for(config: Config) -> Protection:
     if not protection:
         running = f"{stage.method.name} sends none" if stage else "this run does not pretrain"
         raise InputError(
-            f"[privacy] protects FedSC's correlation matrices, and {running}. "
-            'Set privacy.scope = "all", set pretrain.method = "fedsc", or remove [privacy].'
+            f"That scope is for FedSC's correlation matrices, and {running}. "
+            'Remove privacy.scope, or set pretrain.method = "fedsc".'
         )
     if not protection.rounds:
         raise InputError("[privacy] has nothing to protect: share_from is after the last round.")
@@ -160,7 +169,7 @@ def _shares_for_matrices(
 
 def _units(config: Config, federation: Federation, rows: Rows) -> int:
     """Counts what is protected among some rows: records, or groups."""
-    if config.privacy.unit == "record":
+    if unit_of(config, federation) == "record":
         return len(rows)
     if federation.groups is None:
         raise InputError('privacy.unit is "group", but the data has no groups. Set data.group.')
@@ -172,11 +181,6 @@ def _refuse_what_is_not_covered(
 ) -> None:
     if network is not None and list(network.parameters()):
         _refuse_coupled_records(network, federation.shape)
-    if not all(entry.get("public") for _, entry in federation.load_info.ledger.entries()):
-        raise InputError(
-            "These sites named their classes or columns when they were loaded, which "
-            'privacy.scope = "all" cannot cover. Load them with schema=, and leave them unaltered.'
-        )
 
 
 @torch.no_grad()
@@ -200,7 +204,7 @@ def _check_policies(
     for site in federation.sites:
         epsilon = 0.0
         if config.is_fully_private:
-            epsilon = config.privacy.epsilon or 0
+            epsilon = config.privacy.epsilon or USUAL_EPSILON
         elif (
             policies[site.name].max_epsilon
             and config.is_protectable
@@ -208,7 +212,7 @@ def _check_policies(
         ):
             cost = sum(share.cost for share in shares.get(site.name, ()))
             epsilon = epsilon_after(cost, config.privacy.delta) if cost else math.inf
-        require_allowed(site.name, policies[site.name], planned, epsilon, config.is_fully_private)
+        require_allowed(site.name, policies[site.name], config, planned, epsilon)
 
 
 def _warnings(
@@ -234,7 +238,11 @@ def _warnings(
         )
     if config.stored and config.stored.warnings:
         warnings += config.stored.warnings
-    elif federation.load_info.source and not federation.load_info.by_record:
+    elif (
+        config.privacy.epsilon
+        and federation.load_info.source
+        and not federation.load_info.by_record
+    ):
         warnings.append(
             "These sites were altered after loading, so epsilon takes their held-out split as "
             "given. Load them with by_record=True."

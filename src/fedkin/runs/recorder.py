@@ -171,7 +171,7 @@ class Recorder:
         snapshot = run.snapshot() if saving else None
         if self.folder:
             self.folder.metrics.append(line, durably=saving)
-        spends_privacy = name == "pretrain" and self.config.noise
+        spends_privacy = self.config.noise and (name == "pretrain" or not self.config.is_exact)
         if saving or spends_privacy:  # a kill must not hide spent privacy
             self.record(durably=saving)
         if self.folder and snapshot:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fedkin.core.state import Values
+from fedkin.core.sum_method import travelling_part
 from fedkin.data import Federation
 from fedkin.errors import InputError, suggest
 from fedkin.metrics.temperature import Temperature
@@ -91,9 +92,14 @@ class RunModels:
         return sites.index(site)
 
     def write(self, folder: Path) -> None:
-        for name, trained in ((ENCODER, self.encoders), (MODELS, self.own), (SHARED, self.shared)):
+        public = self.metadata.of_inputs(self.metadata.spec.as_the_server_knows())
+        for name, trained, metadata in (
+            (ENCODER, self.encoders, public if self.shared else self.metadata),
+            (MODELS, self.own, self.metadata),
+            (SHARED, self.shared, public),
+        ):
             if trained:
-                files.replace_file(folder / name, trained_as_bytes(trained, asdict(self.metadata)))
+                files.replace_file(folder / name, trained_as_bytes(trained, asdict(metadata)))
         if self.held_out:
             write_held_out(folder, self.held_out)
 
@@ -191,7 +197,8 @@ def result_from(
     held_out: Mapping[str, HeldOut] | None = None,
 ) -> Result:
     """Builds the networks of a finished run's files, by name. ``model`` is the user's own."""
-    last, weights_digest = list(stored.values())[-1], str(report.get("weights_digest"))
+    last = stored.get(MODELS) or list(stored.values())[-1]
+    weights_digest = str(report.get("weights_digest"))
     metadata = ModelMetadata(**last.metadata)
     shape, classes = tuple(metadata.shape), len(metadata.classes)
     source: Model | nn.Module | None = None
@@ -221,10 +228,11 @@ def result_from(
             own_code.load_method(weights_digest)
             own = own_code.rebuilt(metadata.method, inputs)
         for name in stored.keys() - {ENCODER}:
+            network = networks.classifier(
+                base, inputs.shape, classes, 0, not metadata.has_head, own, metadata.link
+            )
             trained[name] = stored[name].into(
-                networks.classifier(
-                    base, inputs.shape, classes, 0, not metadata.has_head, own, metadata.link
-                )
+                travelling_part(network) if name == SHARED else network
             )
     encoders = stored[ENCODER].into(encoder) if ENCODER in stored else None
     own_models, shared = trained.get(MODELS), trained.get(SHARED)

@@ -65,5 +65,7 @@ def refuse_if_required(config: Config, reason: str | None) -> None:
         raise InputError(f"{whose} requires secure sums, but {reason}.")
 
 
-def open_warning(reason: str) -> str:
-    return f"Secure sums are off, so the server sees what each site sends: {reason}."
+def open_warning(config: Config, reason: str) -> str:
+    if config.is_exact:
+        return f"Secure sums are off, so the server sees what each site sends: {reason}."
+    return f"Secure sums are off, so each site adds all its own noise to all it sends: {reason}."

@@ -9,6 +9,7 @@ from fedkin.config.sections import Runtime
 from fedkin.core import Inputs, Key, Method
 from fedkin.data import Augment, Federation
 from fedkin.data.augment import Marginals
+from fedkin.data.classes import positions_among
 from fedkin.data.inputs import InputSpec
 from fedkin.errors import InputError
 from fedkin.models.adapted import feature_parts
@@ -55,7 +56,9 @@ class StagePlan:
     is_joined: bool = False
     """Whether a late site runs it from the finished model, by `Method.join`."""
     called: str | None = None
-    """The name of a stage that follows personalization: that of a fold, or of scoring."""
+    """The name of a stage that is neither: that of naming, of a fold, or of scoring."""
+    noise: float = 0.0
+    """The deviation of the noise on a total of all sites, at sensitivity 1, for one portion."""
 
     @property
     def name(self) -> str:
@@ -66,6 +69,11 @@ class StagePlan:
         return stage_key(self.method, self.runtime.seed)
 
     @property
+    def has_views(self) -> bool:
+        """See `Method.uses_views`."""
+        return self.method.uses_views and self.inputs.learnt_parts > 0
+
+    @property
     def least(self) -> int:
         """The examples that a site needs in order to train."""
         return examples_needed(self.method, self.network)
@@ -73,6 +81,7 @@ class StagePlan:
 
 def inputs_of(spec: InputSpec, is_published: bool = False) -> Inputs:
     """The form of the examples that the sites agreed on."""
+    common = spec.common.classes if spec.common else ()
     return Inputs(
         spec.modality.name,
         spec.shape,
@@ -81,6 +90,8 @@ def inputs_of(spec: InputSpec, is_published: bool = False) -> Inputs:
         class_names=spec.classes,
         task=spec.options.task,
         columns=spec.columns.layout() if spec.columns else (),
+        common=spec.common,
+        positions=positions_among(common, spec.classes, spec.options.decoder),
     )
 
 

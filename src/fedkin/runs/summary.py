@@ -1,13 +1,14 @@
 """A run's results as text."""
 
 from fedkin.core.state import Values
-from fedkin.privacy.guarantee import EXACT_SCORES, OWN_MODEL
+from fedkin.privacy.guarantee import FROM_THE_SEED, OWN_MODEL
 from fedkin.privacy.statement import NOT_COVERED
 from fedkin.report import coefficients
 from fedkin.report.scores import (
     classes_table,
     encoder_verdict,
     first_lines,
+    kept_at_the_sites,
     metrics_in,
     since_parent,
     sites_table,
@@ -48,17 +49,12 @@ def text(report: Values) -> str:
         table = sites_table(metrics, section)
         parts.append(f"A model for each site: {_title(section)}{contexts}\n{table}")
         parts += filter(None, [coefficients.text(section), encoder_verdict(section)])
+        if report.get("deployment", {}).get("role") == "server" and not section["test"]:
+            parts.append(kept_at_the_sites(section))
     if change := since_parent(report):
         parts.append(change)
     if section := report.get("privacy"):
-        worst = max(section["sites"].values(), key=lambda site: site["epsilon"])
-        if worst.get("scope") == "all":
-            return "\n\n".join([*parts, _of_the_whole(worst, "deployment" not in report)])
-        parts.append(
-            f"Privacy of the correlation matrices: epsilon at most {worst['epsilon']:.3f}, at "
-            f"delta {worst['delta']:g}. {NOT_COVERED} See `fedkin audit`."
-        )
-        parts += filter(None, [section.get("caveat")])
+        parts.append(_of_the_noise(section))
     return "\n\n".join(parts)
 
 
@@ -68,11 +64,15 @@ def of_new_labels(scores: Values) -> str:
     return "\n\n".join(filter(None, [lines, classes_table(scores)]))
 
 
-def _of_the_whole(spent: Values, is_simulated: bool) -> str:
-    return (
-        f"Privacy of all that left a site: epsilon at most {spent['epsilon']:.3f}, at delta "
-        f"{spent['delta']:g}. {f'{EXACT_SCORES} ' * is_simulated}{OWN_MODEL} See `fedkin audit`."
-    )
+def _of_the_noise(section: Values) -> str:
+    spent = max(section["sites"].values(), key=lambda site: site["epsilon"])
+    level = f"epsilon at most {spent['epsilon']:.3f}, at delta {spent['delta']:g}."
+    if spent.get("scope") == "all":
+        sentences = [f"Privacy of all that left a site: {level}", OWN_MODEL, section.get("outside")]
+    else:
+        sentences = [f"Privacy of the correlation matrices: {level}", NOT_COVERED]
+    sentences.insert(1, FROM_THE_SEED if spent.get("noise") == "seed" else None)
+    return " ".join(filter(None, [*sentences, section.get("caveat"), "See `fedkin audit`."]))
 
 
 def _title(section: Values) -> str:

@@ -80,7 +80,12 @@ class Backend(Protocol):
 class Asks(Protocol):
     """This is whatever asks the sites for JSON."""
 
+    @property
+    def is_secure(self) -> bool: ...
+
     def ask(self, function: SiteFunction, /, **payload: Any) -> dict[str, Values]: ...
+
+    def sum(self, function: SiteFunction, /, **payload: Any) -> dict[str, list[int]]: ...
 
 
 class Asking:

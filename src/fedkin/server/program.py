@@ -12,12 +12,14 @@ from torch import Tensor
 from fedkin.core import Method, SGDMethod, Weights, per_site
 from fedkin.core.calls import ENDING, ByName
 from fedkin.core.state import Values
+from fedkin.core.sum_method import travelling
 from fedkin.metrics.base import Sums
 from fedkin.models.adapted import adapted
 from fedkin.models.trained import Trained
 from fedkin.objectives import Supervised
 from fedkin.runs import folds
 from fedkin.runs.plan import RunPlan
+from fedkin.runs.privacy_budget import noise_for_a_portion
 from fedkin.runs.privacy_plan import release_counts
 from fedkin.runs.recorder import Recorder
 from fedkin.runs.secure_sums import open_warning
@@ -86,7 +88,7 @@ class ServerProgram:
         if self.plan.config.secure:
             self.sections["secure_sums"] = self.plan.is_secure
         if self.plan.why_not_secure:
-            self.recorder.warn(open_warning(self.plan.why_not_secure))
+            self.recorder.warn(open_warning(self.plan.config, self.plan.why_not_secure))
         if self.encoders:
             self.backend.tell("encoder", self.encoders.values())
         if self.plan.config.pretrain:
@@ -97,7 +99,7 @@ class ServerProgram:
             self._finish()
 
     def _pretrain(self) -> None:
-        config, stage = self.plan.config, self.plan.pretraining()
+        config, stage = self.plan.config, self._with_noise(self.plan.pretraining(), "train")
         releases: dict[str, int] = {}
         if config.noise and not config.is_fully_private:
             counts = release_counts(config, self._sizes("train"))
@@ -114,7 +116,8 @@ class ServerProgram:
 
     def _personalize(self) -> None:
         train_encoder = self._trains_encoder()
-        stage = self.plan.personalization(self.encoders, train_encoder)
+        stage = self._with_noise(self.plan.personalization(self.encoders, train_encoder), "labeled")
+        self._inherit(stage)
         self._warn_of_an_unused_train(stage.method)
         rounds = self._train(stage, {"train_encoder": train_encoder})
         self._note_spending(stage)
@@ -135,7 +138,7 @@ class ServerProgram:
 
     def _score(self, stage: StagePlan) -> Values:
         """Cross-validates and calibrates if the run has folds, ends it, and returns its scores."""
-        is_silent = self.plan.config.is_fully_private
+        is_silent = not self.plan.config.is_exact
         count = folds.how_many(self.plan, stage, self._sizes("labeled"), self._sizes("test"))
         for fold in range(count):
             self._train_without(replace(stage, called=folds.stage_name(fold)))
@@ -154,6 +157,22 @@ class ServerProgram:
         scores = scoring.section(total, replies, labeled)
         return scores | {"temperature": self.metadata.temperature}
 
+    def _with_noise(self, stage: StagePlan, part: str) -> StagePlan:
+        sites = sum(size >= stage.least for size in self._sizes(part))
+        noise = noise_for_a_portion(self.plan.config, stage.name, sites, self.plan.is_secure)
+        return replace(stage, noise=noise)
+
+    def _inherit(self, stage: StagePlan) -> None:
+        """Starts a child run's common model from its parent's. New classes come after the old."""
+        common = stage.inputs.common
+        if not (self.plan.inherited and common and (common.is_inherited or self.plan.crowd_kinds)):
+            return
+        if self.plan.crowd_kinds and not self.plan.inherited[0].batches:
+            return
+        tensors = stage.network.state_dict()
+        for name, earlier in self.plan.inherited[1].items():
+            tensors[name][tuple(map(slice, earlier.shape[1:]))] = earlier[0].to(tensors[name])
+
     def _train_without(self, stage: StagePlan) -> None:
         """Personalizes again, from the first weights, without the fold that the stage names."""
         self.backend.begin(stage, {})
@@ -164,7 +183,7 @@ class ServerProgram:
     def _train(self, stage: StagePlan, message: Values) -> Rounds:
         """Brings a stage to its last round."""
         federation, recorder = self.plan.federation, self.recorder
-        self.backend.begin(stage, {"first": Weights.of(stage.network)} | message)
+        self.backend.begin(stage, {"first": travelling(Weights.of(stage.network))} | message)
         if stage.method.pools_data and recorder.ledger:
             recorder.ledger.record_pooling(stage.name, federation.names)
         if stage.name == "pretrain" and stage.inputs.kind != "features":
@@ -177,16 +196,14 @@ class ServerProgram:
 
     def _finish(self) -> Values:
         """Has each site make its own model, and returns what each says of its own scores."""
-        finish = (
-            functions.finish_in_silence if self.plan.config.is_fully_private else functions.finish
-        )
+        finish = functions.finish if self.plan.config.is_exact else functions.finish_in_silence
         replies = Asking(self.backend, ENDING).ask(finish)
         self.recorder.record()
         self.finished = list(replies)
         return {site: reply.get("scores") for site, reply in replies.items()}
 
     def _note_spending(self, stage: StagePlan) -> None:
-        if spent := self.backend.privacy_spent(stage.name):
+        if not stage.is_joined and (spent := self.backend.privacy_spent(stage.name)):
             self.sections["privacy"] = {"sites": spent}
 
     def _section(self, rounds: Rounds) -> Values:
@@ -210,7 +227,9 @@ class ServerProgram:
             return section | {"left_out": {site: reason} if reason else {}}
 
         idle = sorted(rounds.left_out)
-        return {"handout": rounds.handout(), "section": ByName(own_section), "idle": idle}
+        handout = rounds.handout()
+        sent = travelling(handout) if isinstance(handout, Weights) else handout
+        return {"handout": sent, "section": ByName(own_section), "idle": idle}
 
     def _schedule(self, stage: StagePlan) -> Tensor:
         """The rounds that each site is drawn for: [sites, rounds]."""

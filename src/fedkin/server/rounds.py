@@ -9,6 +9,7 @@ from torch import Tensor
 from fedkin.core import PerSite, State, Weights
 from fedkin.core.calls import Call
 from fedkin.core.state import Values, under
+from fedkin.core.sum_method import travelling, travelling_part
 from fedkin.data.augment import Marginals
 from fedkin.models.trained import Standardize, Trained, trainable_weights
 from fedkin.runs.stage_plan import StagePlan, participants
@@ -79,7 +80,7 @@ class Rounds:
         handout = self.handout()
         weights = handout.values if isinstance(handout, PerSite) else handout
         assert isinstance(weights, Weights)
-        return Trained(self.stage.network, weights, self.standardize)
+        return Trained(travelling_part(self.stage.network), travelling(weights), self.standardize)
 
     def snapshot(self) -> Values:
         """All that `restore` needs. Nothing random is in it, since draws come from names."""

@@ -1,6 +1,7 @@
 """The `Sites` that a method's round is given, and the public data that the server holds."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkin.core import Inputs, Key, Replies, Site
+from fedkin.core import PORTIONS, Inputs, Key, Replies, Site
 from fedkin.core.calls import Call
 from fedkin.core.releases import SiteFunction, declaration_of
 from fedkin.core.state import Values
@@ -113,6 +114,15 @@ class SelectedSites:
     ) -> Replies:
         return self._total(function, shares, True, payload)
 
+    def noise(self, sensitivity: float, portions: float) -> float:
+        level = sensitivity * self._stage.noise / math.sqrt(self._of_the_budget(portions))
+        return level / max(1, int(self.sizes.sum()))
+
+    def _of_the_budget(self, portions: float) -> float:
+        """A method divides only what finding the classes has left."""
+        common = self.inputs.common
+        return float(portions) * (1 - (common.portions if common else 0) / PORTIONS)
+
     def key(self, purpose: str) -> Key:
         return self._stage.key / "server" / self.round / purpose
 
@@ -134,6 +144,8 @@ class SelectedSites:
     def _call(
         self, send: Callable[[Call, list[int]], Answers], function: SiteFunction, payload: Values
     ) -> Replies:
+        if "portions" in payload:
+            payload = payload | {"portions": self._of_the_budget(payload["portions"])}
         call = Call(self._stage.name, self.round, function, payload)
         try:
             answers = send(call, self._members)

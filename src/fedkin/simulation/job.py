@@ -15,9 +15,11 @@ from fedkin.local.backend import run_locally
 from fedkin.models import Model
 from fedkin.models.trained import digest_of
 from fedkin.models.users.frozen import frozen_names
+from fedkin.privacy.crowds import read_books, write_books
 from fedkin.privacy.guarantee import EXACT_SCORES
 from fedkin.runs import inputs
 from fedkin.runs.code_digest import code_digest
+from fedkin.runs.deciding import with_rule
 from fedkin.runs.finishing import report_of, write_result
 from fedkin.runs.parent import Parent
 from fedkin.runs.plan import RunPlan
@@ -45,6 +47,8 @@ def run_job(
     """
     with joining(config.runtime.find_device()) as processes:
         earlier = model._metadata if isinstance(model, Pretrained) else None
+        spec, start = federation.spec, model._metadata if isinstance(model, Pretrained) else model
+        config = with_rule(config, spec.modality.name, spec.options.task, start)
         federation = loading.for_run(federation, config, earlier)
         if known is None:
             inputs.announce(federation)
@@ -64,11 +68,17 @@ def run_job(
                 recorder.warn(warning)
             if parent and folder:
                 parent.pass_on_spending(folder.ledgers)
-            server, sites = run_locally(plan, recorder, accounts, SimulationObserver)
-            if plan.config.is_fully_private:
-                server.sections["privacy"] |= {"outside": EXACT_SCORES}
+            books = read_books(parent.folder) if parent else {}
+            server, sites = run_locally(plan, recorder, accounts, SimulationObserver, books)
             if parent:
                 server.sections = parent.sections() | server.sections
+            if plan.config.is_fully_private:
+                server.sections["privacy"] |= {"outside": EXACT_SCORES}
+            if folder and (books or plan.crowd_kinds):
+                batches = {site: book.batches() for site, book in books.items()}
+                if plan.crowd_kinds:
+                    batches |= {site: own.batches() for site, own in sites.crowds.items()}
+                write_books(folder.path, batches)
             if folder and config.data:
                 write_split(folder.path, StoredSplit.of(plan.federation.load_info.files))
             models = sites.models if plan.config.personalize else None

@@ -13,12 +13,15 @@ from fedkin.config import Config
 from fedkin.core.ledger import Ledger
 from fedkin.data import Federation
 from fedkin.data.dataset import Dataset, records_of
+from fedkin.data.modalities import modality_in, modality_of
+from fedkin.data.modalities.tables import Tables
 from fedkin.data.readers.sources import read_sites, read_source
 from fedkin.data.splits.inherited import UNKNOWN_SPLIT, StoredSplit
 from fedkin.data.splits.splitting import Split
+from fedkin.data.vectors import cells_of_vectors
 from fedkin.errors import InputError
 from fedkin.local.federating import Terms, federate, handshake_with
-from fedkin.runs.deciding import decided
+from fedkin.runs.deciding import decided, with_rule
 from fedkin.runs.inputs import reading_for, with_public
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.parent import Parent
@@ -29,19 +32,30 @@ log = logging.getLogger("fedkin")
 
 
 def federation_for(
-    config: Config, read: Callable[..., Dataset] = read_source, terms: Terms | None = None
+    config: Config, read: Callable[..., Dataset] = read_source, parent: Terms | None = None
 ) -> Federation:
-    """Reads and divides the data that decided settings name."""
-    assert config.data and config.split
-    data, split, seed = config.data, config.split, config.runtime.seed
-    reading, terms = reading_for(config), terms or Terms.of(config)
-    if data.sites:
-        root = Path(data.sites)
-        federation = federate(read_sites(root, reading), split, reading, seed, terms, root)
+    """Reads and divides the data that decided settings name.
+
+    Args:
+        parent: What a parent run has settled about the inputs and the split.
+    """
+    assert config.data
+    data, seed, reading = config.data, config.runtime.seed, reading_for(config)
+    root = Path(data.sites) if data.sites else None
+    given = read_sites(root, reading) if root else read(data.source, reading)
+    if isinstance(given, Dataset):
+        modality = Tables.name if given.table else modality_of(given.inputs.shape[1:]).name
     else:
+        modality = modality_in(max(given.values(), key=len)).name
+    config = with_rule(config, modality, data.task, config.model)
+    terms, split = Terms.of(config), config.split
+    if parent:
+        terms = replace(terms, earlier=parent.earlier, split=parent.split)
+    if isinstance(given, Dataset):
         assert isinstance(split, Split)
-        federation = federation_of(read(data.source, reading), split, seed, terms)
-    return with_public(config, federation)
+        return with_public(config, federation_of(given, split, seed, terms))
+    assert split
+    return with_public(config, federate(given, split, reading, seed, terms, root))
 
 
 def child_federation(config: Config, parent: Parent) -> Federation:
@@ -54,7 +68,7 @@ def child_federation(config: Config, parent: Parent) -> Federation:
                 split = StoredSplit.of(same.load_info.files)
         if not split.sites:
             log.warning("%s", UNKNOWN_SPLIT)
-    return federation_for(config, terms=replace(Terms.of(config), earlier=parent.spec, split=split))
+    return federation_for(config, parent=Terms(earlier=parent.spec, split=split))
 
 
 def for_run(
@@ -67,10 +81,11 @@ def for_run(
     """
     load_info = federation.load_info
     if load_info.agreement is None:
-        return _with_handshake(federation, config.is_fully_private)
+        return _with_handshake(federation, config)
     source: Source | None = load_info.source
     if source is None or (wanted := source.for_run(config, earlier)) is source:
-        return federation
+        is_told = config.is_exact or load_info.common
+        return federation if is_told else _with_handshake(federation, config)
     # A copy has no stored digest, so a change that was made in place is noticed.
     if source.federation().digest() == replace(federation).digest():
         return replace(wanted.federation(), augment=federation.augment)
@@ -79,18 +94,26 @@ def for_run(
             "These sites were altered after loading, so the policy cannot change their "
             "columns. Pass it to load_sites or split as well."
         )
-    return federation
+    return federation if config.is_exact else _with_handshake(federation, config)
 
 
-def _with_handshake(federation: Federation, is_private: bool) -> Federation:
+def _with_handshake(federation: Federation, config: Config) -> Federation:
     """Asks sites that were made by hand what any others have told, for their ledgers."""
+    is_private, reading = not config.is_exact, federation.load_info.reading
+    if is_private and (federation.load_info.columns or federation.load_info.ranges):
+        raise InputError(
+            "These sites were altered after loading, and their scaling rests on exact sums. Leave "
+            "them unaltered, or pass privacy=fedkin.Privacy(exact=True)."
+        )
     # A held-out label may lie one past the classes.
     records = records_of(Dataset(federation.inputs, federation.labels, (*federation.classes, "")))
     screening, ledger = Screening(is_declared=is_private), Ledger()
     asking = handshake_with(
         [SiteFiles(records, rows, screening) for rows in federation.sites], ledger
     )
-    Agreement.reach(
-        asking, federation.load_info.reading, None, federation.classes, None, is_private
-    )
-    return replace(federation, load_info=replace(federation.load_info, ledger=ledger))
+    common = Agreement.reach(
+        asking, reading, None, federation.classes, None, lambda _: is_private
+    ).spec.common
+    cells = cells_of_vectors(federation.inputs) if common and common.columns else None
+    load_info = replace(federation.load_info, ledger=ledger, common=common)
+    return replace(federation, load_info=load_info, cells=cells)

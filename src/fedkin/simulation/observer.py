@@ -3,37 +3,33 @@
 from collections.abc import Callable
 from functools import cached_property, partial
 
-import torch
-
-from fedkin.core import Key
+from fedkin.core import Key, Weights
 from fedkin.core.state import Values, digest, pack
-from fedkin.metrics.base import Sums
+from fedkin.core.sum_method import travelling
+from fedkin.local.backend import LocalObserver
 from fedkin.models.trained import Trained
-from fedkin.scoring.sums import all_sums
-from fedkin.server.program import Observer
 from fedkin.server.rounds import Rounds
 from fedkin.simulation.encoder_scores import EncoderScores
 from fedkin.site import predictions
-from fedkin.site.run import SiteRun
+from fedkin.site.run import SiteRun, received
 
 COLLAPSED_RANK = 3.0
 
 
-class SimulationObserver(Observer):
+class SimulationObserver(LocalObserver):
     """Looks at the sites' models and data directly. Nothing that it sees is in a ledger."""
 
     _untrained: Trained
     _untrained_rank: float
 
     def __init__(self, sites: SiteRun) -> None:
-        self._sites = sites
+        super().__init__(sites)
         self._recorder = sites.recorder
         self._config = sites.plan.config
 
     def curve(self, rounds: Rounds) -> Callable[[], Values]:
-        runtime = self._sites.runtime(rounds.stage.name)
         if rounds.stage.name == "personalize":
-            return lambda: predictions.curve_point(runtime, rounds.handout(), rounds.round)
+            return partial(self._accuracy_point, rounds)
         if rounds.stage.inputs.kind == "features":
             return super().curve(rounds)
         self._untrained = self._encoders(rounds).first()
@@ -62,13 +58,6 @@ class SimulationObserver(Observer):
         views = self._sites.runtime("pretrain").views_trained()
         return {"views_trained": views, "effective_rank": rank, **measured}
 
-    def own_scores(self) -> Values:
-        return dict(zip(self._sites.federation.names, self._sites.own_scores, strict=True))
-
-    def total(self) -> Sums:
-        by_site = list(map(all_sums, self._sites.predictions))
-        return {name: torch.stack([own[name] for own in by_site]).sum(0) for name in by_site[0]}
-
     @cached_property
     def _scores(self) -> EncoderScores:
         key = Key(self._config.runtime.seed, "evaluate")
@@ -77,6 +66,12 @@ class SimulationObserver(Observer):
     def _encoders(self, rounds: Rounds) -> Trained:
         runtime = self._sites.runtime("pretrain")
         return runtime.personal_models(rounds.handout(), rounds.round).encoders()
+
+    def _accuracy_point(self, rounds: Rounds) -> Values:
+        runtime, handout = self._sites.runtime("personalize"), rounds.handout()
+        if isinstance(handout, Weights):
+            handout = received(runtime.stage, travelling(handout))
+        return predictions.curve_point(runtime, handout, rounds.round)
 
     def _encoder_point(self, rounds: Rounds) -> Values:
         score = partial(self._scores.curve_point, self._encoders(rounds))

@@ -180,7 +180,7 @@ class Source:
     def _outcome(self) -> tuple[object, ...]:
         """All that can change the federation."""
         settings = self.hold_out.model_dump(), self.reading.model_dump(), self.reading.decoder
-        return *settings, self.terms.policies, self.terms.is_private
+        return *settings, self.terms.policies, self.terms.rule
 
 
 def federation_of(

@@ -73,7 +73,7 @@ class BatchLoader:
     views_trained: int = 0
     standardized: Tensor | None = None
     """All inputs as the network takes them, where that is worth the memory."""
-    caches: dict[int, Values] = field(default_factory=dict)
+    caches: dict[tuple[int, bool, bool], Values] = field(default_factory=dict)
     """Each site's `Site.cache`."""
     _protected: dict[int, ProtectedRecords] = field(default_factory=dict)
 
@@ -159,6 +159,12 @@ class RowBatch:
             raise TypeError(NO_LABELS)
         targets = self._loader.data.targets
         return self._gather(self._loader.data.labels if targets is None else targets)
+
+    @cached_property
+    def cells(self) -> Tensor:
+        if self._loader.data.cells is None:
+            raise TypeError("Only a run whose Inputs.common has columns has cells.")
+        return self._gather(self._loader.data.cells)
 
     def views(self, count: int) -> Tensor:
         loader = self._loader

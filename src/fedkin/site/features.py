@@ -32,6 +32,21 @@ class SiteEmbedding:
         used = np.concatenate([rows for own in parts for rows in own])
         return replace(_only(data, used), inputs=features)
 
+    def with_views(self, features: StageData, data: StageData, augment: Augment) -> StageData:
+        """Adds to what `for_personalization` made of ``data`` one view of each training image."""
+
+        def training(of: StageData, site: int) -> Rows:
+            return np.concatenate([of.train[site], *(of.unlabeled or [])[site : site + 1]])
+
+        def views(own: Features, site: int) -> Tensor:
+            return own.views(data.inputs, training(data, site), augment, 1).transpose(0, 1)
+
+        found = self._at_each_site(data, views)
+        rows = np.concatenate([training(features, site) for site in range(len(data.names))])
+        by_row = found.new_zeros(len(features.inputs), *found.shape[1:])
+        by_row[torch.from_numpy(rows)] = found
+        return replace(features, views=by_row)
+
     def for_pretraining(self, data: StageData, augment: Augment, count: int) -> StageData:
         """Returns the data with the features of its training images, and of views of each."""
 
@@ -83,4 +98,6 @@ def _only(data: StageData, used: Rows) -> StageData:
         held_out={part: moved(rows) for part, rows in data.held_out.items()},
         unlabeled=data.unlabeled and moved(data.unlabeled),
         groups=None if data.groups is None else data.groups[used],
+        cells=None,
+        contents=None,
     )

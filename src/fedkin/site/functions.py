@@ -70,7 +70,7 @@ def finish(scores: OwnScores) -> Values:
 
 @on_site(releases={})
 def finish_in_silence(scores: OwnScores) -> Values:
-    """Releases nothing: where epsilon covers all that leaves, scores stay at the site."""
+    """Releases nothing: unless a run is exact, scores stay at the site."""
     return {}
 
 

@@ -67,7 +67,7 @@ class HeldOutPredictions:
         run, runtime = self._run, self._plan.config.runtime
         encoder = encoder.to(runtime.find_device(), runtime.dtype)
         whole = _from_the_start(self._plan).personalization(encoder, train_encoder=False)
-        labeled = run.labeled_data(encoder, whole.method.uses_unlabeled)
+        labeled = run.labeled_data(encoder, whole)
         labeled = scaled_by_each_site(labeled)
         stages: list[tuple[str | None, Source]] = [(None, "test")]
         stages += [(name, "folds") for name in run.fold_stages if self._are_folds_scored]
@@ -84,7 +84,7 @@ class HeldOutPredictions:
         """What a site has without the others, or None if that is what the run used."""
         plan, run = self._plan, self._run
         pretrain = plan.config.pretrain
-        if run.encoders is None:
+        if run.encoders is None or run.runtime("personalize").stage.has_views:
             return None
         if base := base_of(run.encoders):
             return base

@@ -2,26 +2,30 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import Tensor
 
 from fedkin.config.schema import STAGES
 from fedkin.core import PerSite, Weights
-from fedkin.core.calls import ENDING, SCORING, json_for
+from fedkin.core.calls import ENDING, NAMING, SCORING, json_for
 from fedkin.core.state import Values
+from fedkin.core.sum_method import travelling
 from fedkin.data import Federation
 from fedkin.data.dataset import Rows
 from fedkin.errors import Refusal
 from fedkin.models.adapted import adapted, base_of
 from fedkin.models.trained import Standardize, Trained, digest_of, fitting, trainable_weights
+from fedkin.privacy.crowds import Book, CrowdTable, CrowdTerms, SiteCrowds
 from fedkin.privacy.gate import Gate, Shapes
 from fedkin.runs import folds
 from fedkin.runs.features import Features
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.policies import policies_for, policy_for
-from fedkin.runs.privacy_plan import Accounts
+from fedkin.runs.privacy_plan import Accounts, unit_of
 from fedkin.runs.recorder import Recorder
 from fedkin.runs.stage_plan import StagePlan
 from fedkin.scoring.sums import HeldOut, SitePredictions, flattened, own_sums
@@ -29,6 +33,7 @@ from fedkin.site.features import SiteEmbedding
 from fedkin.site.functions import OwnScores
 from fedkin.site.held_out import HeldOutPredictions
 from fedkin.site.leakage import kept_together
+from fedkin.site.naming import Labels, members_of
 from fedkin.site.runtime import JsonRuntime, SiteRuntime
 from fedkin.site.stage_data import StageData
 
@@ -41,6 +46,7 @@ class SiteRun:
     Args:
         setup: Those messages, by name, as they arrive.
         accounts: Opens each site's privacy account, if the run has noise.
+        books: Gives a site's book of crowd totals, and the run's terms for them.
         shows_embedding: Whether embedding shows its progress even though the rounds do not.
     """
 
@@ -51,6 +57,7 @@ class SiteRun:
         recorder: Recorder,
         setup: Mapping[str, Values],
         accounts: Callable[[], Accounts] = dict,
+        books: Callable[[str], tuple[Book, CrowdTerms]] | None = None,
         shows_embedding: bool = False,
     ) -> None:
         self.plan = plan
@@ -58,6 +65,7 @@ class SiteRun:
         self.recorder = recorder
         self.setup = setup
         self._open_accounts = accounts
+        self._books = books
         self._shows_embedding = shows_embedding or recorder.show_progress
         self._policies = policies_for(plan.config, federation.names)
         self._runtimes: dict[str, SiteRuntime] = {}
@@ -66,6 +74,11 @@ class SiteRun:
     def answering(self, stage: str) -> SiteRuntime | JsonRuntime:
         """What answers the server's calls in a stage, or at the end."""
         names, gate = self.federation.names, self._gate()
+        if stage == NAMING:
+            if self.plan.config.is_fully_private:
+                shapes = Shapes(Weights({}), self.plan.inputs)
+                gate = replace(gate, shapes=shapes, accounts=self.accounts)
+            return JsonRuntime(names, self._labels(), gate)
         if stage == SCORING:
             shapes = Shapes(Weights({}), self.plan.inputs)
             return JsonRuntime(names, self.predictions, replace(gate, shapes=shapes))
@@ -81,6 +94,8 @@ class SiteRun:
             gate, config = replace(self._gate(), shapes=shapes), self.plan.config
             if config.is_fully_private or (stage == "pretrain" and config.noise):
                 gate = replace(gate, accounts=self.accounts)
+            if self.plan.crowd_kinds:
+                gate = replace(gate, crowds=self.crowds)
             for earlier in self._runtimes.values():  # so that many folds need no more memory
                 earlier.loader.standardized = None
             self._runtimes[stage] = SiteRuntime(plan, self._data(plan), gate)
@@ -91,9 +106,33 @@ class SiteRun:
         return self._open_accounts()
 
     def _gate(self) -> Gate:
-        return Gate(
-            self._policies, self.recorder.ledger, is_fully_private=self.plan.config.is_fully_private
-        )
+        return Gate(self._policies, self.recorder.ledger, rule=self.plan.config.privacy.rule)
+
+    @cached_property
+    def crowds(self) -> dict[str, SiteCrowds]:
+        """Each site's part in the crowd totals, once the common classes are known."""
+        return {name: self._crowds(site) for site, name in enumerate(self.federation.names)}
+
+    def _crowds(self, site: int) -> SiteCrowds:
+        name, common = self.federation.names[site], self.plan.inputs.common
+        if not (self._books and common and self.plan.crowd_kinds):
+            raise Refusal("the run has no crowd totals")
+        members = {kind: members_of(self.federation, site, kind) for kind in self.plan.crowd_kinds}
+        table = CrowdTable(**self.setup["crowds"]) if "crowds" in self.setup else None
+        classes = map(self.federation.spec.options.decoder.label_key, common.classes)
+        least = self._policies[name].least_crowd
+        return SiteCrowds(name, least, members, *self._books(name), table, list(classes))
+
+    def _labels(self) -> list[Labels]:
+        return [
+            Labels.of(self.federation, site, self._weighs_groups, partial(self._crowds, site))
+            for site in range(len(self.federation))
+        ]
+
+    @property
+    def _weighs_groups(self) -> bool:
+        config = self.plan.config
+        return bool(config.noise) and unit_of(config, self.federation) == "group"
 
     def stage_plan(self, stage: str) -> StagePlan:
         """The stage's plan, whose network has the first weights that the server sent."""
@@ -106,7 +145,7 @@ class SiteRun:
             plan = self.plan.pretraining()
         else:
             plan = self.plan.personalization(self.encoders, message["train_encoder"])
-        fitting(message["first"], Weights.of(plan.network)).load_into(plan.network)
+        fitting(message["first"], travelling(Weights.of(plan.network))).load_into(plan.network)
         return plan
 
     def scaling(self, stage: str) -> Standardize:
@@ -197,13 +236,10 @@ class SiteRun:
         handout = self.setup[folds.ending_message(stage)]["handout"]
         if isinstance(handout, PerSite):
             return handout
-        network = self._network(stage)
-        fitting(handout, trainable_weights(network))
-        return handout.map(lambda tensor: tensor.to(self.plan.config.runtime.find_device()))
+        return received(self._stage(stage), handout)
 
-    def _network(self, stage: str) -> nn.Sequential:
-        plan = self.runtime(stage).stage if self._took_part(stage) else self.stage_plan(stage)
-        return plan.network
+    def _stage(self, stage: str) -> StagePlan:
+        return self.runtime(stage).stage if self._took_part(stage) else self.stage_plan(stage)
 
     def _took_part(self, stage: str) -> bool:
         section = self.setup[folds.ending_message(stage)]["section"]
@@ -220,27 +256,55 @@ class SiteRun:
             )
         assert isinstance(handout, Weights)
         scaling = self.scaling(stage).to(self.plan.config.runtime.find_device())
-        return Trained(self._network(stage), handout, scaling)
+        return Trained(self._stage(stage).network, handout, scaling)
 
     def _data(self, stage: StagePlan) -> StageData:
-        method, privacy = stage.method, self.plan.config.noise
+        method = stage.method
         is_protected = self.plan.config.is_fully_private or not method.objective.uses_labels
-        by_group = bool(is_protected and privacy and privacy.unit == "group")
+        by_group = is_protected and self._weighs_groups
         if method.objective.uses_labels:
             is_frozen = stage.inputs.kind == "features"
-            labeled = self.labeled_data(self.encoders if is_frozen else None, method.uses_unlabeled)
-            return replace(self.in_stage(labeled, stage), weighs_groups=by_group)
+            labeled = self.labeled_data(self.encoders if is_frozen else None, stage)
+            return self._with_weights(
+                replace(self.in_stage(labeled, stage), weighs_groups=by_group)
+            )
         data = StageData.of(self.federation, labeled=False)
         if stage.inputs.kind == "features":
             embedding = self._embedding(self._frozen_encoder)
             data = embedding.for_pretraining(data, stage.augment, method.feature_views)
+        if "products" in self.plan.crowd_kinds:
+            entering = (own.entering("products") for own in self.crowds.values())
+            data = replace(data, entering=data.by_row(entering))
         return replace(data, weighs_groups=by_group)
 
-    def labeled_data(self, encoders: Trained | None, with_unlabeled: bool) -> StageData:
+    def _with_weights(self, data: StageData) -> StageData:
+        """Adds the weights with which the labeled examples are in the common model."""
+        common = self.plan.inputs.common
+        if common is None or common.is_inherited or self.plan.late:
+            return data
+        if self.plan.crowd_kinds:
+            crowds = self.crowds.values()
+            return replace(
+                data,
+                entering=data.by_row(own.entering("classes") for own in crowds),
+                in_totals=data.by_row(own.counted("classes", common.batches) for own in crowds),
+            )
+        groups = data.groups if data.weighs_groups else None
+        units = (rows if groups is None else groups[rows] for rows in data.train)
+        return replace(data, in_totals=data.by_row(map(_one_over_size, units)))
+
+    def labeled_data(self, encoders: Trained | None, stage: StagePlan) -> StageData:
         """What personalization reads: the examples, or their features if there are encoders."""
+        with_unlabeled = stage.method.uses_unlabeled
         data = StageData.of(self._without_near_copies, labeled=True, unlabeled=with_unlabeled)
         if encoders is None:
             return data
+        features = self._features(data, encoders, with_unlabeled)
+        if stage.has_views:
+            return self._embedding(encoders).with_views(features, data, stage.augment)
+        return features
+
+    def _features(self, data: StageData, encoders: Trained, with_unlabeled: bool) -> StageData:
         if encoders is not self.encoders:
             return self._embedding(encoders).for_personalization(data)
         precision = self.plan.config.runtime.precision
@@ -279,6 +343,10 @@ class SiteRun:
         given = self.plan.inputs.is_published and self.encoders
         encoder = given and (base_of(given) or (not config.pretrain and given))
         features = Features(encoder.module(), self._is_bfloat16) if encoder else None
+        if config.is_fully_private and self._weighs_groups:  # one image must not join two groups
+            federation = replace(
+                federation, load_info=replace(federation.load_info, by_record=True)
+            )
         is_drawn = config.split is not None and config.split.test is not None
         return kept_together(federation, features, is_drawn)
 
@@ -292,3 +360,17 @@ class SiteRun:
     @cached_property
     def encoders_digest(self) -> str:
         return digest_of(self.encoders)
+
+
+def received(stage: StagePlan, handout: Weights) -> Weights:
+    """Returns a whole model from what the server sent of one."""
+    whole = trainable_weights(stage.network)
+    sent = fitting(handout, travelling(whole)).map(lambda t: t.to(stage.runtime.find_device()))
+    if travelling(whole) is whole:
+        return sent
+    return stage.method.received(Weights(whole.params, whole.buffers | sent.buffers))
+
+
+def _one_over_size(units: Rows) -> NDArray[np.float64]:
+    _, unit, sizes = np.unique(units, return_inverse=True, return_counts=True)
+    return 1 / sizes[unit]

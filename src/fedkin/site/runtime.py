@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fedkin.core import PerSite, Weights
-from fedkin.core.calls import Call, copy_for, delivered
+from fedkin.core.calls import Call, arguments, copy_for, delivered
 from fedkin.core.releases import declaration_of
 from fedkin.core.state import Values, from_bytes, to_bytes, under
 from fedkin.models.trained import Standardize, Trained, trainable_weights
@@ -75,12 +75,16 @@ class SiteRuntime:
     def run(self, call: Call, members: Sequence[int]) -> Iterator[SiteValues]:
         """What the function returns at this process's members. It has not left them."""
         declared = declaration_of(call.function)
-        width = self.width if declared.batched and not self.gate.protects(call) else 1
+        is_noised, is_gathered = self.gate.protects(call), self.gate.gathers(call)
+        width = self.width if declared.batched and not (is_noised or is_gathered) else 1
         for sites in self._side_by_side(members, width):
             batch = self.batch_of(sites, call.round, declared.scoring)
-            if self.gate.protects(call):
+            if is_noised:
                 batch = batch.protected(self.gate.secret_of(self.names[sites[0]]))
-            yield sites, call.function(batch, **self._carried(delivered(call.payload, sites)))
+            elif is_gathered:
+                batch = batch.in_a_crowd()
+            payload = delivered(arguments(call.payload), sites)
+            yield sites, call.function(batch, **self._carried(payload))
             if not declared.scoring:
                 batch.state._commit()
 
@@ -125,26 +129,29 @@ class SiteRuntime:
         counts = self.processes.exchange({"views": self.loader.views_trained}, self.device)
         return sum(each["views"] for each in counts)
 
-    def releases(self) -> dict[str, list[int]]:
-        """How many protected releases each site has made of each of the stage's fields."""
-        own = {
-            site: [each.releases for each in mechanisms] for site, mechanisms in self._mechanisms()
-        }
-        counts = self.processes.exchange({"releases": own}, self.device)
-        for each in counts:  # each process has counted only its own sites
-            self._count_at_least(each["releases"])
+    def releases(self) -> Values:
+        """For each of the stage's shares of each site's budget: its releases and its portions."""
+        for counted in self.processes.exchange(self._counts(), self.device):
+            self._count_at_least(counted)  # each process has counted only its own sites
+        return self._counts()
+
+    def _counts(self) -> Values:
         return {
-            site: [each.releases for each in mechanisms] for site, mechanisms in self._mechanisms()
+            name: {site: [getattr(each, name) for each in own] for site, own in self._mechanisms()}
+            for name in ("releases", "portions")
         }
 
     def _mechanisms(self) -> Iterator[tuple[str, list[GaussianMechanism]]]:
         for site, account in self.gate.accounts.items():
             yield site, list(account.in_stage(self.stage.name).values())
 
-    def _count_at_least(self, releases: Mapping[str, list[int]]) -> None:
+    def _count_at_least(self, counted: Values) -> None:
+        portions = counted.get("portions") or counted["releases"]
         for site, mechanisms in self._mechanisms():
-            for mechanism, count in zip(mechanisms, releases.get(site, ()), strict=True):
-                mechanism.releases = max(mechanism.releases, count)
+            for each, *counts in zip(
+                mechanisms, counted["releases"][site], portions[site], strict=True
+            ):
+                each.releases, each.portions = max((each.releases, each.portions), tuple(counts))
 
     def privacy_spent(self) -> dict[str, Values]:
         """What each site's protected releases have cost, by the end of this stage."""
@@ -155,13 +162,13 @@ class SiteRuntime:
         """The sites' part of a checkpoint."""
         return {
             "views_trained": self.views_trained(),
-            "releases": self.releases(),
+            **self.releases(),
             **{f"sites/{name}": value for name, value in self.private.gathered().items()},
         }
 
     def restore(self, snapshot: Values) -> None:
         self.loader.views_trained = snapshot["views_trained"] if self.processes.is_first else 0
-        self._count_at_least(snapshot["releases"])
+        self._count_at_least(snapshot)
         self.private.restore(under("sites/", snapshot))
 
     def _side_by_side(self, members: Sequence[int], width: int) -> Iterator[list[int]]:
@@ -200,7 +207,9 @@ class JsonRuntime:
         """The members' replies, after the gate."""
         self.gate.open(call)
         for site in members:
-            reply = call.function(self.subjects[site], **_as_sent(call.payload))
+            if not self.gate.allows(call, site, self.names[site]):
+                continue
+            reply = call.function(self.subjects[site], **_as_sent(arguments(call.payload)))
             released = self.gate.release(call, [site], [self.names[site]], reply)
             yield [site], released if self.gate.shapes else _as_sent(released)
 

@@ -64,6 +64,11 @@ class SiteBatch:
     """Each site's rows, if this is a fold of the sites."""
     _secret: Key | None = None
     """The site's own key, if what it computes is a protected release."""
+    _is_in_a_crowd: bool = False
+
+    def in_a_crowd(self) -> "SiteBatch":
+        """Returns this site as a crowd total sees it: only the records that may enter."""
+        return replace(self, _is_in_a_crowd=True)
 
     def protected(self, secret: Key) -> "SiteBatch":
         """Returns this site as a protected release sees it: nothing is drawn by position."""
@@ -104,6 +109,10 @@ class SiteBatch:
         if self._secret:
             return self._protected_records(member, self._secret, limit, fresh)
         data, [rows] = self._loader.data, self._rows
+        if self._is_in_a_crowd:
+            assert data.entering is not None
+            entering = rows[data.entering[rows] > 0]
+            return self._chunks(entering, "records", data.entering[entering] / len(rows))
         groups = data.groups if data.weighs_groups else None
         units = np.arange(len(rows)) if groups is None else numbered(groups[rows])
         sizes = np.bincount(units)
@@ -116,6 +125,7 @@ class SiteBatch:
         return self._chunks(rows, "records", shares)
 
     def unlabeled(self) -> Iterator[Batch]:
+        self._refuse_if_protected("unlabeled")
         by_site = self._loader.data.unlabeled
         if by_site is None:
             raise TypeError("A method that reads unlabeled examples must set uses_unlabeled.")
@@ -143,6 +153,12 @@ class SiteBatch:
         self._only_member()
         return replace(self, state=PrivateState(state, torch.tensor([0])))
 
+    def in_totals(self) -> Tensor:
+        self._refuse_if_protected("in_totals")
+        weights, [rows] = self._loader.data.in_totals, self._rows
+        found = np.zeros(len(rows)) if weights is None else weights[rows]
+        return send(found, self._loader.standardize.mean)
+
     def groups(self) -> Tensor:
         self._refuse_if_protected("groups")
         self._only_member()
@@ -153,7 +169,9 @@ class SiteBatch:
 
     @cached_property
     def cache(self) -> Values:
-        return {} if self._part else self._loader.caches.setdefault(self._only_member(), {})
+        # A protected release sees other records, in another order, than the site's own work does.
+        view = self._only_member(), bool(self._secret), self._is_in_a_crowd
+        return {} if self._part else self._loader.caches.setdefault(view, {})
 
     def held_out(self, part: str) -> Iterator[Batch]:
         held_out = self._loader.data.held_out
@@ -215,9 +233,9 @@ class SiteBatch:
             yield batch
 
     def _refuse_if_protected(self, name: str) -> None:
-        if self._secret:
+        if self._secret or self._is_in_a_crowd:
             raise TypeError(
-                f"site.{name}() draws by position, which voids the privacy bound. "
+                f"site.{name}() goes by position, which voids the privacy bound. "
                 "A protected release reads its data with site.records()."
             )
 

@@ -1,9 +1,11 @@
 """The data that sites can reach in one stage."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedkin.core import Key, Method
@@ -43,6 +45,13 @@ class StageData:
     folds: Rows | None = None
     """For personalization: the fold of each training example, wherever it is in the store."""
 
+    cells: Tensor | None = None
+    """Each example's `Batch.cells`. They stay on the CPU."""
+    entering: NDArray[np.float64] | None = None
+    """Each example's weight in the stage's crowd total."""
+    in_totals: NDArray[np.float64] | None = None
+    """Each example's weight in the common model."""
+
     @classmethod
     def of(cls, federation: Federation, labeled: bool, unlabeled: bool = False) -> "StageData":
         """What pretraining reads, or what personalization does if ``labeled``."""
@@ -58,6 +67,8 @@ class StageData:
             {"validation": [s.validation for s in sites], "test": [s.test for s in sites]},
             groups=federation.groups,
             targets=federation.targets,
+            cells=federation.cells,
+            contents=federation.cells,
             unlabeled=[s.train[~np.isin(s.train, s.labeled)] for s in sites] if unlabeled else None,
         )
 
@@ -65,6 +76,13 @@ class StageData:
         """One site's training, held-out and unlabeled rows."""
         parts = [self.train, *self.held_out.values(), *filter(None, [self.unlabeled])]
         return [by_site[site] for by_site in parts]
+
+    def by_row(self, by_site: Iterable[NDArray[np.float64]]) -> NDArray[np.float64]:
+        """Puts a value for each of each site's training examples in the order of the store."""
+        values = np.zeros(len(self.inputs))
+        for rows, own in zip(self.train, by_site, strict=True):
+            values[rows] = own
+        return values
 
     def dealt(self, folds: int, key: Key) -> Rows:
         """Deals each site's training examples into folds, and returns them in the sites' order."""

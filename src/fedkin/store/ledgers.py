@@ -1,9 +1,14 @@
-"""ledgers/: for each site, one line for each field that left it. Lines are only ever added."""
+"""ledgers/: for each site, one line for each field that left it.
+
+Lines are only ever added. They are numbered, and lines.json says how many there were at the last
+durable write, so a ledger that has lost any is noticed.
+"""
 
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from fedkin.core.state import Values
@@ -14,6 +19,7 @@ from fedkin.store.reading import read_plan
 from fedkin.store.upgrade.models import read_image_folders, upgraded_entry
 
 MOST_SYNCED_SINGLY = 256
+LINES = "lines.json"
 INHERITED = "parent/"  # begins the stage of a release that an earlier run made
 
 
@@ -24,6 +30,7 @@ class Ledgers:
         self.folder = run / "ledgers"
         self.sites = list(sites)
         self._numbers = {site: number for number, site in enumerate(sites)}
+        self._lines: dict[str, int] = {}
 
     @classmethod
     def create(cls, run: Path, sites: Sequence[str], is_new: bool) -> "Ledgers":
@@ -31,8 +38,8 @@ class Ledgers:
         ledgers = cls(run, sites)
         with files.writing(ledgers.folder):
             ledgers.folder.mkdir(exist_ok=True)
-            for path in list(ledgers.folder.glob("*.jsonl")) if is_new else ():
-                path.unlink()
+            for path in [*ledgers.folder.glob("*.jsonl"), ledgers.folder / LINES] if is_new else ():
+                path.unlink(missing_ok=True)
         files.replace_file(
             ledgers.folder / "sites.json", files.json_bytes({"sites": ledgers.sites})
         )
@@ -73,7 +80,12 @@ class Ledgers:
         lines = defaultdict(list)
         for site, entry in entries:
             if site in self._numbers:  # not the pool of the method central
-                lines[site].append(json.dumps({"format": files.FORMAT} | entry) + "\n")
+                if site not in self._lines:  # after any loss, so that it still shows
+                    numbers = (each.get("line", 0) for each in self._entries(site))
+                    self._lines[site] = max([self._written.get(site, 0), *numbers])
+                self._lines[site] += 1
+                numbered = {"format": files.FORMAT} | entry | {"line": self._lines[site]}
+                lines[site].append(json.dumps(numbered) + "\n")
         one_by_one = len(lines) <= MOST_SYNCED_SINGLY or not hasattr(os, "sync")
         with files.writing(self.folder):
             for site, own in lines.items():
@@ -87,6 +99,26 @@ class Ledgers:
                         os.fsync(file.fileno())
             if durably and not one_by_one:
                 os.sync()
+        if durably and lines:
+            self._written |= {site: self._lines[site] for site in lines}
+            files.replace_file(self.folder / LINES, files.json_bytes({"lines": self._written}))
+
+    @cached_property
+    def _written(self) -> dict[str, int]:
+        path = self.folder / LINES
+        try:
+            return dict(files.read_json(path)["lines"]) if path.exists() else {}
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged ({error}).") from error
+
+    def require_whole(self, site: str) -> None:
+        """Refuses a ledger with lines missing, which would understate what left."""
+        numbers = {entry["line"] for entry in self._entries(site) if "line" in entry}
+        if missing := max([self._written.get(site, 0), *numbers]) - len(numbers):
+            raise InputError(
+                f"{self.path(site)} is incomplete: {missing:,} of its lines are missing or "
+                "damaged, so it would understate what left. Restore it from a copy."
+            )
 
     def protected(self, site: str) -> list[Values]:
         """Returns a site's entries that cost privacy."""
@@ -101,15 +133,18 @@ class Ledgers:
     def read(self, site: str) -> list[Values]:
         """Returns a site's entries. A request that a resumed run repeated counts once."""
         entries: dict[tuple[object, ...], Values] = {}
+        for entry in self._entries(site):
+            entry.pop("line", None)
+            place = tuple(map(entry.get, ("stage", "round", "function", "request", "field")))
+            entries[place] = entry
+        return list(entries.values())
+
+    def _entries(self, site: str) -> Iterator[Values]:
         path = self.path(site)
         for text in path.read_bytes().splitlines() if path.exists() else []:
             try:
-                entry = upgraded_entry(files.checked_format(json.loads(text), path))
+                yield upgraded_entry(files.checked_format(json.loads(text), path))
             except InputError:
                 raise
             except ValueError:  # torn by a crash; the resumed run wrote it again
                 continue
-            entries[tuple(map(entry.get, ("stage", "round", "function", "request", "field")))] = (
-                entry
-            )
-        return list(entries.values())

@@ -40,6 +40,9 @@ class StoredPlan:
     decoder: str | None = None
     screens_files: bool = True
     """False where the sites agreed on their columns without a policy."""
+    counts_groups: bool = True
+    """False where the sites named every class, marked every empty cell, counted rows in place of
+    groups, and each told its own moments."""
     adapts_model: bool = True
     """False where a user's module has a linear head, and trains in training mode throughout."""
     is_final: bool = False

@@ -73,6 +73,9 @@ def agreement_in(
     return agreement.agreement_of(agreement.told_by(sites, options), options, classes)
 
 
+scaling_by_site = agreement.scaling_by_site
+
+
 def current_table(table: Values) -> Values:
     """Returns a table of settings in today's format. One that names no format is in that."""
     if not files.is_known_format(table.get("format", files.FORMAT)):

@@ -17,7 +17,8 @@ used = int(pathlib.Path("/proc/self/statm").read_text().split()[5]) * resource.g
 resource.setrlimit(resource.RLIMIT_DATA, (used + (1 << 30),) * 2)
 for folder in sys.argv[1:]:
     try:
-        load_sites(folder, policy=fedkin.Policy(min_count=1))
+        names = tuple(f"c{at}" for at in range(60))
+        load_sites(folder, policy=fedkin.Policy(min_count=1, not_ids=names))
         print("read")
     except fedkin.InputError as error:
         print(error)

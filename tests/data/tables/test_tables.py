@@ -162,7 +162,7 @@ def test_ids_dates_and_ignored_columns_are_left_out(plants):
         (plants / f"{name}.csv").write_text(text, encoding="utf-8")
     sites = load(plants, ignore="Cost")
     assert contents(sites) == clean
-    assert [note.partition(" To use one")[0] for note in sites.load_info.notes] == [
+    assert [note.partition(" To use one")[0] for note in sites.load_info.notes[:2]] == [
         "Left out, as columns of ids or free text: 'part_id', 'remark'.",
         "Left out, as columns of dates: 'day'.",
     ]
@@ -262,7 +262,7 @@ def test_one_table_splits_by_a_column_and_a_sites_name_stays_a_name(tmp_path):
 
 
 def test_corruption_replaces_whole_columns_with_likely_values(plants):
-    sites = load(plants)
+    sites = load(plants, policy=fedkin.Policy(min_count=1))
     rows = torch.tensor([[9.0, 0, 9, 9, 9]]).repeat(20_000, 1)
     corrupted = sites.load_info.columns.marginals().corrupt(rows, 0.3, np.random.default_rng(0))
     replaced = corrupted[:, [0, 2, 3]] != 9

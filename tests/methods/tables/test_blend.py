@@ -1,4 +1,4 @@
-"""The default on tables, from `init` through every use of its models."""
+"""`table-blend`, from `init` through every use of its models."""
 
 import csv
 import io
@@ -27,7 +27,7 @@ def test_own_members_count_only_where_sites_differ(tmp_path):
     unlike = alike.copy()
     unlike.loc[unlike.site % 2 == 1, "pressure"] = 240 - unlike.pressure
     same, different = (
-        fit(fedkin.Auto(), tmp_path / name, frame, "number", test=0.3)
+        fit(fedkin.TableBlend(), tmp_path / name, frame, "number", test=0.3)
         for name, frame in (("alike", alike), ("unlike", unlike))
     )
     assert own_weight(same) < 0.3 and own_weight(different) > 0.7
@@ -40,7 +40,7 @@ def test_trees_find_what_a_linear_model_cannot(tmp_path):
     frame = cohort([300] * 3, bend=2)
     blend, linear = (
         fit(method, tmp_path / method.name, frame, "binary", test=0.3).report["personalize"]
-        for method in (fedkin.Auto(), fedkin.GLM())
+        for method in (fedkin.TableBlend(), fedkin.GLM())
     )
     assert blend["log_loss"] < 0.8 * linear["log_loss"]
 
@@ -48,7 +48,9 @@ def test_trees_find_what_a_linear_model_cannot(tmp_path):
 def test_cross_validated_scores_of_noise_are_at_chance(tmp_path):
     frame = cohort([100] * 3)
     frame["ill"] = np.random.default_rng(1).choice(["no", "yes"], len(frame))
-    scores = fit(fedkin.Auto(), tmp_path / "sites", frame, "binary", folds=5).report["personalize"]
+    scores = fit(fedkin.TableBlend(), tmp_path / "sites", frame, "binary", folds=5).report[
+        "personalize"
+    ]
     assert scores["cross_validated"] == 300 and 0.68 < scores["log_loss"] < 0.73
 
 
@@ -108,9 +110,32 @@ def test_the_stored_forest_is_scikit_learns(monkeypatch):
     own = Examples(
         TASKS["number"], features, features[:, 1] * features[:, 2], rows, 1 + rows % 3, 4
     )
-    tensors = forest.grown(own, module)[0] | {"forest.weight": np.array(1.0)}
-    module.load_state_dict({n.removeprefix("forest."): torch.tensor(t) for n, t in tensors.items()})
+    tensors = forest.grown(own, module)[0] | {"weight": np.array(1.0)}
+    module.load_state_dict({name: torch.tensor(tensor) for name, tensor in tensors.items()})
     np.testing.assert_allclose(module(torch.tensor(new))[:, 0], np.mean(answers, 0), atol=1e-5)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e9])
+def test_a_sites_own_boosting_is_as_good_as_scikit_learns_and_knows_how_good(unit):
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    from fedkin.methods.sums.tables import forest
+    from fedkin.methods.sums.tables.examples import Examples
+    from fedkin.tasks import TASKS
+
+    rng, rows = np.random.default_rng(0), np.arange(900)
+    features = np.pad(rng.normal(size=(3000, 4)), ((0, 0), (1, 0)), constant_values=1)
+    targets = 7 + np.sign(features[:, 1]) * features[:, 2] + rng.normal(0, 0.5, 3000)
+    module = forest.boosted_module(1)
+    own = Examples(TASKS["number"], features[rows], unit * targets[rows], rows, 1 + rows % 3, 4)
+    tensors, held_out = forest.boosted(own, module)
+    module.load_state_dict({n: torch.tensor(t) for n, t in (tensors | {"weight": 1.0}).items()})
+
+    new, truth = features[900:, 1:], targets[900:]
+    ours = (module(torch.tensor(new).float())[:, 0].numpy() / unit - truth).std()
+    reference = HistGradientBoostingRegressor().fit(features[rows, 1:], targets[rows])
+    assert ours < 1.05 * (reference.predict(new) - truth).std()
+    assert 0.97 < (held_out[:, 0] / unit - targets[rows]).std() / ours < 1.2
 
 
 def test_a_method_that_cannot_serve_a_task_says_so(tmp_path):
@@ -120,7 +145,7 @@ def test_a_method_that_cannot_serve_a_task_says_so(tmp_path):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_sites_of_one_and_two_rows_are_served(tmp_path, target):
-    result = fit(fedkin.Auto(), tmp_path / "sites", cohort([120, 90, 2, 1]), target, folds=5)
+    result = fit(fedkin.TableBlend(), tmp_path / "sites", cohort([120, 90, 2, 1]), target, folds=5)
     assert np.isfinite(result.report["personalize"][MAIN[target]])
 
 
@@ -132,5 +157,7 @@ def test_a_number_without_error_is_fitted(tmp_path, slope, secure):
     frame.loc[frame.site == 0, "pressure"] += (slope == 0) * frame.age.round()
     write_sites(tmp_path / "sites", frame, "number")
     config = fedkin.init(tmp_path / "sites", tmp_path / "job.toml", **TARGETS["number"])
-    result = fedkin.run(config, overrides={"privacy.secure": secure}, progress=False)
+    result = fedkin.run(
+        config, overrides={"privacy.secure": secure, "privacy.exact": True}, progress=False
+    )
     assert result.report["personalize"]["rmse"] < 0.3 * frame.pressure.std()

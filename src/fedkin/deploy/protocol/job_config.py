@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedkin.config import Config
 from fedkin.config.checking import Table, build, section
-from fedkin.config.schema import EVERY_SITE
+from fedkin.config.schema import EVERY_SITE, policies_in
 from fedkin.core.imports import import_named, importing_from
 from fedkin.core.state import Values, digest
 from fedkin.data.names import column_key
@@ -15,7 +15,7 @@ from fedkin.errors import InputError, Refusal
 from fedkin.privacy import Policy
 from fedkin.runs.deciding import decided
 from fedkin.runs.inputs import reading_for
-from fedkin.runs.policies import policy_for
+from fedkin.runs.policies import policy_among, policy_for
 from fedkin.store.plans import StoredPlan
 from fedkin.store.reading import decoder_named
 
@@ -53,6 +53,7 @@ def offer(config: Config) -> Table:
     for where, key in PATHS:
         offered.get(where, {}).pop(key, None)
     return offered | {
+        **({"policies": table["policy"]} if "policy" in table else {}),
         **({"decoder": config.decoder.name} if config.decoder.name else {}),
         "data": reading_for(config).model_dump(mode="json", exclude_none=True),
         "augment": config.augment.model_dump(mode="json", exclude_unset=True),
@@ -64,7 +65,7 @@ def accept(offered: Table, own: SiteConfig, plan: StoredPlan | None = None) -> C
 
     ``plan`` is the one that the site stored for the run, if it has been asked before.
     """
-    if unknown := offered.keys() - {*OFFERED, "decoder", "data", "augment", "policy"}:
+    if unknown := offered.keys() - {*OFFERED, "decoder", "data", "augment", "policy", "policies"}:
         raise Refusal(f"a server cannot set '{min(unknown)}' for a site")
     for where, key in PATHS:
         if key in section(offered, where):
@@ -87,7 +88,9 @@ def accept(offered: Table, own: SiteConfig, plan: StoredPlan | None = None) -> C
         data = reading | own.reading | {"ignore": ignored, "sites": str(own.data)}
         local: Table = {"data": data, "policy": {}, "device": own.device, "engine": "serial"}
         local |= {"digest_models": True, "evaluate": {"every": 0}}
-        table = {name: value for name, value in offered.items() if name != "decoder"}
+        table = {
+            name: value for name, value in offered.items() if name not in ("decoder", "policies")
+        }
         if (decoder := decoder_named(offered.get("decoder"))).layout:
             raise InputError("a server cannot choose how a site finds its rows")
         with importing_from(own.folder):
@@ -102,6 +105,25 @@ def accept(offered: Table, own: SiteConfig, plan: StoredPlan | None = None) -> C
     return replace(config, policy={EVERY_SITE: policy})
 
 
+def refuse_other_terms(offered: Table, site: str, is_exact: bool) -> None:
+    """Refuses a policy that the other sites have not signed, or that would single this site out.
+
+    If its peers were told to leave a column empty, an exact total of it would be this site's own.
+    """
+    try:
+        policies = policies_in(section(offered, "policies"))
+        given = build(Policy, section(offered, "policy"), "policy")
+    except InputError as error:
+        raise Refusal(f"it cannot use the settings: {error}".rstrip(".")) from error
+    on_files = {"columns", "min_count"}
+    kept = [policy_among(policies, name).model_dump(include=on_files) for name in (site, *policies)]
+    if is_exact and any(each != given.model_dump(include=on_files) for each in kept):
+        raise Refusal(
+            "the coordinator's policies give the sites different columns or min_count, which "
+            "could make an exact total one site's own. Give them all the same"
+        )
+
+
 def job_for(config: Config, offered: Table, site: str) -> Values:
     """Returns the first setup message: the offer, with the policy that the server adds."""
     policy = policy_for(config, site).model_dump(mode="json", exclude_none=True)
@@ -109,7 +131,7 @@ def job_for(config: Config, offered: Table, site: str) -> Values:
 
 
 def digest_of_offer(offered: Table) -> str:
-    """Names a plan: the settings that a server offers, without the policy that it adds."""
+    """Names a plan, which the sites sign. It has all their policies, but not which is whose."""
     return digest({}, {name: value for name, value in offered.items() if name != "policy"})
 
 

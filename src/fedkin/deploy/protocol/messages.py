@@ -18,7 +18,7 @@ NOTICE = "notice"
 """Stands for the function in a request that only tells the operator something."""
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 StageName = Annotated[
-    str, Field(pattern=r"^(handshake|pretrain|personalize|fold[1-9][0-9]?|scoring|ending)$")
+    str, Field(pattern=r"^(handshake|naming|pretrain|personalize|fold[1-9][0-9]?|scoring|ending)$")
 ]
 
 

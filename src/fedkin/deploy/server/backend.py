@@ -15,7 +15,7 @@ from fedkin.agreement.site import ExampleCounts
 from fedkin.core import PerSite, Weights
 from fedkin.core.calls import Call, copy_for, delivered, json_for
 from fedkin.core.ledger import Ledger, size_of
-from fedkin.core.releases import TOTALS
+from fedkin.core.releases import TOTALS, Rule
 from fedkin.core.settings import NonNegative, Settings
 from fedkin.core.state import Values, pack, unpack
 from fedkin.data.readers.tables.kinds import Kind
@@ -24,7 +24,9 @@ from fedkin.deploy.protocol.messages import Reply, payload_digest
 from fedkin.deploy.server.dispatcher import Broadcast, Dispatcher
 from fedkin.deploy.server.secure_server import have_groups_signed
 from fedkin.models.trained import Standardize, forms, trainable_weights
+from fedkin.privacy.crowds import Census
 from fedkin.privacy.gate import Shapes, check_reply
+from fedkin.privacy.settings import LARGEST_CROWD
 from fedkin.runs.folds import ending_message
 from fedkin.runs.processes import stacked
 from fedkin.runs.stage_plan import StagePlan
@@ -36,7 +38,7 @@ Side = Annotated[int, Field(ge=1, le=1 << 20)]
 LARGEST_JSON = 16 << 20  # bytes
 LARGEST_HEADER = 1 << 20
 # What a ledger says of a privacy mechanism, and results.json does not.
-LEDGER_ONLY = ("name", "noise", "draws", "split", "sensitivity", "multiplier", "sharers")
+LEDGER_ONLY = ("name", "draws", "split", "sensitivity", "multiplier", "sharers")
 
 
 class ColumnKind(Settings):
@@ -45,18 +47,9 @@ class ColumnKind(Settings):
     name: str
     kind: Kind
     filled: NonNegativeInt = 0
-    """The training rows with a value. It is 0 if they are too few to tell."""
+    """About how many training rows have a value. It is 0 if they are too few to tell."""
     withheld: bool = False
     """Whether the site refuses to use the column, since it identifies records."""
-
-
-class ColumnMoments(Settings):
-    """One site's count, mean and variance for each column of numbers, without wild values."""
-
-    rows: NonNegativeInt
-    columns: dict[str, tuple[PositiveInt, float, NonNegative]]
-    wild: tuple[str, ...] = ()
-    """The columns that have some."""
 
 
 class NoiseEntry(Settings):
@@ -99,8 +92,13 @@ FORMS: dict[str, object] = {
     | Annotated[list[Side], Field(max_length=8)]
     | None,
     "columns": dict[str, ColumnKind],
-    "moments": ColumnMoments,
-    "categories": dict[str, dict[str, PositiveInt]],
+    "categories": dict[str, list[str]],
+    "min_count": PositiveInt,
+    "wild_features": list[NonNegativeInt],
+    "is_dense": bool,
+    "column_names": list[str],
+    "crowd_size": Annotated[int, Field(ge=2, le=LARGEST_CROWD)],
+    "crowd_census": Census,
     "scores": list[float] | None,
 }
 
@@ -108,7 +106,10 @@ FORMS: dict[str, object] = {
 class RemoteBackend:
     """The `Backend` of real sites, which sends each call through a dispatcher."""
 
-    def __init__(self, dispatcher: Dispatcher, names: list[str], ledger: Ledger | None) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, names: list[str], ledger: Ledger | None, rule: Rule = "exact"
+    ) -> None:
+        self._rule = rule
         self._dispatcher = dispatcher
         self._names = names
         self._ledger = ledger
@@ -253,7 +254,9 @@ class RemoteBackend:
         if call.terms is None:
             check_reply(call, [site], fields, shapes)
         if self._ledger:
-            self._ledger.record(call, [site], fields, mechanisms, are_blanks=bool(call.terms))
+            self._ledger.record(
+                call, [site], fields, mechanisms, self._rule, are_blanks=bool(call.terms)
+            )
         for mechanism in mechanisms.values():
             self._spent[site] = {k: v for k, v in mechanism.items() if k not in LEDGER_ONLY}
 

@@ -59,7 +59,7 @@ class Coordinator:
             if stage.method.pools_data:
                 raise InputError(f"{stage.method.name} pools the data, so it is only simulated.")
         privacy_budget.require_covered(config)
-        if config.noise and not config.is_fully_private:
+        if config.noise and config.is_exact:
             protection_for(config)
         if not self.registered():
             raise InputError("No site is registered. Add one with `fedkin server add-site`.")

@@ -12,7 +12,7 @@ from fedkin.core.state import Values
 from fedkin.deploy.protocol import peers
 from fedkin.deploy.protocol.messages import Reply
 from fedkin.deploy.server.dispatcher import Broadcast, Dispatcher
-from fedkin.deploy.site.secure_site import OFFER_KEY, PEERS, groups_name
+from fedkin.deploy.site.secure_site import OFFER_KEY, PEERS, SEAL_TAG_KEY, TAG_KEY, groups_name
 from fedkin.errors import InputError
 from fedkin.runs import secure_sums
 from fedkin.store import files
@@ -23,6 +23,10 @@ DECISION = "secure.json"
 
 class Signed(Settings):
     signature: peers.Signature
+
+
+class Sealed(Settings):
+    sealed: dict[str, str]
 
 
 def refuse_a_lower_quorum(journal: Path, quorum: int, sites: int) -> None:
@@ -55,6 +59,12 @@ def set_up(dispatcher: Dispatcher, config: Config, replies: Mapping[str, Values]
     keys = _from_every_site(dispatcher, OFFER_KEY, {}, peers.SignedKey)
     dispatcher.setup[PEERS] = lambda site: {"keys": keys}
     return None
+
+
+def pass_on_the_tag_key(dispatcher: Dispatcher) -> None:
+    """Gives the sites a key that the server cannot read: the first seals it for each other one."""
+    sealed = _from_every_site(dispatcher, SEAL_TAG_KEY, {}, Sealed)[min(dispatcher.members)]
+    dispatcher.setup[TAG_KEY] = lambda site: {"sealed": sealed["sealed"].get(site, "")}
 
 
 def have_groups_signed(dispatcher: Dispatcher, stage: str, groups: list[list[str]]) -> None:

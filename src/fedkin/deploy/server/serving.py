@@ -15,12 +15,14 @@ from fedkin.deploy.server.dispatcher import Dispatcher
 from fedkin.errors import Misfit
 from fedkin.models.users.frozen import frozen_names
 from fedkin.runs import inputs
+from fedkin.runs.deciding import with_rule
 from fedkin.runs.finishing import report_of, write_result
 from fedkin.runs.parent import Parent
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.recorder import Recorder
 from fedkin.runs.result import Result, RunModels
 from fedkin.server.backend import Asking
+from fedkin.server.naming import find_common
 from fedkin.server.program import ServerProgram
 from fedkin.site import functions
 from fedkin.store.models import ENCODER, SHARED, trained_as_bytes
@@ -62,16 +64,28 @@ def _program(recorder: Recorder, dispatcher: Dispatcher, parent: Parent | None) 
         plan = parent.continued(RunPlan.unchecked(config, federation, parent.model(config)))
     else:
         plan = RunPlan.unchecked(config, federation, config.model)
-    plan = replace(plan, why_not_secure=why_not_secure)
+    plan = plan.with_sums(why_not_secure)
     plan.check(agreement.sizes("train"), agreement.sizes("labeled"))
     assert recorder.folder
     origin, code = parent.identity() if parent else {}, recorder.folder.plan.code
     made = plan.stored(dispatcher.run, origin, code=code)
     recorder.folder.decide(made, plan.config.as_table(), frozen_names(plan.encoder))
-    backend = RemoteBackend(dispatcher, plan.federation.names, recorder.ledger)
+    backend = RemoteBackend(
+        dispatcher, plan.federation.names, recorder.ledger, plan.config.privacy.rule
+    )
     backend.tell(
         "agreement", {"augment": plan.federation.augment} | plan.federation.spec.briefing()
     )
+    if plan.inputs.common:
+        if plan.crowd_kinds:
+            secure_server.pass_on_the_tag_key(dispatcher)
+        common, warnings = find_common(plan, backend, agreement.sites, dispatcher.run)
+        recorder.record()
+        for warning in warnings:
+            recorder.warn(warning)
+        federation = plan.federation.with_common(common)
+        classes = federation.spec.as_the_server_knows().classes
+        plan = plan.with_inputs(replace(federation, classes=classes))
     data = data_section(plan.federation, agreement.sites, bool(config.data.group))
     return ServerProgram(plan, data, backend, recorder)
 
@@ -92,11 +106,18 @@ def _agree(
     handshake = Asking(RemoteBackend(dispatcher, dispatcher.members, recorder.ledger))
     counts = handshake.ask(example_counts)
     why_not_secure = secure_server.set_up(dispatcher, config, counts) if config.secure else None
+    start = parent.result._run.metadata if parent and parent.pretrained_rounds else config.model
+
+    is_resumed = bool(config.stored and not config.stored.counts_groups)
+
+    def is_private(modality: str) -> bool:
+        return not with_rule(config, modality, reading.task, start).is_exact
+
     while True:
         try:
             counted = copy.deepcopy(counts)
             agreed = Agreement.reach(
-                handshake, reading, earlier, None, counted, config.is_fully_private
+                handshake, reading, earlier, None, counted, is_private, is_resumed
             )
             return agreed, why_not_secure
         except Misfit as misfit:

@@ -21,13 +21,14 @@ class Approvals:
     def __init__(self, private: Path) -> None:
         self._folder = private / "plans"
 
-    def require(self, job: Values, offer_digest: str) -> None:
-        """Refuses a job whose plan is not approved, and keeps it for the operator to read."""
-        if (fingerprint := offer_digest[:DIGITS]) not in self:
-            self._write("waiting.json", {"site": job["site"], "offer": job["offer"]})
+    def require(self, job: Values, digest: str, cause: str = "") -> None:
+        """Refuses a job that is not approved by that digest, and keeps it for the operator."""
+        if (fingerprint := digest[:DIGITS]) not in self:
+            waiting = {"site": job["site"], "offer": job["offer"], "fingerprint": fingerprint}
+            self._write("waiting.json", waiting)
             raise Refusal(
-                "its operator has not approved this plan. `fedkin site preview --data DATA` shows "
-                f"it there, and `fedkin site approve {fingerprint}` approves it"
+                f"{cause}its operator has not approved this plan. `fedkin site preview --data "
+                f"DATA` shows it there, and `fedkin site approve {fingerprint}` approves it"
             )
 
     def __contains__(self, fingerprint: str) -> bool:

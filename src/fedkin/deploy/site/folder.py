@@ -27,10 +27,11 @@ format = {format}
 # A run that would break this is refused before anything leaves.
 [policy]
 forbid = ["features"]
-# max_epsilon = 3.0
-# secure = true  # only runs in which the server sees nothing but sums
-# scope = "all"  # only runs whose epsilon covers all that leaves
-min_count = 5  # no category or column statistic leaves that rests on fewer records
+# By default, all that leaves is public, has noise, or is a masked total over a crowd.
+# crowd = 3  # the fewest records in such a total, whichever site's part is taken away
+# max_epsilon = 8.0  # noise on everything, and the most that all runs together may cost
+# exact = true  # also exact sums and averaged weights, from which records can be read
+min_count = 5  # in an exact run, nothing is named or marked that rests on fewer records
 # columns = ["age", "sex", "diagnosis"]  # the only ones to read, the label among them
 # approve = true  # send nothing before `fedkin site approve`
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from torch import Tensor
 
 from fedkin.agreement.screening import Screening
 from fedkin.agreement.site import SiteFiles
@@ -20,9 +21,11 @@ from fedkin.data.readers.paths import read_paths
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.files import refuse_unknown_columns
 from fedkin.data.splits.inherited import StoredSplit
+from fedkin.data.vectors import are_dense
 from fedkin.deploy.protocol.job_config import SiteConfig
 from fedkin.errors import InputError, Refusal
 from fedkin.methods.auto import Auto
+from fedkin.privacy.settings import USUAL_EPSILON
 from fedkin.runs import inputs, privacy_budget
 from fedkin.runs.deciding import with_chosen_method
 from fedkin.runs.policies import planned_releases, require_allowed
@@ -37,15 +40,17 @@ def require_allowed_plan(name: str, config: Config) -> None:
     The exact cost of a given sigma is checked later, with the data.
     """
     epsilon = 0.0
-    if config.is_protectable:
+    if config.is_fully_private:
+        epsilon = config.privacy.epsilon or USUAL_EPSILON
+    elif config.is_protectable:
         epsilon = (config.noise.epsilon or 0.0) if config.noise else math.inf
     planned = planned_releases(config, Ledger())
-    if any(kind == "data" for *_, kind in planned):
+    if any(each.kind == "data" for each in planned):
         raise Refusal("the method would pool the data")
     try:
         refuse_if_required(config, None)
         privacy_budget.require_covered(config)
-        require_allowed(name, config.policy[EVERY_SITE], planned, epsilon, config.is_fully_private)
+        require_allowed(name, config.policy[EVERY_SITE], config, planned, epsilon)
     except InputError as error:
         raise Refusal(str(error)) from error
 
@@ -82,17 +87,19 @@ def screened_files(
     is_screened = config.stored is None or config.stored.screens_files
     if not is_screened and config.policy[EVERY_SITE].columns is None:
         return files
-    return screened(files, config.policy[EVERY_SITE], reading, config.is_fully_private)
+    return screened(files, config.policy[EVERY_SITE], reading, config.privacy.rule, config.stored)
 
 
 def for_own_files(config: Config, records: Callable[[], Records]) -> Config:
-    """Returns the settings with the method that `auto` runs on data like this site's."""
-    if not (config.personalize and isinstance(config.personalize.method, Auto)):
+    """Returns the settings with the method and the protection for data like this site's."""
+    if config.is_exact and not (config.personalize and isinstance(config.personalize.method, Auto)):
         return config
     assert config.data
-    modality = modality_in(records()).name
+    own = records()
+    modality, store = modality_in(own), own.store
+    is_dense = not (isinstance(store, Tensor) and store.ndim == 2) or are_dense(store, own.rows)
     try:
-        return with_chosen_method(config, modality, config.data.task, config.model)
+        return with_chosen_method(config, modality.name, config.data.task, config.model, is_dense)
     except InputError as error:
         raise Refusal(f"it cannot use the settings: {error}".rstrip(".")) from error
 

@@ -11,14 +11,16 @@ from typing import Any
 
 from torch import nn
 
-from fedkin.agreement.site import SiteFiles
+from fedkin.agreement.site import SiteFiles, feature_totals
+from fedkin.agreement.site_columns import column_totals, common_categories
+from fedkin.agreement.totals import ColumnTotals
 from fedkin.config import Config, read_config
 from fedkin.config.schema import EVERY_SITE
 from fedkin.core.ledger import Ledger
 from fedkin.core.state import Values, flatten
 from fedkin.core.text import printable
-from fedkin.data.names import some
-from fedkin.data.readers.records import Records
+from fedkin.data.inputs import InputSpec
+from fedkin.data.names import column_key, some
 from fedkin.deploy.protocol import job_config
 from fedkin.deploy.protocol.job_config import SiteConfig
 from fedkin.deploy.site import own_files
@@ -27,10 +29,13 @@ from fedkin.errors import InputError, Refusal
 from fedkin.local.federating import Terms, federate
 from fedkin.methods import Local
 from fedkin.models.trained import Standardize
-from fedkin.privacy.statement import described
+from fedkin.privacy.guarantee import CROWDS, OWN_MODEL
+from fedkin.privacy.lasting import LastingAccount
+from fedkin.privacy.statement import EXACT, described
 from fedkin.runs.deciding import decided
 from fedkin.runs.inputs import reading_for
 from fedkin.runs.policies import planned_releases
+from fedkin.runs.privacy_budget import budget_of
 from fedkin.runs.stage_plan import StagePlan, inputs_of
 from fedkin.site import functions
 from fedkin.site.baselines import private_runtime
@@ -38,13 +43,15 @@ from fedkin.site.stage_data import StageData
 
 PathLike = str | os.PathLike[str]
 SERVER = "the server"
+POOLED = "the server, inside a secure sum if the run has them; every site gets them pooled"
 RECIPIENTS = {
     "classes": "the server; every site gets the names",
     "columns": "the server; every site gets the names of those that are used",
-    "categories": "the server; every site gets the names, and their shares of all rows",
-    "moments": "the server; every site gets them pooled",
-    "mean": "the server; every site gets it pooled",
-    "variance": "the server; every site gets it pooled",
+    "column_names": "the server and every site",
+    "categories": "the server; every site gets the names",
+    "column_totals": POOLED,
+    "mean": POOLED,
+    "variance": POOLED,
 }
 
 
@@ -55,6 +62,7 @@ def as_text(
     releases: Sequence[Values],
     withheld: Sequence[str],
     later: Sequence[str],
+    protection: Sequence[str],
 ) -> str:
     """Takes the fields of a `Preview`."""
     lines = ["The plan"]
@@ -63,11 +71,16 @@ def as_text(
         lines += [f"  {name}: {shown}"] if shown else []
     lines += ["", f"Before round 1, {site} would send"]
     for each in releases:
-        lines += ["", f"  {each['what'].capitalize()}", f"  To {each['recipients']}."]
+        lines += [
+            "",
+            f"  {each['what'].capitalize()}",
+            f"  To {each['recipients']} ({each['protection']}).",
+        ]
         lines += [f"    {line}" for line in _lines(each["field"], each["value"])] or ["    nothing"]
     if withheld:
         lines += ["", "It would keep back", *(f"  {sentence}" for sentence in withheld)]
-    lines += ["", "From round 1 on, it may send", *(f"  {line}" for line in later)]
+    lines += ["", "After that, it may send", *(f"  {line}" for line in later)]
+    lines += ["", "What protects it", *(f"  {sentence}" for sentence in protection)]
     lines += ["", f"Nothing was sent. The plan's fingerprint is {fingerprint}."]
     return "\n".join(map(printable, lines))
 
@@ -76,14 +89,14 @@ def _lines(field: str, value: Any) -> Iterator[str]:
     if field == "columns":
         for own in value.values():
             kind = f"{own['kind']}, withheld" if own.get("withheld") else own["kind"]
-            yield f"{own['name']}: {kind}, {own.get('filled') or 'few or no'} rows"
-    elif field == "moments":
-        for key, (count, mean, variance) in value["columns"].items():
-            yield f"{key}: {count} values, mean {mean:.6g}, variance {variance:.6g}"
-        if "wild" in value:
-            yield f"with wild values: {', '.join(value['wild'])}"
+            rows = f"at least {own['filled']}" if own.get("filled") else "few or no"
+            yield f"{own['name']}: {kind}, {rows} rows"
+    elif field == "column_totals":
+        yield from (f"{key}: {_pairs(own) or 'none'}" for key, own in value.items())
     elif field == "categories":
-        yield from (f"{key}: {_pairs(counts) or 'none'}" for key, counts in value.items())
+        yield from (f"{key}: {', '.join(names) or 'none'}" for key, names in value.items())
+    elif field in ("classes", "column_names"):
+        yield from [", ".join(value)] if value else []
     elif isinstance(value, dict):
         yield from [_pairs(value)] if value else []
     else:
@@ -110,11 +123,14 @@ class Preview:
     settings: Values
     """The plan: what the server offers to the site."""
     releases: list[Values]
-    """For each field before round 1: its "field", "what" it is, its "value" and "recipients"."""
+    """For each field before round 1: its "field", "what" it is, its "value", its "recipients" and
+    its "protection"."""
     withheld: list[str]
     """Sentences on what the site's policy keeps back."""
     later: list[str]
-    """What may leave from round 1 on."""
+    """What may leave after that, and in which way."""
+    protection: list[str]
+    """Sentences on what those ways hide, and on what they do not."""
 
     def __str__(self) -> str:
         return as_text(**vars(self))
@@ -140,8 +156,8 @@ def preview(
     >>> _ = pathlib.Path("north.csv").write_text("\\n".join(["age,sex,label", *rows]))
     >>> _ = pathlib.Path("job.toml").write_text('data.sites = "sites"\\n[personalize]')
     >>> seen = fedkin.preview("job.toml", "north.csv")
-    >>> [sorted(each["value"]["sex"]) for each in seen.releases if each["field"] == "categories"]
-    [['f', 'm']]
+    >>> [each["value"] for each in seen.releases if each["field"] == "column_names"]
+    [['age', 'sex']]
     """
     own = _own_settings(Path(data).expanduser(), folder)
     if config is None:
@@ -161,23 +177,30 @@ def preview(
         reason = str(refusal).rstrip(".")
         raise InputError(f"{name} would refuse this run, because {reason}.") from refusal
     files = own_files.screened_files(name, records, accepted)
+    told, ways = _told(files, accepted)
     releases = [
         {
             "field": field,
             "what": described(field, "statistic"),
             "value": value,
             "recipients": RECIPIENTS.get(field, SERVER),
+            "protection": ways.get(field, "exact"),
         }
-        for field, value in _told(records, name, accepted).items()
+        for field, value in told.items()
     ]
     planned = planned_releases(accepted, Ledger())
-    later = [f"{at}: {described(field, kind)}" for at, field, kind in planned if at != "handshake"]
-    withheld = _withheld(files, {each["field"]: each["value"] for each in releases})
-    fingerprint = job_config.digest_of_offer(job["offer"])[:DIGITS]
+    later = [
+        f"{each.stage}: {described(each.field, each.kind)} ({each.protection})"
+        for each in planned
+        if each.stage != "handshake"
+    ]
+    fingerprint = job.get("fingerprint") or job_config.digest_of_offer(job["offer"])[:DIGITS]
     settings = dict(job["offer"])
     if accepted.personalize:  # with the method that `auto` stands for
         settings["personalize"] = accepted.personalize.as_table()
-    return Preview(name, fingerprint, settings, releases, withheld, list(dict.fromkeys(later)))
+    withheld, protection = _withheld(files, told), _protection(accepted, own)
+    later = list(dict.fromkeys(later))
+    return Preview(name, fingerprint, settings, releases, withheld, later, protection)
 
 
 def _own_settings(data: Path, folder: PathLike | None) -> SiteConfig:
@@ -190,23 +213,51 @@ def _own_settings(data: Path, folder: PathLike | None) -> SiteConfig:
     return SiteConfig(data.resolve(), Path.cwd())
 
 
-def _told(records: Records, name: str, config: Config) -> Values:
-    """The site's replies before round 1, in a run of which it is the only site."""
+def _protection(config: Config, own: SiteConfig) -> list[str]:
+    account = LastingAccount(own.folder, own.folder / "state")
+    spent = account.epsilon()
+    after = account.epsilon("this run", budget_of(config.privacy))
+    cost = f"It may take this site's epsilon over all runs from {spent:.3g} to {after:.3g}."
+    if config.is_exact:
+        return [EXACT, *[cost] * bool(config.noise and config.privacy.epsilon)]
+    if config.is_fully_private:
+        return [f"All that is not public gets noise that hides any one record. {cost}", OWN_MODEL]
+    return [*CROWDS, f"If the run has no secure sums, those totals get noise instead. {cost}"]
+
+
+def _told(files: SiteFiles, config: Config) -> tuple[Values, dict[str, str]]:
+    """The site's replies before round 1, in a run of which it is the only site, and their ways."""
     assert config.model and config.split
-    reading, seed = reading_for(config), config.runtime.seed
-    federation = federate({name: records}, config.split, reading, seed, Terms.of(config))
-    told = {
-        entry["field"]: entry.get("value") for _, entry in federation.load_info.ledger.entries()
-    }
+    reading, seed, records = reading_for(config), config.runtime.seed, files.records
+    federation = federate({files.name: records}, config.split, reading, seed, Terms.of(config))
+    entries = [entry for _, entry in federation.load_info.ledger.entries()]
+    told = {entry["field"]: entry.get("value") for entry in entries}
+    ways = {entry["field"]: entry["protection"] for entry in entries}
+    if "column_totals" in told:
+        told["column_totals"] = _in_their_units(files, told, federation.spec)
     # A published encoder brings its own scaling, and its features would take long to compute.
     is_scaled = federation.spec.modality.is_scaled or config.model.mean or config.model.deviation
     data = StageData.of(federation, labeled=not config.pretrain)
     least = 1 if records.are_images else config.policy[EVERY_SITE].least_count
-    if config.is_fully_private or is_scaled or len(data.train[0]) < least:
-        return told
+    if not config.is_exact or is_scaled or len(data.train[0]) < least:
+        return told, ways
     stage = StagePlan(Local(), nn.Sequential(), inputs_of(federation.spec), rounds=1)
     site = private_runtime(stage, data, Standardize.nothing()).batch_of([0], 0)
-    return told | {field: value[0].tolist() for field, value in functions.measure(site).items()}
+    return told | {field: own[0].tolist() for field, own in functions.measure(site).items()}, ways
+
+
+def _in_their_units(files: SiteFiles, told: Values, spec: InputSpec) -> Values:
+    """The columns' totals as counts, means and variances, and not as the integers that travel."""
+    totals: Values = {key: common_categories(files, key) for key in told.get("categories", ())}
+    numbers = [str(at) for at in told.get("wild_features", ())]
+    if spec.columns:
+        numbers = [column_key(each["name"]) for each in spec.columns.columns if "mean" in each]
+    ask = column_totals if spec.columns else feature_totals
+    for key in numbers:
+        integers = ask(files, limits=[(key, None)], named=[])["column_totals"]
+        moments = ColumnTotals.from_integers(integers, is_number=True).moments
+        totals[key] = moments._asdict() if moments else {}
+    return totals
 
 
 def _withheld(files: SiteFiles, told: Values) -> list[str]:
@@ -224,7 +275,7 @@ def _withheld(files: SiteFiles, told: Values) -> list[str]:
         "Not read, since policy.columns does not list them": screening.unread,
         "Not used, since they identify records": screening.identifiers,
         f"No mean or variance, since they rest on {too_few}": [
-            key for key in numbers if key not in told["moments"]["columns"]
+            key for key in numbers if not told["column_totals"].get(key)
         ],
     }
     sentences = [

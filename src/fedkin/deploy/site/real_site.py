@@ -12,8 +12,10 @@ from fedkin.agreement.site import SiteFiles
 from fedkin.agreement.site_files import found_in, prepared
 from fedkin.config import Config
 from fedkin.config.schema import EVERY_SITE
-from fedkin.core.calls import SCORING
-from fedkin.core.state import Values, pack, unpack
+from fedkin.core.calls import NAMING, SCORING
+from fedkin.core.releases import Common
+from fedkin.core.state import Values, digest, pack, unpack
+from fedkin.core.sum_method import travelling_part
 from fedkin.data import Federation
 from fedkin.data.inputs import InputSpec
 from fedkin.data.modalities import modality_in
@@ -31,17 +33,19 @@ from fedkin.deploy.site.own_files import (
 from fedkin.deploy.site.secure_site import SecureSite
 from fedkin.deploy.site.state_store import SiteStateStore
 from fedkin.errors import InputError, Refusal
-from fedkin.local.federating import Terms, federate
-from fedkin.local.joining import LateSite, for_one_site
+from fedkin.local.federating import among_themselves, federate, with_common_classes
+from fedkin.local.joining import LateSite, for_one_site, terms_for
 from fedkin.models.users.frozen import frozen_names
 from fedkin.privacy.account import DurableGaussianMechanism, GaussianMechanism
 from fedkin.privacy.budget import BudgetShare
+from fedkin.privacy.crowds import Book, CrowdTerms, DurableBook
 from fedkin.privacy.gate import Gate
+from fedkin.privacy.lasting import ACCOUNT, UNASKED_EPSILON, LastingAccount
 from fedkin.runs import inputs
 from fedkin.runs.finishing import report_of, write_result
 from fedkin.runs.folds import ending_message
 from fedkin.runs.inputs import announce, reading_for
-from fedkin.runs.plan import RunPlan
+from fedkin.runs.plan import RunPlan, in_form_for
 from fedkin.runs.privacy_plan import Accounts, PrivacyPlan
 from fedkin.runs.recorder import Recorder
 from fedkin.runs.result import Result, RunModels, result_from
@@ -97,13 +101,44 @@ class RealSite:
 
     def require_consent(self) -> None:
         """Refuses a run that breaks the site's policy or lacks approval, before anything leaves."""
-        require_allowed_plan(self.name, self._as_it_would_run)
+        config = self._as_it_would_run
+        require_allowed_plan(self.name, config)
+        if self.own.policy.secure is not False:
+            job_config.refuse_other_terms(self._job["offer"], self.name, config.is_exact)
         earlier = self._parent_store.spending() if self._parent_store else []
         spent = max((entry["mechanism"]["epsilon"] for entry in earlier), default=0)
-        if self.config.is_fully_private and self.config.noise and spent > self.config.noise.spent:
+        if config.is_fully_private and config.privacy.epsilon and spent > config.privacy.spent:
             raise Refusal(f"the parent run cost it epsilon {spent:.3g}, which this one leaves out")
         if self.config.policy[EVERY_SITE].approve:
             Approvals(self.store.folder.parent).require(self._job, self.plan.id)
+
+    def reserve_budget(self) -> None:
+        """Enters the run in the site's account, before its first release with noise."""
+        run, cap = self.store.folder.name, self.config.policy[EVERY_SITE].max_epsilon
+        if self._account.has_reserved(run):
+            return
+        cost = sum(share.cost for share in self._privacy_plan.shares[self.name])
+        with self._account.entering(run, cost):
+            before, after = self._account.epsilon(run), self._account.epsilon(run, cost)
+            grows = f"this run would take its epsilon from {before:.3g} to {after:.3g}"
+            if cap and after > cap * (1 + 1e-6):
+                raise Refusal(f"{grows}, and its policy.max_epsilon is {cap:g}")
+            # An operator who has set a cap has already said how far the site may go.
+            if after > UNASKED_EPSILON and not self.own.policy.max_epsilon:
+                # The approval is spent with the run, since the account then stands elsewhere.
+                asked = digest({}, [self.plan.id, f"{before:.6f} {after:.6f}"])
+                cause = f"{grows}, which is past {UNASKED_EPSILON:g}, and "
+                Approvals(self.store.folder.parent).require(self._job, asked, cause)
+
+    def settle_budget(self) -> None:
+        """Gives back what a finished run has not used."""
+        if self._account.has_reserved(run := self.store.folder.name):
+            with self._account.entering(run, self._accounts[self.name].cost):
+                pass
+
+    @property
+    def _account(self) -> LastingAccount:
+        return LastingAccount(self.own.folder, self.store.folder.parent)
 
     @cached_property
     def records(self) -> dict[str, Records]:
@@ -111,7 +146,9 @@ class RealSite:
 
     @cached_property
     def files(self) -> SiteFiles:
-        return screened_files(self.name, self.records[self.name], self.config, self._earlier_split)
+        return screened_files(
+            self.name, self.records[self.name], self._as_it_would_run, self._earlier_split
+        )
 
     @cached_property
     def _as_it_would_run(self) -> Config:
@@ -136,42 +173,95 @@ class RealSite:
         return earlier
 
     @cached_property
-    def federation(self) -> Federation:
-        """This site alone, in the form that all agreed on."""
-        config, told, files = self.config, self.store["agreement"], self.files
-        assert config.split
-        agreed = InputSpec.from_briefing(told, inputs.reading_for(config))
-        if (modality := modality_in(files.records)) is not agreed.modality and len(files.records):
+    def _spec(self) -> InputSpec:
+        """The form that all agreed on. Where nothing exact leaves, the site completes it itself."""
+        agreed = InputSpec.from_briefing(self.store["agreement"], inputs.reading_for(self.config))
+        records = self.files.records
+        if (modality := modality_in(records)) is not agreed.modality and len(records):
             raise Refusal(f"the run is on {agreed.modality.name}, and it has {modality.name}")
-        load_info = found_in([files], config.split, agreed.options)
-        federation = prepared([files], load_info, agreed, is_settled=True)
+        is_exact = self._as_it_would_run.is_exact
+        # A schema alone also settles all that the sites have in common.
+        if len(records) and (
+            is_exact if agreed.common else not (is_exact or agreed.options.schema)
+        ):
+            raise Refusal("the server has another idea of what may leave than the settings have")
+        own = among_themselves([self.files], agreed) if agreed.common else None
+        return replace(own.spec, options=agreed.options) if own else agreed
+
+    def _federation(self, spec: InputSpec) -> Federation:
+        assert self.config.split
+        hold_out = self._as_it_would_run.split or self.config.split
+        load_info = found_in([self.files], hold_out, spec.options)
+        is_settled = bool(spec.options.schema or not spec.common)
+        federation = prepared([self.files], load_info, spec, is_settled)
+        return replace(federation, augment=self.store["agreement"]["augment"])
+
+    @cached_property
+    def _plan(self) -> RunPlan:
+        """The run's plan, before any common classes are known."""
+        assert self.config.model
+        federation = self._federation(self._spec)
         inputs.announce(federation)
         if not self.store.has_same_data(federation.digest()):
             raise Refusal("its data has changed since the run began")
         write_split(self.store.folder, StoredSplit.of(federation.load_info.files))
-        return replace(federation, augment=told["augment"])
+        plan = RunPlan.unchecked(self.config, federation, self.config.model)
+        if self.parent and self.parent["sections"]["parent"]["pretrained_rounds"]:
+            plan = replace(plan, is_pretrained=True)
+        if self.config.secure and not self.sums.is_on:
+            plan = plan.with_sums("the server found that the run does not allow them")
+            self.recorder.warn(open_warning(plan.config, plan.why_not_secure or ""))
+        require_allowed_plan(self.name, plan.config)
+        frozen, made = frozen_names(plan.encoder), plan.config.plan(self.plan.data)
+        self.plan = bring_up_to_date(self.store.folder, self.plan.continued_by(made), frozen)
+        self.folder.decide(made, plan.config.as_table(), frozen)
+        return plan
+
+    @property
+    def federation(self) -> Federation:
+        """This site alone."""
+        return self.run.federation
 
     @cached_property
     def run(self) -> SiteRun:
         """The site's side of the run."""
-        assert self.config.model
-        plan = RunPlan.unchecked(self.config, self.federation, self.config.model)
-        if self.parent and self.parent["sections"]["parent"]["pretrained_rounds"]:
-            plan = replace(plan, is_pretrained=True)
-        frozen, made = frozen_names(plan.encoder), plan.config.plan(self.plan.data)
-        self.plan = bring_up_to_date(self.store.folder, self.plan.continued_by(made), frozen)
-        self.folder.decide(made, plan.config.as_table(), frozen)
-        if self.config.secure and not self.sums.is_on:
-            plan = replace(plan, why_not_secure="the server found that the run does not allow them")
-            self.recorder.warn(open_warning(plan.why_not_secure or ""))
+        plan = self._plan
+        if self._spec.common and "common" in self.store:
+            common = Common.from_json(self.store["common"])
+            if (common.columns, common.schema) != (
+                self._spec.common.columns,
+                self._spec.common.schema,
+            ):
+                raise Refusal("the server has changed the run's columns")
+            federation = self._federation(with_common_classes(self._spec, common))
+            assert plan.config.model
+            plan = plan.with_inputs(in_form_for(plan.config.model, federation))
+        return self._run_of(plan)
+
+    def naming(self) -> SiteRuntime | JsonRuntime:
+        """What answers while the common classes are being found."""
+        return self._run_of(self._plan).answering(NAMING)
+
+    def can_train(self, stage: str) -> bool:
+        """Whether the site is one of those that a stage's sums must be over."""
+        if stage == NAMING:
+            return bool(self._plan.crowd_kinds) or len(self.files.rows.labeled) > 0
+        return self.run.runtime(stage).workloads[0][0] > 0
+
+    def _run_of(self, plan: RunPlan) -> SiteRun:
+        def book_of(site: str) -> tuple[Book, CrowdTerms]:
+            run, sums = self.store.folder.name, self.sums
+            terms = CrowdTerms(run, sums.tag_key, plan.space, plan.framing, sums.roster)
+            return DurableBook(self.own.folder / ACCOUNT / "crowds"), terms
+
         return SiteRun(
-            plan, self.federation, self.recorder, self.store, self._accounts, shows_embedding=True
+            plan, plan.federation, self.recorder, self.store, lambda: self._accounts, book_of, True
         )
 
     def describing(self, subject: object) -> JsonRuntime:
         """What answers a call outside training, whose function is given ``subject``."""
         policy = {self.name: self.config.policy[EVERY_SITE]}
-        gate = Gate(policy, self.recorder.ledger, is_fully_private=self.config.is_fully_private)
+        gate = Gate(policy, self.recorder.ledger, rule=self._as_it_would_run.privacy.rule)
         return JsonRuntime([self.name], [subject], gate)
 
     def training(self, stage: str, accepted: str | None) -> SiteRuntime:
@@ -201,20 +291,21 @@ class RealSite:
             self.training("pretrain", accepted)
         self._has_ended_pretraining = True
 
+    @cached_property
     def _accounts(self) -> Accounts:
         """The site works out its own noise, and checks it against its own policy."""
-        folder, federation = self.store.folder / "privacy", self.federation
+        folder, federation = self.store.folder / "privacy", self._plan.federation
 
         def mechanism(site: str, share: BudgetShare, place: tuple[str, ...]) -> GaussianMechanism:
             about = federation.digest(), federation.load_info.by_record
             return DurableGaussianMechanism(share, folder.joinpath(*place), *about)
 
-        return self._privacy_plan.accounts(self.config, mechanism)
+        return self._privacy_plan.accounts(self._plan.config, mechanism)
 
     @cached_property
     def _privacy_plan(self) -> PrivacyPlan:
-        plan = self.run.plan
-        releases = 0 if self.config.is_fully_private else int(self.store["pretrain"]["releases"])
+        plan = self._plan
+        releases = 0 if plan.config.is_fully_private else int(self.store["pretrain"]["releases"])
         try:
             privacy = PrivacyPlan.plan(plan.config, plan.federation, plan.whole_network, [releases])
         except InputError as error:
@@ -232,11 +323,12 @@ def own_result(site: RealSite) -> Result:
         sections |= {name: earlier[name] for name in OF_A_PARENT if name in earlier}
     if site.config.pretrain:
         sections["pretrain"] = setup["pretrained"]["section"] | UNPROBED
-        has_released = site.config.noise and setup["pretrained"]["accepted"]
+        has_released = run.plan.config.noise and setup["pretrained"]["accepted"]
         if has_released and (spent := run.runtime("pretrain").privacy_spent()):
             sections["privacy"] = {"sites": spent}
-    if site.config.is_fully_private and site.config.personalize:
-        sections["privacy"] = {"sites": run.runtime("personalize").privacy_spent()}
+    common = run.plan.inputs.common
+    if run.plan.config.is_fully_private and not (common and common.is_inherited):
+        sections["privacy"] = {"sites": {n: own.spent() for n, own in run.accounts.items()}}
     if not site.config.personalize:
         report = report_of(site.recorder, sections, run.encoders, None)
         return Result(report, RunModels(run.plan.metadata, run.encoders, None, None))
@@ -245,6 +337,7 @@ def own_result(site: RealSite) -> Result:
     scores = with_summary(_own_scores(site), told["summary"], told["section"]["left_out"])
     sections["personalize"] = told["section"] | scores
     handout = runtime.as_trained(told["handout"].map(lambda tensor: tensor.to(runtime.device)))
+    handout = replace(handout, architecture=travelling_part(runtime.network.module))
     report = report_of(site.recorder, sections, run.encoders, run.models)
     about = replace(run.plan.metadata_for(runtime.stage), temperature=run.temperature)
     return Result(report, RunModels(about, run.encoders, run.models, handout, run.held_out))
@@ -273,7 +366,7 @@ def joined_result(site: RealSite, served: Values) -> Result:
         each.metadata["reading"] = spec.options.stored()
     run = result_from(served["report"], stored, config.model)
     assert config.split
-    terms = Terms(config.policy, earlier=spec)
+    terms = replace(terms_for(config, spec), stored=None)
     federation = federate(site.records, config.split, spec.options, config.runtime.seed, terms)
     announce(federation)
     if config.personalize:

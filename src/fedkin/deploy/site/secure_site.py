@@ -1,8 +1,10 @@
 """A real site's part in secure sums: its keys, the requests that it refuses, and its masks."""
 
+import hmac
 import logging
+import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 from pydantic import TypeAdapter
@@ -25,6 +27,8 @@ from fedkin.store import files
 OFFER_KEY = "offer_key"
 SIGN_GROUPS = "sign_groups_"
 PEERS = "peers"
+SEAL_TAG_KEY, TAG_KEY = "seal_tag_key", "tag_key"
+NOT_INSISTING = "the line `secure = false` under [policy] in site.toml"
 log = logging.getLogger("fedkin")
 
 
@@ -54,6 +58,7 @@ class SecureSite:
         self._store = store
         self._warn = warn
         self._is_required = config.secure is True or config.policy[EVERY_SITE].secure
+        self._insists = own.policy.secure is not False
         self._run = [store.folder.name, offer]
         self._setup_digests: dict[str, str] = {}
 
@@ -69,13 +74,28 @@ class SecureSite:
         signature = peers.sign(self._identity, ["key", *self._run, self._name, key])
         return {"identity": identity, "key": key, "signature": signature}
 
+    def seal_tag_key(self) -> Values:
+        """Returns the key of the run's tags, sealed for each peer, if this site is the first."""
+        peers = self.roster.keys() - {self._name} if self._name == min(self.roster) else ()
+        return {"sealed": {peer: self._masks.sealed(self.tag_key, peer).hex() for peer in peers}}
+
+    @cached_property
+    def tag_key(self) -> bytes:
+        """What all sites, but not the server, make the tags of classes and records with."""
+        if (first := min(self.roster)) == self._name:
+            return hmac.digest(self._key, b"tags", "sha256")
+        sealed = str(self._store[TAG_KEY]["sealed"])
+        if not re.fullmatch("[0-9a-f]{64}", sealed):
+            raise Refusal("it could not read the key of the run's tags")
+        return self._masks.sealed(bytes.fromhex(sealed), first)
+
     def sign_groups(self, stage: str, groups: list[list[str]], can_train: bool) -> Values:
         """Agrees that a stage's sums are over these groups. Every site must, before any is.
 
         So the server cannot leave out a site that has data, or show the sites different contexts.
         """
         members = [site for group in groups for site in group]
-        if len(set(members)) < len(members) or not set(members) <= self._roster.keys():
+        if len(set(members)) < len(members) or not set(members) <= self.roster.keys():
             raise Refusal("the groups of a sum must be distinct sites of the run")
         if any(0 < len(group) < LEAST_IN_A_SUM for group in groups):
             raise Refusal(f"a sum needs at least {LEAST_IN_A_SUM} sites")
@@ -89,9 +109,19 @@ class SecureSite:
             )
         return {"signature": peers.sign(self._identity, self._about_groups(stage, groups))}
 
-    def admit(self, request: Request, call: Call, size: int = 1) -> None:
+    def admit(
+        self, request: Request, call: Call, protections: Mapping[str, str], size: int = 1
+    ) -> None:
         """Refuses a new request whose reply could show the server this site's own values."""
-        if self.is_on and call.releases and self._name not in self._roster:
+        bare = [name for name, way in protections.items() if way not in ("public", "noise")]
+        if bare and self._insists and not self.is_on:
+            raise Refusal(
+                f"its '{bare[0]}' has no noise, and so may leave only in a run with secure sums. "
+                "Those need three sites or more, and all of them in every exchange. Its operator "
+                f"can allow it all the same with {NOT_INSISTING}, which shows the server what "
+                "this site alone sends"
+            )
+        if self.is_on and call.releases and self._name not in self.roster:
             raise Refusal("it is not among the run's sites")
         if call.terms is None:
             if call.hidden_fields and (self.is_on or self._is_required):
@@ -117,7 +147,7 @@ class SecureSite:
         types = masked_replies.types_of(reply.fields)
         layout = [[name, list(digits.shape)] for name, digits in encoded.items()]
         # A request's digest covers its place, terms and payloads, and the request before it.
-        bound = [*self._run, self._roster, self._setup_of(call.stage), call.digest, layout, types]
+        bound = [*self._run, self.roster, self._setup_of(call.stage), call.digest, layout, types]
         binding = digest({}, bound).encode()
         self._masks.add_to(encoded.values(), call.terms.group_of(self._name), binding)
         return Reply(reply.answer, masked_replies.packed(call, encoded, types))
@@ -132,17 +162,17 @@ class SecureSite:
         own = terms.groups.index(terms.group_of(self._name))
         if terms.payloads[own] != payload_digest(request.payload):
             raise Refusal("it was sent something other than the other sites of its sum")
-        if _in_order(terms.groups) == [sorted(self._roster)]:
+        if _in_order(terms.groups) == [sorted(self.roster)]:
             return
         name = groups_name(call.stage, terms.groups)
         statement = self._about_groups(call.stage, terms.groups)
         signatures = self._store[name]["by"] if name in self._store else {}
-        for site, identity in self._roster.items():
+        for site, identity in self.roster.items():
             if not peers.has_signed(identity, signatures.get(site, ""), statement):
                 raise Refusal(f"{site} has not agreed to a sum over only some of the sites")
 
     def _about_groups(self, stage: str, groups: list[list[str]]) -> list[object]:
-        return ["groups", *self._run, self._roster, stage, _in_order(groups)]
+        return ["groups", *self._run, self.roster, stage, _in_order(groups)]
 
     def _setup_of(self, stage: str) -> list[str]:
         """Returns digests of the setup messages behind a stage's replies, which all sites share."""
@@ -151,6 +181,7 @@ class SecureSite:
             "encoder": (),
             "pretrained": ("handout",),
         }
+        parts |= {name: () for name in ("crowds", "common") if name in self._store}
         stages = [stage]
         if stage == SCORING:
             stages = ["personalize", *map(stage_name, range(self._store[SCORING]["folds"]))]
@@ -176,7 +207,7 @@ class SecureSite:
         message = self._store[ending_message(stage)]
         given = message.get("given", {})
         models, idle = given.get("models", {}), set(given.get("idle", ()))
-        is_listed = models.keys() == self._roster.keys()
+        is_listed = models.keys() == self.roster.keys()
         if not is_listed or models[self._name] != payload_digest({"model": message["handout"]}):
             raise Refusal("its final model is not the one that its peers were told of")
         having = defaultdict(list)
@@ -213,6 +244,12 @@ class SecureSite:
 
     def _compare_with_pinned(self, roster: peers.Roster) -> None:
         pinned = self._own.peers
+        if pinned is None and self._insists:
+            raise Refusal(
+                "it has pinned no list of its peers, and a server that invented peers could unmask "
+                "it. Its operator pins one with `fedkin site pin`, or takes that risk with "
+                f"{NOT_INSISTING}"
+            )
         if pinned is None:
             self._warn(
                 f"This site has pinned no list of its peers, so it takes the server's: "
@@ -226,7 +263,7 @@ class SecureSite:
             log.info("Secure sums, with the pinned peers: %s.", peers.fingerprint(roster))
 
     @cached_property
-    def _roster(self) -> peers.Roster:
+    def roster(self) -> peers.Roster:
         return {site: each.identity for site, each in self._peers.items()}
 
     @cached_property

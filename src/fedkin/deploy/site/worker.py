@@ -12,7 +12,7 @@ from fedkin.agreement.screening import Withheld
 from fedkin.agreement.site import HANDSHAKE
 from fedkin.config.schema import STAGES
 from fedkin.core import Method, Weights
-from fedkin.core.calls import ENDING, SCORING, Call
+from fedkin.core.calls import ENDING, NAMING, SCORING, Call
 from fedkin.core.releases import SiteFunction
 from fedkin.core.state import Values, pack, unpack
 from fedkin.core.text import printable
@@ -20,7 +20,7 @@ from fedkin.deploy.protocol.job_config import SiteConfig
 from fedkin.deploy.protocol.messages import NOTICE, Header, Reply, ReplyStatus, Request
 from fedkin.deploy.site import real_site
 from fedkin.deploy.site.real_site import RealSite
-from fedkin.deploy.site.secure_site import OFFER_KEY, SIGN_GROUPS
+from fedkin.deploy.site.secure_site import OFFER_KEY, SEAL_TAG_KEY, SIGN_GROUPS
 from fedkin.deploy.site.state_store import SiteStateStore
 from fedkin.errors import InputError, NotFinite, OutOfRange, Refusal, RunError
 from fedkin.models.trained import fitting
@@ -28,6 +28,7 @@ from fedkin.runs.finishing import write_result
 from fedkin.runs.folds import fold_of
 from fedkin.runs.result import Result
 from fedkin.site import functions
+from fedkin.site.naming import NAMING_FUNCTIONS
 from fedkin.site.runtime import JsonRuntime, SiteRuntime
 from fedkin.store.folder import stored_run
 
@@ -111,7 +112,7 @@ class Worker:
             site.sums.note_answered(request, digest)
             self.is_done = is_ending
             return stored
-        if header.function == OFFER_KEY or header.function.startswith(SIGN_GROUPS):
+        if header.function in (OFFER_KEY, SEAL_TAG_KEY) or header.function.startswith(SIGN_GROUPS):
             return Reply(ReplyStatus(request=digest), _signed(site, request)).to_bytes()
 
         state: Values = {}
@@ -119,26 +120,33 @@ class Worker:
             if header.function not in IN_SCORING:
                 raise Refusal(f"it has no function '{header.function}'")
             call = Call(SCORING, 0, IN_SCORING[header.function], {}, digest, request.terms)
-            site.sums.admit(request, call)
-            reply = _answered(site.scoring(), call)
+            reply = _admitted(site, site.scoring(), request, call)
+        elif header.stage == NAMING:
+            if header.function not in NAMING_FUNCTIONS:
+                raise Refusal(f"it has no function '{header.function}'")
+            function = NAMING_FUNCTIONS[header.function]
+            call = Call(NAMING, 0, function, request.payload, digest, request.terms)
+            size = len(site.files.rows.labeled) if "portions" in request.payload else 1
+            if request.terms and len(request.terms.groups) > 1:
+                raise Refusal("classes are found in one sum of all sites")
+            reply = _admitted(site, site.naming(), request, call, size)
         elif header.stage in STAGES or fold_of(header.stage) is not None:
             runtime = site.training(header.stage, header.accepted)
             call = _training_call(runtime, request, digest)
-            site.sums.admit(request, call, len(runtime.loader.data.train[0]))
-            reply = _answered(runtime, call)
+            reply = _admitted(site, runtime, request, call, len(runtime.loader.data.train[0]))
             state = runtime.private.table
         else:
             function, subject = self._end(site, request) if is_ending else _describe(site, header)
             payload = {} if is_ending else request.payload
             call = Call(header.stage, 0, function, payload, digest, request.terms)
-            site.sums.admit(request, call)
-            reply = _answered(site.describing(subject), call)
+            reply = _admitted(site, site.describing(subject), request, call)
         raw = site.sums.masked(call, reply).to_bytes()
         site.recorder.record()
         site.store.commit(header.stage, digest, header.accepted, raw, state)
         site.sums.note_answered(request, digest)
         _note_progress(site, header, reply)
         if is_ending and self.result:
+            site.settle_budget()
             site.store.keep_spending(site.folder.ledgers.protected(site.name))
             # After the last release is in the ledger, so that the report has it.
             if header.function != functions.join.__name__:  # a late site has written its own
@@ -181,8 +189,13 @@ class Worker:
             )
 
 
-def _answered(runtime: SiteRuntime | JsonRuntime, call: Call) -> Reply:
-    """The reply to a call, after the gate. A site whose budget is spent declines."""
+def _admitted(
+    site: RealSite, runtime: SiteRuntime | JsonRuntime, request: Request, call: Call, size: int = 1
+) -> Reply:
+    """The reply to a call, after the gate. A site declines if its budget is spent."""
+    site.sums.admit(request, call, runtime.gate.protections(call), size)
+    if runtime.gate.protects(call):
+        site.reserve_budget()
     parts = list(runtime.answer(call, [0]))
     if not parts:
         return Reply(ReplyStatus(request=call.digest, outcome="declined"))
@@ -194,8 +207,10 @@ def _signed(site: RealSite, request: Request) -> Values:
     """The site's key, or its consent to some groups. Neither tells anything of its data."""
     if request.header.function == OFFER_KEY:
         return site.sums.offer_key()
+    if request.header.function == SEAL_TAG_KEY:
+        return site.sums.seal_tag_key()
     stage, groups = request.payload["stage"], request.payload["groups"]
-    return site.sums.sign_groups(stage, groups, site.run.runtime(stage).workloads[0][0] > 0)
+    return site.sums.sign_groups(stage, groups, site.can_train(stage))
 
 
 def _describe(site: RealSite, header: Header) -> tuple[SiteFunction, object]:

@@ -1,7 +1,7 @@
 """FedSC on a frozen encoder: the exact optimum of the spectral loss, from one exchange."""
 
 import math
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ def _shape(method: "LinearFedSC", inputs: Inputs) -> Shape:
     return 2, method.parts, side, side
 
 
-MATRICES = statistic(sized=_shape, sensitivity=math.sqrt(2))
+MATRICES = statistic(sized=_shape, sensitivity=math.sqrt(2), crowd="products")
 
 
 class LinearFedSC(SumMethod):
@@ -37,7 +37,8 @@ class LinearFedSC(SumMethod):
     Leaves a site: the means of s s' and t t', where s = (a + b) / 2 and t = (a - b) / 2. R is their
     sum and R+ their difference. Unlike R+ they are positive semi-definite, so `[privacy]` covers
     both at the cost of one matrix: a sensitivity of sqrt(2) / n, where R+ alone has 2 / n.
-    Stays: nothing.
+    By default they leave only as a crowd total. If there are too few images for that, they stay
+    too, and the learnt part is all zeros.
 
     Departures: a ridge steadies R, and a higher power of w favours the directions that agree best.
     Each part of the features is scaled to unit length and has its own map. The features also go on
@@ -45,6 +46,7 @@ class LinearFedSC(SumMethod):
     """
 
     name: ClassVar[str] = "fedsc-linear"
+    protected_by: ClassVar[Literal["crowd"]] = "crowd"
     tunable: ClassVar[tuple[str, ...]] = ("ridge", "power")
 
     objective: Spectral = Spectral()
@@ -73,7 +75,10 @@ class LinearFedSC(SumMethod):
 
     def fit(self, state: State, sites: Sites) -> State:
         weight = state.model.params["encoder.weight"]
-        pooled = sites.mean(self.share, sites.sizes).matrices
+        shared = sites.mean(self.share, sites.sizes)
+        if not len(shared.sites):  # too few images for a crowd, so nothing is learnt together
+            return State(model=state.model.map(torch.zeros_like))
+        pooled = shared.matrices
         alike, unlike = without_negative_eigenvalues((pooled + pooled.mT).cpu().double() / 2)
         values, vectors = spectral_optimum(alike + unlike, alike - unlike, self.ridge)
         # The first direction is the constant, which agrees perfectly and tells nothing.
@@ -85,7 +90,7 @@ class LinearFedSC(SumMethod):
     @on_site(releases={"matrices": MATRICES}, batched=False)
     def share(self, site: Site) -> Values:
         """The site's two means. One image adds matrices whose joint Frobenius norm is at most 1."""
-        total = torch.zeros((), device=site.sizes.device)
+        total = torch.zeros(_shape(self, self.inputs), device=site.sizes.device)
         for batch in site.records():
             views = batch.views(2)[0]
             a, b = homogeneous(views.where(views.isfinite(), 0), self.parts) / math.sqrt(2)

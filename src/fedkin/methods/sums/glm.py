@@ -263,7 +263,8 @@ class Newton:
         earlier = self.penalty, self.shrinkage
         if self.estimates_penalty:
             squares = np.square(self.linear[0, 1:] - step[0, 1:]).sum() / self.dispersion
-            self.penalty = float(max(freedom, 1) / (squares + USUAL_SQUARED_NORM))
+            estimate = float(max(freedom, 1) / (squares + USUAL_SQUARED_NORM))
+            self.penalty = max(estimate, 1e-6)  # two rows are fitted without error, in many ways
         if self.shrinkage:
             squares = sums.squared_effect[0] / self.dispersion
             self.shrinkage = float((sums.freedom[0] + 1) / (squares + USUAL_SITE_VARIANCE))

@@ -19,7 +19,7 @@ from fedkin.methods.sums.heads.base import (
     unlabeled_features,
     with_head,
 )
-from fedkin.methods.sums.heads.mixtures import Mixtures
+from fedkin.methods.sums.heads.mixtures import Mixtures, mixed
 
 SOURCES, CORRECTIONS = Mixtures(heads=2), Mixtures(heads=3)
 # The shares to take without any evidence.
@@ -247,7 +247,3 @@ class HeadBlend(FrozenHead):
             lone = LoneSite.of(self, site, first)
             site.cache["alone"] = lone.site, lone.fitted(self, first)
         return site.cache["alone"]
-
-
-def mixed(shares: Tensor, heads: Tensor) -> Tensor:
-    return torch.tensordot(shares, heads, 1)

@@ -12,20 +12,23 @@ from fedkin.core.releases import SiteFunction
 from fedkin.core.state import digest
 from fedkin.methods.sums import boosting, glm
 from fedkin.methods.sums.tables import forest, importance, stacking
-from fedkin.methods.sums.tables.base import Fitting, Model, TableMethod
+from fedkin.methods.sums.tables.base import Fitting, Model, TableMethod, shared_part
 from fedkin.methods.sums.tables.examples import Examples, summed
 from fedkin.methods.sums.tables.newton import ridge_fit
 from fedkin.models.tabular import Forest, TableHead
 from fedkin.tasks.base import Array
 
 USUAL = {
-    "the shared linear model": 0.4,
-    "the shared trees": 0.3,
+    "the shared linear model": 0.35,
+    "the shared trees": 0.25,
     "the linear model, adapted to the site": 0.1,
     "the trees, adapted to the site": 0.1,
     "the site's own forest": 0.1,
+    "the site's own boosting": 0.1,
 }
 """The members, and their weights without any evidence."""
+OWN_TREES = {"forest": forest.grown, "boosted": forest.boosted}
+"""The last members: the parts of the head that a site grows by itself, and how."""
 FIRMNESS, SITE_FIRMNESS, SUM_FIRMNESS = 10.0, 40.0, 30.0
 """The precision of the prior on all sites' weights, on one site's around those, and on a sum."""
 OWN_PENALTY = 30.0
@@ -45,7 +48,8 @@ class Members(NamedTuple):
     """The shared coefficients, with the site's effect."""
     linear_change: Array
     leaf_change: Array | None
-    forest: Model
+    own_trees: list[Model | None]
+    """The tensors of each of `OWN_TREES` that is a member, or None if the site has no such."""
 
 
 class TableBlend(TableMethod):
@@ -53,8 +57,8 @@ class TableBlend(TableMethod):
 
     1. `glm` fits a linear model with site effects. Its penalty is estimated too.
     2. `boosting` grows trees on what that leaves unexplained, while the held-out loss falls.
-    3. Each site adapts both to its own rows, and grows a random forest of its own.
-    4. The scores of these five are added, with weights that minimise the held-out loss of all
+    3. Each site adapts both to its own rows, and grows a random forest and boosted trees.
+    4. The scores of these six are added, with weights that minimise the held-out loss of all
        sites. Each site then moves the weights as far as its own rows warrant.
 
     So the sites' own members count where sites differ, and get no weight where they do not.
@@ -62,7 +66,7 @@ class TableBlend(TableMethod):
 
     Leaves a site, for sums only: what `glm` and `boosting` send, and the derivatives of its
     held-out loss in the weights.
-    Stays: its effect, its adaptations, its forest and its weights.
+    Stays: its effect, its adaptations, its own trees and its weights.
     """
 
     name: ClassVar[str] = "table-blend"
@@ -78,6 +82,8 @@ class TableBlend(TableMethod):
     """The levels of splits in a shared tree."""
     own_forest: bool = True
     """Whether each site grows a forest of its own."""
+    own_boosting: bool = True
+    """Whether each site boosts trees of its own."""
 
     derivatives: ClassVar[SiteFunction] = glm.derivatives
     moments: ClassVar[SiteFunction] = boosting.moments
@@ -89,11 +95,12 @@ class TableBlend(TableMethod):
         if inputs.kind == "table":
             return super().suited_to(inputs)
         glm.require_few_coefficients(self.name, inputs)
-        return super().suited_to(inputs).model_copy(update={"trees": 0, "own_forest": False})
+        linear = {"trees": 0, "own_forest": False, "own_boosting": False}
+        return super().suited_to(inputs).model_copy(update=linear)
 
     def for_one_site(self) -> Self:
-        # At one site the forest does the trees' work, at far less cost.
-        return self.model_copy(update={"trees": 0}) if self.forest else self
+        # At one site its own trees do the shared ones' work, at far less cost.
+        return self.model_copy(update={"trees": 0}) if self.own_parts else self
 
     @property
     def booster(self) -> boosting.Boosting:
@@ -101,9 +108,19 @@ class TableBlend(TableMethod):
         return boosting.Boosting.model_construct(None, **settings).reading(self.inputs)
 
     @property
-    def forest(self) -> Forest | None:
-        has_forest = self.own_forest and not self.task.compares_examples
-        return forest.module(self.inputs.classes, self.task.has_unit) if has_forest else None
+    def own_parts(self) -> dict[str, Forest]:
+        """Those of `OWN_TREES` that the head has."""
+        parts = {}
+        if self.own_forest and not self.task.compares_examples:
+            parts["forest"] = forest.module(self.inputs.classes, self.task.has_unit)
+        if self.own_boosting:
+            parts["boosted"] = forest.boosted_module(self.width)
+        return parts
+
+    @property
+    def usual(self) -> dict[str, float]:
+        """Those of `USUAL` that have a weight."""
+        return dict(list(USUAL.items())[: None if self.own_boosting else -1])
 
     @property
     def has_slopes(self) -> bool:
@@ -114,9 +131,8 @@ class TableBlend(TableMethod):
 
     def head(self) -> TableHead:
         parts: dict[str, nn.Module] = {"trees": self.booster.module()} if self.trees else {}
-        if own := self.forest:
-            parts["forest"] = own
-        weights = torch.tensor([list(USUAL.values())] * self.versions)
+        parts |= self.own_parts
+        weights = torch.tensor([list(self.usual.values())] * self.versions)
         kept = {"shrinkage": torch.zeros(()), "weights": weights}
         return TableHead(self.inputs, parts, kept | {"centre": torch.zeros(self.width)})
 
@@ -147,18 +163,19 @@ class TableBlend(TableMethod):
 
     def stack(self, fitting: Fitting) -> None:
         model = fitting.model
-        shared = {name: value for name, value in model.items() if not name.startswith("forest.")}
+        shared = shared_part(model)
 
         def derivatives(weights: Array) -> tuple[Array, Array]:
             sums = fitting.total(self.judge, **shared | {"weights": weights})
             return sums.gradient, sums.hessian
 
-        model["weights"] = stacking.fitted(derivatives, model["weights"], _prior(FIRMNESS))
-        fitting.results["members"] = dict(zip(USUAL, model["weights"][0].tolist(), strict=True))
+        weights = stacking.fitted(derivatives, model["weights"], self._prior(FIRMNESS))
+        model["weights"] = weights
+        fitting.results["members"] = dict(zip(self.usual, weights[0].tolist(), strict=True))
 
     @summed(
-        gradient=lambda method: (method.versions, len(USUAL)),
-        hessian=lambda method: (method.versions, len(USUAL), len(USUAL)),
+        gradient=lambda method: (method.versions, len(method.usual)),
+        hessian=lambda method: (method.versions, len(method.usual), len(method.usual)),
     )
     def judge(self, own: Examples, **model: Array) -> Values:
         """Releases the derivatives of the held-out loss in the members' weights."""
@@ -168,19 +185,21 @@ class TableBlend(TableMethod):
     def adapt(self, own: Examples, model: Model) -> Array:
         members = self.members(own, model)
         by_version = stacking.fitted(
-            self._derivatives(own, model), model["weights"], _prior(SITE_FIRMNESS)
+            self._derivatives(own, model), model["weights"], self._prior(SITE_FIRMNESS)
         )
-        # All members but the forest are sums of the same parts, which so get the summed weights.
-        linear, trees, own_linear, own_trees, own_forest = by_version[0]
+        # All members but the last are sums of the same parts, which so get the summed weights.
+        linear, trees, own_linear, own_trees, *last = by_version[0]
         of_shared = linear + trees + own_linear + own_trees
         model["linear"] = of_shared * members.linear + own_linear * members.linear_change
         if members.leaf_change is not None:
             leaves = (trees + own_trees) * model["trees.leaves"]
             model["trees.leaves"] = leaves + own_trees * members.leaf_change
-        if members.forest:
-            model |= members.forest | {"forest.weight": np.array(own_forest)}
-        else:
-            model["linear"] += own_forest * members.linear
+        for part, tensors, weight in zip(OWN_TREES, members.own_trees, last, strict=False):
+            if tensors:
+                model |= {f"{part}.{name}": tensor for name, tensor in tensors.items()}
+                model[f"{part}.weight"] = np.array(weight)
+            else:
+                model["linear"] += weight * members.linear
         model["linear"][:, 0] += (1 - by_version[0].sum()) * model["centre"]
         return model["centre"] + np.einsum(
             "nsm,nm->ns", members.scores, by_version[own.left_out_of]
@@ -210,18 +229,22 @@ class TableBlend(TableMethod):
         scores = [linear, trees, linear + own.features @ linear_change, own_trees]
         held_out = list(map(own.held_out, scores))
 
-        # A site without a forest puts the linear model in its place.
-        own_forest: Model = {}
-        out_of_bag = held_out[0]
-        if (like := self.forest) and own.groups.max() + 1 >= forest.FEWEST_GROUPS:
-            own_forest, out_of_bag = own.once("forest", "", lambda: forest.grown(own, like))
-        stacked = np.stack([*held_out, out_of_bag], 2) - model["centre"][:, None]
-        return Members(stacked, start["linear"], linear_change, leaf_change, own_forest)
+        # A site without trees of its own puts the linear model in their place.
+        grown = [self.grown(own, part) for part in OWN_TREES][: len(self.usual) - len(scores)]
+        held_out += [each[1] if each else held_out[0] for each in grown]
+        stacked = np.stack(held_out, 2) - model["centre"][:, None]
+        tensors = [each[0] if each else None for each in grown]
+        return Members(stacked, start["linear"], linear_change, leaf_change, tensors)
+
+    def grown(self, own: Examples, part: str) -> tuple[Model, Array] | None:
+        """Returns the tensors and the held-out scores of one of `OWN_TREES`, if the site has it."""
+        if like := self.own_parts.get(part):
+            return own.once(part, "", lambda: OWN_TREES[part](own, like))
+        return None
 
     def _derivatives(self, own: Examples, model: Model) -> stacking.Derivatives:
         scores, variance = self.members(own, model).scores, float(model["deviation"]) ** 2
         return lambda weights: stacking.derivatives(own, scores, model["centre"], weights, variance)
 
-
-def _prior(firmness: float) -> Array:
-    return firmness * np.eye(len(USUAL)) + SUM_FIRMNESS
+    def _prior(self, firmness: float) -> Array:
+        return firmness * np.eye(len(self.usual)) + SUM_FIRMNESS

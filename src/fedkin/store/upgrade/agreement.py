@@ -16,6 +16,7 @@ from fedkin.data.federation import PARTS, SiteRows
 from fedkin.data.inputs import InputSpec
 from fedkin.data.modalities import modality_in, modality_of
 from fedkin.data.names import column_key, in_order, name_key
+from fedkin.data.outliers import Floats
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.cells import Cells
@@ -163,3 +164,25 @@ def _kind_of(key: str, cells: Cells, rows: Rows) -> str:
 
 def _are_mostly(text: Any, pattern: str) -> bool:
     return bool(matches(text, pattern).mean() > 0.5)
+
+
+def scaling_by_site(moments: Sequence[tuple[int, float, float]]) -> tuple[float, float, bool]:
+    """Returns a column's mean and variance as format 2 had them, and whether a site was wild.
+
+    It pooled each site's count, mean and variance, without sites that lay 100 times further out.
+    """
+
+    def quantile(values: Floats, weights: Floats, share: float) -> float:
+        order = np.argsort(values)
+        reached = np.cumsum(weights[order])
+        return values[order[np.searchsorted(reached, share * reached[-1])]]
+
+    sizes, means, variances = np.array(moments).T
+    distances = np.sqrt(variances + (means - quantile(means, sizes, 0.5)) ** 2)
+    varies = distances > 0
+    kept = distances <= (
+        100 * quantile(distances[varies], sizes[varies], 0.75) if varies.any() else 0
+    )
+    mean = np.average(means[kept], weights=sizes[kept])
+    variance = np.average((variances + (means - mean) ** 2)[kept], weights=sizes[kept])
+    return float(mean), float(variance), not kept.all()

@@ -23,6 +23,8 @@ log = logging.getLogger("fedkin")
 def upgraded_metadata(about: Values, run: Path) -> Values:
     """Returns the fields of `ModelMetadata`, from what a model's file in that folder holds."""
     about = copy.deepcopy(about)
+    if (method := about.get("method")) and method["class"] == "fedkin:TableBlend":
+        method["settings"].setdefault("own_boosting", False)
     if about.pop("format") == files.FORMAT:
         if about["reading"]["decoder"]:  # it began in format 1
             about["reading"] = _reading_as_trained(run, about["reading"], about["shape"])
@@ -45,7 +47,10 @@ def upgraded_results(report: Values) -> Values:
 
 
 def upgraded_entry(entry: Values) -> Values:
-    """Marks a ledger's entry that no policy had screened."""
+    """Gives a ledger's entry its protection, and marks one that no policy had screened."""
+    if "protection" not in entry:
+        way = "noise" if entry.get("mechanism") else "public" if entry.get("public") else "exact"
+        entry = entry | {"protection": way}
     is_unscreened = entry["format"] == 1 and entry.get("field") == "categories"
     return entry | {"is_unscreened": True} if is_unscreened else entry
 

@@ -32,7 +32,9 @@ CHANGED_DEFAULTS = {
     "pretrain.divergence": "distance",
     "personalize.method": "search",
     "personalize.prior": "labels",
+    "privacy.exact": True,
     "privacy.secure": False,
+    "privacy.unit": "record",
     "privacy.scope": "matrices",
     "policy.forbid": [],
 }
@@ -57,6 +59,10 @@ def upgraded_table(old: Values, has_own_encoder: bool = False) -> Values:
     else:  # these were stored beside secure sums, where they did nothing
         for name in ("scope", "delta", "unit", "secrets"):
             privacy.pop(name, None)
+    if privacy.get("scope") != "all":
+        privacy["exact"] = True
+    if "scope" in privacy:
+        privacy.setdefault("unit", "record")
     table["policy"] = {"forbid": []} | table.get("policy", {})
     if "split" in table:
         table["split"].setdefault("folds", 0)
@@ -112,6 +118,7 @@ def upgraded_plan(folder: Path) -> StoredPlan:
         noise=digest({}, [own, data]),
         hold_out={"folds": 0} | ({"by_record": False} if began == 1 else {}),
         has_earlier_state=True,
+        counts_groups=False,
         warnings=[f"{OF_FORMAT_1} See `fedkin audit`."] if began == 1 and has_noise else [],
         **(facts_of_format_1(is_screened=False) if began == 1 else {}),
     )
@@ -145,3 +152,5 @@ def _upgrade_auto(table: Values, has_own_encoder: bool) -> None:
     for name, value in AUTOS_DEFAULTS.items():
         if stage.get(name) == value:
             del stage[name]
+    if table["privacy"].get("scope") == "all":
+        stage["method"] = "dp-linear"

@@ -84,6 +84,7 @@ def upgraded_site_plan(state: Path) -> StoredPlan:
         once = {name: value for name, value in kept if name.count(" ") == 1}
         files.replace_file(answered, files.json_bytes({"answered": once}))
     plan = StoredPlan({}, {}, digest({}, shared), state.name, is_at_a_site=True)
+    plan = replace(plan, counts_groups=not has_begun)
     if not is_format_1:
         return plan
     warnings = [f"{OF_FORMAT_1} See `fedkin audit`."] * ("scope" in upgraded["privacy"])

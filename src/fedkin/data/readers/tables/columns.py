@@ -1,6 +1,7 @@
 """The columns that the sites agreed on, and how a table's rows become numbers by them."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from fedkin.core.releases import ColumnLayout
 from fedkin.core.state import Values
 from fedkin.data.augment import Marginals
 from fedkin.data.findings import Finding
-from fedkin.data.names import column_key, some
+from fedkin.data.names import column_key, some, word_code
 from fedkin.data.outliers import sentinel_in
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.grid import MOST_VALUES, Floats, Rows
@@ -38,6 +39,12 @@ class Columns:
 
     columns: list[Values]
 
+    @classmethod
+    def unscaled(cls, names: Sequence[str]) -> "Columns":
+        """Returns columns of which only the names are known."""
+        plain = {"at_every_site": False, "mean": 0.0, "deviation": 1.0, "empty": 0.0}
+        return cls([{"name": name} | plain for name in names])
+
     @property
     def features(self) -> int:
         return sum(map(_width, self.columns))
@@ -56,10 +63,12 @@ class Columns:
                 names, shares = tuple(column["categories"]), tuple(column["shares"])
                 own: Values = {"categories": names, "shares": shares}
                 own["has_empty"] = sum(shares) < 1 - 1e-9
+                own["codes"] = tuple(map(word_code, names))
             else:
                 own = {name: column[name] for name in ("mean", "deviation")}
                 own["has_empty"] = bool(column["empty"])
             if span:
+                own["key"] = column_key(column["name"])
                 layout.append(ColumnLayout(column["name"], span.start, **own))
         return tuple(layout)
 
@@ -146,6 +155,21 @@ class Columns:
                 if column["empty"]:
                     rows.append((number, 0, column["empty"], False))
         return Marginals(*map(np.array, zip(*rows, strict=True)))
+
+
+def cells_of(table: Table, rows: Rows, keys: Sequence[str]) -> Tensor:
+    """Returns `Batch.cells`: each cell by itself, as a number or as the hash of a word."""
+    found = np.tile([np.nan, -1.0], (len(rows), len(keys), 1))
+    listed = set(map(column_key, table.settings.categorical))
+    for at, key in enumerate(keys):
+        if (cells := table.cells.get(key)) is None:
+            continue
+        numbers = cells.numbers[rows]
+        is_number = np.isfinite(numbers) & (key not in listed and not cells.are_names)
+        names, codes = cells.categories(rows[~is_number])
+        found[is_number, at, 0] = numbers[is_number]
+        found[~is_number, at, 1] = np.array([*map(word_code, names), -1])[codes]
+    return torch.from_numpy(found)
 
 
 def _width(column: Values) -> int:

@@ -1,1 +1,1 @@
-"""The parts of `head`, `head-blend` and `dp-linear`, which fit a linear head on frozen features."""
+"""The parts of the methods that fit a linear head on frozen features."""

@@ -62,16 +62,29 @@ class Labeled:
         weights = class_weights(targets.sum(0) if counts is None else counts)
         return cls(features, targets, weights[labels])
 
+    def only(self, rows: Tensor) -> "Labeled":
+        """Returns some of them, with the weights that they have among all."""
+        return Labeled(self.features[rows], self.targets[rows], self.weights[rows])
+
 
 def unlabeled_features(site: Site, model: Weights) -> Tensor:
     """Returns the site's unlabeled examples, in the form of `Labeled.features`."""
-    features = _features(site, model, site.unlabeled())
-    return features[:: 1 + len(features) // (MOST_UNLABELED + 1)]
+    return evenly_spaced(_features(site, model, site.unlabeled()))
+
+
+def evenly_spaced(unlabeled: Tensor) -> Tensor:
+    """Keeps at most `MOST_UNLABELED` rows. Any leading axes are kept."""
+    return unlabeled[..., :: 1 + unlabeled.shape[-2] // (MOST_UNLABELED + 1), :]
 
 
 def class_weights(counts: Tensor) -> Tensor:
     """Returns the weight of one example of each class. The mean over all examples is 1."""
     return counts.sum() / counts.count_nonzero().clamp(min=1) / counts.clamp(min=1)
+
+
+def with_one(rows: Tensor) -> Tensor:
+    """Appends the feature of the intercept."""
+    return pad(rows, (0, 1), value=1.0)
 
 
 def zero_head(features: int, classes: int) -> nn.Linear:
@@ -95,7 +108,7 @@ def with_head(model: Weights, head: Tensor) -> Weights:
 
 def _features(site: Site, model: Weights, batches: Iterable[Batch]) -> Tensor:
     chunks = [site.forward(model, b.inputs, until="unit", training=False)[0] for b in batches]
-    return pad(torch.cat([model.buffers["unit.centre"][:0], *chunks]), (0, 1), value=1.0)
+    return with_one(torch.cat([model.buffers["unit.centre"][:0], *chunks]))
 
 
 class FrozenHead(SumMethod):

@@ -36,16 +36,19 @@ class Mixtures:
     def shape(self) -> tuple[int, int]:
         return len(self.shares), len(SCALES)
 
-    def losses(self, heads: Tensor, held: Labeled, counts: Tensor) -> Tensor:
+    def losses(
+        self, heads: Tensor, held: Labeled, counts: Tensor, elsewhere: Tensor | float = 0.0
+    ) -> Tensor:
         """Returns the held-out examples' summed log loss: [mixtures, scales].
 
         Args:
             counts: All the labels of each class. The only label of a class says nothing, since no
                 head knows the class without it.
+            elsewhere: Further labels of each class, which the heads know but are not judged on.
         """
-        mixed = torch.tensordot(self.shares.to(heads), held.features @ heads, 1)
-        targets = (held.targets * held.weights[:, None]).where(counts > 1, 0)
-        by_scale = [((s * mixed).log_softmax(2) * targets).sum((1, 2)) for s in SCALES.tolist()]
+        scores = mixed(self.shares.to(heads), held.features @ heads)
+        targets = (held.targets * held.weights[:, None]).where(counts + elsewhere > 1, 0)
+        by_scale = [((s * scores).log_softmax(2) * targets).sum((1, 2)) for s in SCALES.tolist()]
         # Uneven weights leave fewer examples' worth of evidence (Kish's effective sample size).
         worth = counts.sum() / (counts * class_weights(counts).square()).sum()
         return -worth * torch.stack(by_scale, 1)
@@ -74,3 +77,7 @@ class Mixtures:
     def of_each_head(self, losses: Tensor) -> list[float]:
         """Returns the loss of each head by itself, at its best scale."""
         return losses[self.shares.argmax(0).tolist()].amin(1).tolist()
+
+
+def mixed(shares: Tensor, heads: Tensor) -> Tensor:
+    return torch.tensordot(shares, heads, 1)

@@ -43,6 +43,16 @@ def solve(products: Tensor, cross: Tensor, penalty: float) -> Tensor:
     return head
 
 
+def fit(features: Tensor, targets: Tensor, weights: Tensor, penalty: float) -> Tensor:
+    """Returns what `solve` makes of the `sums`, by the dual equations if they are fewer."""
+    if len(features) >= features.shape[1]:
+        return solve(*sums(features, targets, weights), penalty)
+    spread = features / penalties(features, penalty)
+    equations = weights[:, None] * (spread @ features.T) + torch.eye(len(features)).to(features)
+    head: Tensor = spread.T @ torch.linalg.solve(equations, weights[:, None] * targets)
+    return head
+
+
 def centred(targets: Tensor) -> Tensor:
     """Makes each row add up to 0."""
     return targets - targets.mean(-1, keepdim=True)
@@ -62,7 +72,13 @@ def own_correction(head: Tensor, own: Labeled, rows: Tensor, penalty: float) -> 
 
 
 def self_training(
-    head: Tensor, own: Labeled, unlabeled: Tensor, rows: Tensor, penalty: float, scale: Tensor
+    head: Tensor,
+    own: Labeled,
+    unlabeled: Tensor,
+    rows: Tensor,
+    penalty: float,
+    scale: Tensor,
+    sharpening: float = SHARPENING,
 ) -> Tensor:
     """Fits a change to some ``rows``, to the site's labels and the head's guesses for the rest.
 
@@ -80,7 +96,7 @@ def self_training(
     for _ in range(SELF_TRAINING_STEPS):
         logits = scale * (scores + features @ correction)
         mix = priors.class_mix(own.targets.sum(0), logits)
-        guesses = (SHARPENING * (logits + TRUST_IN_MIX * mix.log())).softmax(1)
+        guesses = (sharpening * (logits + TRUST_IN_MIX * mix.log())).softmax(1)
         guesses = guesses * UNLABELED_WORTH / (guesses.sum(0) + UNLABELED_FOR_HALF)
         weights = guesses.sum(1)
         guessed = sums(features, centred(guesses / weights[:, None]) - scores, weights)

@@ -83,9 +83,7 @@ class TableMethod(SumMethod):
 
     @property
     def columns(self) -> tuple[ColumnLayout, ...]:
-        """A table's columns. Of other inputs, each feature is one."""
-        features = range(self.inputs.features)
-        return self.inputs.columns or tuple(ColumnLayout(f"feature {n + 1}", n) for n in features)
+        return columns_of(self.inputs)
 
     def layers(self, features: int, classes: int) -> dict[str, nn.Module]:
         head = self.head()
@@ -96,7 +94,7 @@ class TableMethod(SumMethod):
         return State(model=model, notes={}, results={})
 
     def fit(self, state: State, sites: Sites) -> State:
-        model, is_alone = _arrays(state.model), isinstance(sites, LoneSite)
+        model, is_alone = as_arrays(state.model), isinstance(sites, LoneSite)
         fitting = Fitting(
             model, over(sites), sites.key("fit"), state.notes, state.results, is_alone
         )
@@ -109,7 +107,9 @@ class TableMethod(SumMethod):
                 size = np.interp(0.9 * (counts[-1] + 1), counts[:-1], ERROR_SIZES)
                 size = min(size, ERROR_SIZES[counts[:-1].argmax()])  # with under 9, the largest
                 model["deviation"] = np.array(model["deviation"] * size / REACH_OF_90)
-        return State(model=_weights(model, state.model), notes=fitting.notes, results=state.results)
+        return State(
+            model=as_weights(model, state.model), notes=fitting.notes, results=state.results
+        )
 
     def summary(self, state: State) -> Values:
         return state.results
@@ -133,16 +133,20 @@ class TableMethod(SumMethod):
     def _personal(self, site: Site, model: Weights) -> tuple[Weights, Tensor]:
         own = Examples.of(site, self.inputs)
         name = digest(dict(model.items()))
-        return own.once("personal", name, lambda: self._adapted(own, _arrays(model), model))
+        return own.once("personal", name, lambda: self._adapted(own, as_arrays(model), model))
+
+    def fitted_alone(self, site: Site) -> Model:
+        """Returns the model that a site fits as its own server, before it adapts it."""
+        first = Weights.of(self.network(nn.Identity(), 0, 0).double())
+        return as_arrays(LoneSite.of(self, site, first).fitted(self, first))
 
     def _alone(self, site: Site, like: Weights) -> tuple[Weights, Tensor]:
         own, method = Examples.of(site, self.inputs), self.for_one_site()
 
         def fitted() -> tuple[Weights, Tensor]:
-            first = Weights.of(method.network(nn.Identity(), 0, 0).double())
-            model = _arrays(LoneSite.of(method, site, first).fitted(method, first))
+            model = method.fitted_alone(site)
             # Parts that only sites together fit stay empty.
-            empty = _arrays(Weights.of(self.network(nn.Identity(), 0, 0)))
+            empty = as_arrays(Weights.of(self.network(nn.Identity(), 0, 0)))
             return method._adapted(own, empty | model, like)
 
         return own.once("alone", "", fitted)
@@ -150,10 +154,21 @@ class TableMethod(SumMethod):
     def _adapted(self, own: Examples, model: Model, like: Weights) -> tuple[Weights, Tensor]:
         """Returns the site's model, and the outputs that its examples get when held out."""
         scores = torch.from_numpy(self.adapt(own, model))
-        weights = _weights(model, like)
+        weights = as_weights(model, like)
         head = self.head().to(scores.dtype)
         head.deviation.fill_(float(model["deviation"]))
         return weights, head.outputs(scores).to(weights.params["head.linear"])
+
+
+def columns_of(inputs: Inputs) -> tuple[ColumnLayout, ...]:
+    """Returns a table's columns. Of other inputs, each feature is one."""
+    features = range(inputs.features)
+    return inputs.columns or tuple(ColumnLayout(f"feature {n + 1}", n) for n in features)
+
+
+def shared_part(model: Model) -> Model:
+    """Leaves out the trees that each site grows by itself, which the server has no use for."""
+    return {n: value for n, value in model.items() if not n.startswith(("forest.", "boosted."))}
 
 
 def as_shares(names: list[str], amounts: Array) -> dict[str, float]:
@@ -163,13 +178,13 @@ def as_shares(names: list[str], amounts: Array) -> dict[str, float]:
     return {names[at]: round(float(shares[at]), 2) for at in np.argsort(-shares, kind="stable")}
 
 
-def _arrays(weights: Weights) -> Model:
+def as_arrays(weights: Weights) -> Model:
     return {name: as_array(t[0]).copy() for name, t in weights.inside("head").items()}
 
 
-def _weights(model: Model, like: Weights) -> Weights:
-    params, buffers = (
-        {n: torch.as_tensor(model[n.removeprefix("head.")]).to(t)[None] for n, t in group.items()}
-        for group in (like.params, like.buffers)
-    )
-    return Weights(params, buffers).clone()
+def as_weights(model: Model, like: Weights) -> Weights:
+    """Returns ``like`` with the model as its head."""
+    weights = like.clone()
+    for name, tensor in weights.inside("head").items():
+        tensor.copy_(torch.as_tensor(model[name]))
+    return weights

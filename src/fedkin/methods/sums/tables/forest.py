@@ -1,6 +1,7 @@
-"""A site's own random forest (Breiman, 2001), grown by scikit-learn."""
+"""A site's own trees, which scikit-learn grows: a random forest, and gradient boosting."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,52 +9,144 @@ import torch
 from fedkin.core import Key
 from fedkin.methods.sums.tables.base import Model
 from fedkin.methods.sums.tables.examples import Examples
+from fedkin.methods.sums.tables.newton import ridge_fit
 from fedkin.models.tabular import Forest
 from fedkin.tasks.base import Array
 
 TREES, LEAVES, DEPTH = 64, 128, 14
 FEWEST_GROUPS = 8
 
+BOOSTED_TREES, BOOSTED_LEAVES, BOOSTED_DEPTH = 128, 64, 14
+FEWEST_GROUPS_TO_BOOST = 60
+RATE, PENALTY, PATIENCE = 0.1, 2.0, 10
+LEAST_CURVATURE = 0.01
+"""A row that the trees are sure of, and wrong about, must not decide a split by itself."""
+
 
 def module(classes: int, is_number: bool) -> Forest:
-    return Forest(TREES, LEAVES, DEPTH, 1 if is_number else classes, is_number)
+    return Forest(TREES, LEAVES, DEPTH, 1 if is_number else classes, holds_scores=is_number)
 
 
-def grown(own: Examples, like: Forest) -> tuple[Model, Array]:
-    """Returns the forest's tensors, and each example's scores from the trees that never saw it.
+def boosted_module(width: int) -> Forest:
+    return Forest(BOOSTED_TREES, BOOSTED_LEAVES, BOOSTED_DEPTH, width, holds_scores=True)
 
-    Whole groups are drawn for a tree, so that none is scored by its own kin.
+
+def grown(own: Examples, like: Forest) -> tuple[Model, Array] | None:
+    """Grows a random forest (Breiman, 2001), unless the site is too small.
+
+    Returns its tensors, and each example's scores from the trees that never saw it. Whole groups
+    are drawn for a tree, so that none is scored by its own kin.
     """
     import sklearn
-    from sklearn.tree import DecisionTreeRegressor
 
+    groups, rng = int(own.groups.max()) + 1, Key("forest").generator()
+    if groups < FEWEST_GROUPS:
+        return None
     # On one-hot targets, the squared error is Gini's impurity.
     outputs = like.values.shape[2]
-    targets = own.targets[:, None] if like.is_number else np.eye(outputs)[own.targets]
-    features = np.ascontiguousarray(own.features[:, 1:], dtype=np.float32)
-    groups, rng = int(own.groups.max()) + 1, Key("forest").generator()
-    tree = DecisionTreeRegressor(
-        max_depth=DEPTH,
-        max_leaf_nodes=LEAVES,
-        max_features=math.ceil(np.count_nonzero(features.std(0)) / 3) or 1,
-        min_samples_leaf=5 if like.is_number else 2,
-        random_state=np.random.RandomState(0),
-    )
-    tensors = {name: tensor.numpy().copy() for name, tensor in like.named_buffers()}
+    targets = own.targets[:, None] if like.holds_scores else np.eye(outputs)[own.targets]
+    features, tensors = _features(own), _empty(like)
+    tree = _tree(features, DEPTH, LEAVES, share=1 / 3, least=5 if like.holds_scores else 2)
     sums, counts = np.zeros(targets.shape), np.zeros((len(own), 1))
     with sklearn.config_context(skip_parameter_validation=True):
         for at in range(TREES):
             weights = np.bincount(rng.integers(groups, size=groups), minlength=groups)[own.groups]
             nodes = tree.fit(features, targets, weights.astype(float), check_input=False).tree_
-            used, is_leaf = np.arange(nodes.node_count), nodes.children_left < 0
-            children = np.stack([nodes.children_left, nodes.children_right], 1)
-            tensors["children_of"][at, used] = np.where(is_leaf[:, None], used[:, None], children)
-            tensors["features"][at, used] = nodes.feature.clip(min=0)
-            tensors["thresholds"][at, used] = nodes.threshold
-            tensors["values"][at, used] = nodes.value[..., 0]
+            _store(tensors, at, nodes, nodes.value[..., 0])
             unseen = weights == 0
             sums[unseen] += nodes.value[nodes.apply(features[unseen]), :, 0]
             counts[unseen] += 1
     means = np.where(counts, sums / counts.clip(min=1), targets.mean(0))
-    scores = like.scores(torch.from_numpy(means)).numpy()
-    return {f"forest.{name}": tensor for name, tensor in tensors.items()}, scores
+    return tensors, like.scores(torch.from_numpy(means)).numpy()
+
+
+def boosted(own: Examples, like: Forest) -> tuple[Model, Array] | None:
+    """Boosts by Newton steps (Friedman, 2001) while the held-out loss falls, unless too small.
+
+    Returns the trees' tensors, and each example's scores from the version without it. Each feature
+    offers one random cut (Geurts, Ernst and Wehenkel, 2006), which is quicker and smoother than
+    the best one.
+    """
+    import sklearn
+
+    if own.groups.max() + 1 < FEWEST_GROUPS_TO_BOOST:
+        return None
+    features, tensors = _features(own), _empty(like)
+    tree = _tree(features, BOOSTED_DEPTH, BOOSTED_LEAVES, share=1, least=3, splitter="random")
+    constants = _constants(own, like.values.shape[2])
+    scores = constants.repeat(len(own), 1)
+
+    def step(version: int) -> tuple[Any, Array]:
+        rows = own.learnt_by[version]
+        at = own.expand(scores[version], rows)
+        weights = at.curvature.sum(1) + LEAST_CURVATURE
+        # scikit-learn takes a tiny variance for none, and a number may have any unit.
+        targets = at.gradient / weights[:, None] / (np.abs(at.gradient).max() or 1)
+        nodes = tree.fit(features[rows], targets, weights, check_input=False).tree_
+        reached = nodes.apply(features)
+        gradient, curvature = (
+            np.stack([np.bincount(reached[rows], each, nodes.node_count) for each in part.T], 1)
+            for part in (at.gradient, at.curvature)
+        )
+        values = -RATE * gradient / (curvature + PENALTY)
+        scores[version] += values[reached]
+        return nodes, values
+
+    best = own.held_out(scores)
+    least, count = own.expand(best).loss, 0
+    with sklearn.config_context(skip_parameter_validation=True):
+        for trees in range(1, BOOSTED_TREES + 1):
+            for version in range(1, own.versions):
+                step(version)
+            if (loss := own.expand(own.held_out(scores)).loss) < least:
+                best, least, count = own.held_out(scores), loss, trees
+            elif trees - count >= PATIENCE:
+                break
+        for at in range(count):
+            nodes, values = step(0)
+            _store(tensors, at, nodes, BOOSTED_TREES * values)  # since a `Forest` takes the mean
+    tensors["values"] += constants[0]
+    return tensors, best
+
+
+def _constants(own: Examples, width: int) -> Array:
+    """Returns each version's best constant, [versions, 1, scores]."""
+    constants = np.zeros((own.versions, 1, width))
+    penalty = 1e-12 if own.task.has_unit else 0.1  # log odds must stay finite
+    for version, rows in enumerate(own.learnt_by if own.task.has_intercept else ()):
+        examples = own.features[rows, :1], own.targets[rows], np.zeros((len(rows), width))
+        constants[version] = ridge_fit(own.task, *examples, penalty).coefficients
+    return constants
+
+
+def _features(own: Examples) -> Array:
+    return np.ascontiguousarray(own.features[:, 1:], dtype=np.float32)
+
+
+def _tree(
+    features: Array, depth: int, leaves: int, share: float, least: int, splitter: str = "best"
+) -> Any:
+    """Returns a tree that tries a ``share`` of the features that vary at each split."""
+    from sklearn.tree import DecisionTreeRegressor
+
+    return DecisionTreeRegressor(
+        splitter=splitter,
+        max_depth=depth,
+        max_leaf_nodes=leaves,
+        max_features=math.ceil(np.count_nonzero(features.std(0)) * share) or 1,
+        min_samples_leaf=least,
+        random_state=np.random.RandomState(0),
+    )
+
+
+def _empty(like: Forest) -> Model:
+    return {name: tensor.numpy().copy() for name, tensor in like.named_buffers()}
+
+
+def _store(tensors: Model, at: int, nodes: Any, values: Array) -> None:
+    used, is_leaf = np.arange(nodes.node_count), nodes.children_left < 0
+    children = np.stack([nodes.children_left, nodes.children_right], 1)
+    tensors["children_of"][at, used] = np.where(is_leaf[:, None], used[:, None], children)
+    tensors["features"][at, used] = nodes.feature.clip(min=0)
+    tensors["thresholds"][at, used] = nodes.threshold
+    tensors["values"][at, used] = values

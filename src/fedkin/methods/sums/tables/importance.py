@@ -7,7 +7,7 @@ import numpy as np
 
 from fedkin.core import Key, Values
 from fedkin.methods.sums.tables import trees
-from fedkin.methods.sums.tables.base import Fitting, TableMethod, as_shares
+from fedkin.methods.sums.tables.base import Fitting, TableMethod, as_shares, shared_part
 from fedkin.methods.sums.tables.examples import Examples, summed
 from fedkin.tasks.base import Array
 
@@ -44,6 +44,5 @@ def rises(method: Any, own: Examples, **model: Array) -> Values:
 def measure(fitting: Fitting, method: TableMethod) -> None:
     """Puts each column's share into the results."""
     if method.inputs.columns and not fitting.is_alone:
-        shared = {name: value for name, value in fitting.model.items() if "forest" not in name}
-        total = fitting.total(MethodType(rises, method), **shared).rises
+        total = fitting.total(MethodType(rises, method), **shared_part(fitting.model)).rises
         fitting.results["importance"] = as_shares([c.name for c in method.columns], total)

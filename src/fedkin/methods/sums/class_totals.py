@@ -1,0 +1,233 @@
+"""A head on frozen features from each class's total, which is sent once."""
+
+from dataclasses import replace
+from typing import ClassVar, Literal, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize, one_hot, pad
+
+from fedkin.core import (
+    ANY_FIELD,
+    PORTIONS,
+    Allowance,
+    Batch,
+    Inputs,
+    Site,
+    Sites,
+    State,
+    Weights,
+    on_site,
+    statistic,
+)
+from fedkin.core.settings import Positive
+from fedkin.core.state import Values
+from fedkin.core.sum_method import CommonPart, SumMethod
+from fedkin.methods import priors
+from fedkin.methods.sums.heads.base import evenly_spaced, head_of, with_head, with_one, zero_head
+from fedkin.methods.sums.heads.class_means import is_known
+from fedkin.methods.sums.heads.site_head import Examples, SiteHead, without_examples
+from fedkin.methods.sums.heads.site_space import SiteSpace
+from fedkin.objectives import Supervised
+
+SENSITIVITY = 2.0
+"""Two terms are furthest apart if they are opposite in one class, or are in two classes."""
+TOTALS = statistic(
+    sized=lambda method, inputs: method.shape, sensitivity=SENSITIVITY, crowd="classes"
+)
+NEVER = -1e6
+"""The logit of a class that is neither common nor labeled at the site."""
+
+
+class Terms(nn.Module):
+    """Returns the encoder's own features, with parts of one length and a whole of length 1."""
+
+    def __init__(self, learnt: int, parts: int) -> None:
+        super().__init__()
+        self.learnt, self.parts = learnt, parts
+
+    def forward(self, features: Tensor) -> Tensor:
+        published = features.flatten(1)[:, self.learnt :]
+        published = published.where(published.isfinite(), 0)
+        parts = published.reshape(-1, self.parts, published.shape[1] // self.parts)
+        parts = parts / parts.abs().amax(2, keepdim=True).clamp(min=1e-30)  # no norm can overflow
+        return normalize(normalize(parts, dim=2).flatten(1), dim=1)
+
+
+class ClassTotals(SumMethod):
+    """fedkin's own method for frozen features, and `auto`'s choice there unless sums are exact.
+
+    An example's term is its features at unit length. One exchange sums the terms of each class, as
+    for the nearest class mean (FedNCM; Legate et al., 2023). The rest is done at each site:
+
+    1. It solves FedSC (Jing et al., ICML 2024) for a linear map of its own examples' terms.
+    2. It takes its own part out of the totals, which leaves the others' class means. It filters
+       any noise out of them, and moves them by the shift between the others' examples and its own.
+    3. It fits ridge heads to its labels and those means, on the map and on the terms as they are.
+       Its own examples' scatter stands in for the others' second moments.
+    4. It blends the result with the same after self-training, and with its head alone: that of
+       steps 1, 3 and 4 without the totals.
+
+    The shares of each blend, and the scale of the logits, are posterior means given the site's
+    cross-validated log loss. Each fold is scored under the blend that the other folds favour.
+
+    Leaves a site: for each common class, the total of its labeled examples' terms, and their count.
+    Stays: its map, its heads, its losses, its prior, and every class that is not common.
+    """
+
+    name: ClassVar[str] = "class-totals"
+    protected_by: ClassVar[Literal["crowd"]] = "crowd"
+    uses_unlabeled: ClassVar[bool] = True
+    uses_views: ClassVar[bool] = True
+    is_calibrated: ClassVar[bool] = True
+    tunable: ClassVar[tuple[str, ...]] = ("penalty",)
+
+    objective: Supervised = Supervised()
+    """Classification."""
+    penalty: Positive = 1.3
+    """The weight of a ridge head's squared norm, against the sum of the examples' losses."""
+    prior: priors.Prior = "auto"
+    """How common each class is taken to be at a site. "auto" treats alike all that it has, by its
+    labels and its unlabeled examples. The other values are those of the method search."""
+    self_training: bool = True
+    """Whether a site's guesses for its unlabeled examples may correct its head."""
+
+    def suited_to(self, inputs: Inputs) -> Self:
+        prior = priors.in_class_order(self.prior, inputs)
+        return self.reading(inputs).model_copy(update={"prior": prior})
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(self.learnt, max(1, self.parts - self.inputs.learnt_parts))
+
+    @property
+    def learnt(self) -> int:
+        """How many of the first features pretraining made. They are in no total."""
+        return sum(self.inputs.parts[: self.inputs.learnt_parts])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of the totals: a row for each common class, which ends with its count."""
+        assert self.inputs.common
+        return len(self.inputs.common.classes), self.inputs.features - self.learnt + 1
+
+    def allowances(self) -> dict[str, Allowance]:
+        return {ANY_FIELD: Allowance(1.0, PORTIONS)}
+
+    def layers(self, features: int, classes: int) -> dict[str, nn.Module]:
+        return {
+            "common": CommonPart(totals=torch.zeros(self.shape), noise=torch.zeros(())),
+            "terms": self.terms,
+            "head": zero_head(features - self.learnt, classes),
+        }
+
+    def fit(self, state: State, sites: Sites) -> State:
+        """Adds this run's totals to those of any parent run."""
+        model, labels = state.model.clone(), int(sites.sizes.sum())
+        found = sites.mean(self.totals, sites.sizes, portions=PORTIONS) if self.shape[0] else None
+        if found and len(found.sites):
+            model.buffers["common.totals"][0] += labels * found.totals.to(
+                model.buffers["common.totals"]
+            )
+            model.buffers["common.noise"][0] = labels * sites.noise(SENSITIVITY, PORTIONS)
+        return State(model=model)
+
+    @on_site(releases={"totals": TOTALS}, batched=False)
+    def totals(self, site: Site) -> Values:
+        """The mean over the site's labels of each one's term and a 1, in the row of its class."""
+        positions = site.sizes.new_tensor(self.inputs.positions)
+        total = torch.zeros(self.shape, device=site.sizes.device)
+        for batch in site.records():
+            rows = one_hot(1 + positions[batch.labels[0]], 1 + self.shape[0])[:, 1:]
+            terms = pad(self.terms(batch.inputs[0]), (0, 1), value=1.0)
+            total = total + (rows * batch.shares[0, :, None]).T @ terms
+        return {"totals": total[None]}
+
+    def received(self, model: Weights) -> Weights:
+        totals, noise = self._common(model)
+        classes = is_known(totals, noise)
+        if not classes.any():
+            return model
+        return self._with_head(model, without_examples(totals[classes], self.penalty), classes)
+
+    def personal(self, site: Site, model: Weights) -> Weights:
+        fit, classes = self._fit(site, model)
+        return self._with_head(model.clone(), fit.head(), classes)
+
+    def alone(self, site: Site, model: Weights) -> Weights:
+        fit, classes = self._fit_alone(site)
+        return self._with_head(model.clone(), fit.head(), classes)
+
+    def out_of_fold(self, site: Site, model: Weights) -> dict[str, Tensor]:
+        fits = {"own": self._fit(site, model), "alone": self._fit_alone(site)}
+        return {
+            name: self._in_all_classes(fit.held_out_logits(), classes).to(head_of(model))
+            for name, (fit, classes) in fits.items()
+        }
+
+    def _fit(self, site: Site, model: Weights) -> tuple[SiteHead, Tensor]:
+        """Returns the site's fit, and which classes it is to: the common ones and its own."""
+        alone, is_labeled = self._fit_alone(site)
+        examples, (totals, noise) = alone.examples, self._common(model)
+        labels = is_labeled.nonzero()[:, 0][examples.labels]
+        is_common = torch.tensor(self.inputs.positions) >= 0
+        weights = site.in_totals().cpu().double() * is_common[labels]
+        totals = totals.index_add(0, labels, weights[:, None] * examples.labeled, alpha=-1)
+        is_shared = is_known(totals, noise)
+        if not is_shared.any():
+            return alone, is_labeled
+        classes = is_shared | is_labeled
+        totals = (totals * is_shared[:, None])[classes]
+        kept = site.cache.get("fit")
+        if not (kept and kept.noise == noise and torch.equal(kept.totals, totals)):
+            examples = replace(examples, labels=classes.cumsum(0)[labels] - 1)
+            site.cache["fit"] = replace(
+                alone, examples=examples, totals=totals, noise=noise, alone=alone
+            )
+        return site.cache["fit"], classes
+
+    def _fit_alone(self, site: Site) -> tuple[SiteHead, Tensor]:
+        is_labeled = site.label_counts(self.inputs.classes)[0].cpu() > 0
+        if "alone" not in site.cache:
+            examples = self._examples(site)
+            none = examples.labeled.new_zeros(int(is_labeled.sum()), self.shape[1])
+            settings = self.penalty, self.self_training, self.prior
+            site.cache["alone"] = SiteHead(examples, none, 0.0, *settings)
+        return site.cache["alone"], is_labeled
+
+    def _examples(self, site: Site) -> Examples:
+        """Reads the site's terms, and numbers the classes that it has labeled from 0."""
+        batches = list(site.records())
+        labels = torch.cat([batch.labels[0] for batch in batches]).cpu()
+        read = torch.cat([self._read(batch) for batch in (*batches, *site.unlabeled())], 1)
+        labeled, unlabeled = read[:, : len(labels)], evenly_spaced(read[:, len(labels) :])
+        terms, *views = torch.cat([labeled, unlabeled], 1).double()
+        return Examples(
+            with_one(terms[: len(labels)]),
+            labels.unique(return_inverse=True)[1],
+            site.folds(),
+            with_one(terms[len(labels) :]),
+            SiteSpace.of(terms, views[0] if views else None, self.terms.parts),
+        )
+
+    def _read(self, batch: Batch) -> Tensor:
+        """Returns the terms of the examples, and of any one view: [1 or 2, examples, width]."""
+        features = batch.views(2)[0] if self.learnt else batch.inputs
+        return torch.stack([self.terms(each) for each in features]).cpu()
+
+    def _common(self, model: Weights) -> tuple[Tensor, float]:
+        """Returns the totals in the order of the site's classes, and the deviation of the noise."""
+        totals = pad(model.buffers["common.totals"][0].cpu().double(), (0, 0, 0, 1))
+        return totals[list(self.inputs.positions)], float(model.buffers["common.noise"])
+
+    def _with_head(self, model: Weights, head: Tensor, classes: Tensor) -> Weights:
+        weight = head.new_zeros(len(head) - 1, len(classes))
+        weight[:, classes] = head[:-1]
+        head = torch.cat([weight, self._in_all_classes(head[-1:], classes)])
+        return with_head(model, head.to(model.params["head.bias"]))
+
+    def _in_all_classes(self, logits: Tensor, classes: Tensor) -> Tensor:
+        """Adds any stated prior, and rules out the classes of which the site knows nothing."""
+        wide = logits.new_full((len(logits), len(classes)), NEVER)
+        wide[:, classes] = logits
+        return wide + priors.stated(self.prior, wide.new_zeros(len(classes)))

@@ -1,0 +1,186 @@
+"""All that a release may read of a site's records, and the server's way of asking for one."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkin.core import PORTIONS, Inputs, Site, Sites, Values, on_site, statistic
+from fedkin.core.releases import ColumnLayout, Shape, SiteFunction, declaration_of
+from fedkin.errors import Refusal
+from fedkin.methods.sums.tables.examples import as_array
+from fedkin.tasks import TASKS
+from fedkin.tasks.base import Array, Task
+
+BUCKETS = 512
+"""A word is known only by its hash, modulo this."""
+HUGE = 1e100
+"""No square of a number overflows once it is clipped to this."""
+NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?(e[+-][0-9]+)?")
+"""How a category that is a number is named."""
+Kept = TypeVar("Kept")
+
+
+@dataclass(frozen=True)
+class Cells:
+    """These are rows of the common columns. No cell owes anything to another: [rows, columns]."""
+
+    numbers: Array
+    """NaN for a word or an empty cell."""
+    buckets: Array
+    """-1 for a number or an empty cell."""
+
+    @classmethod
+    def of(cls, numbers: Array, codes: Array | None = None) -> "Cells":
+        codes = np.full(numbers.shape, -1) if codes is None else codes
+        is_word = (codes >= 0) & np.isnan(numbers)
+        return cls(numbers.clip(-HUGE, HUGE), np.where(is_word, codes % BUCKETS, -1).astype(int))
+
+    @classmethod
+    def of_categories(cls, column: ColumnLayout, are_words: bool = False) -> "Cells":
+        """Returns one column that holds each category. Any may be a number, if not words."""
+        numbers = np.full(len(column.categories), np.nan)
+        for at, name in enumerate(() if are_words else column.categories):
+            if NUMBER.fullmatch(name):
+                numbers[at] = float(name)
+        return cls.of(numbers, np.array(column.codes))
+
+
+@dataclass(frozen=True)
+class Records:
+    """These are one site's labeled training records, as every site reads them alike."""
+
+    task: Task
+    cells: Cells
+    targets: Array
+    """A class is its place among the common ones, or -1."""
+    shares: Array
+    """Each record's weight in the site's mean."""
+    cache: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, site: Site, inputs: Inputs) -> "Records":
+        """An encoder's features, brought to unit length, stand in for cells."""
+        if "records" not in site.cache:
+            assert inputs.common
+            batches, task = list(site.records()), TASKS[inputs.task]
+            if inputs.common.columns:
+                both = as_array(torch.cat([batch.cells[0] for batch in batches]))
+                cells = Cells.of(both[..., 0], both[..., 1])
+            else:
+                features = as_array(torch.cat([batch.inputs[0].flatten(1) for batch in batches]))
+                lengths = np.linalg.norm(finite(features), axis=1, keepdims=True)
+                cells = Cells.of(finite(features) / lengths.clip(min=1e-12))
+            targets = as_array(torch.cat([batch.labels[0] for batch in batches]))
+            if task.has_classes:
+                targets = np.array(inputs.positions)[targets]
+            shares = as_array(torch.cat([batch.shares[0] for batch in batches]))
+            site.cache["records"] = cls(task, cells, targets, shares)
+        records: Records = site.cache["records"]
+        return records
+
+    def once(self, purpose: str, sources: list[Array], compute: Callable[[], Kept]) -> Kept:
+        """Returns what ``compute`` gives, which is kept for as long as its sources are the same."""
+        name = [(source.shape, source.tobytes()) for source in sources]
+        if self.cache.get(purpose, [None])[0] != name:
+            self.cache[purpose] = name, compute()
+        kept: Kept = self.cache[purpose][1]
+        return kept
+
+
+def finite(values: Array) -> Array:
+    return np.nan_to_num(np.asarray(values, dtype=float)).clip(-HUGE, HUGE)
+
+
+def at_most(rows: Array, length: float | Array) -> Array:
+    """Shortens each row that is longer than ``length``, whatever it holds."""
+    rows = finite(rows)
+    lengths = np.sqrt(np.einsum("...i,...i->...", rows, rows))
+    return rows * (length / np.maximum(lengths, length))[..., None]
+
+
+def noised(
+    sensitivity: float, /, **shape: Callable[[Any], Shape]
+) -> Callable[[Callable[..., Array]], SiteFunction]:
+    """Marks a function that takes `Records` and arrays, and returns a mean by their shares.
+
+    Args:
+        sensitivity: How far apart two records' terms can be, whatever the arrays are.
+        shape: The name of the one field, and what gives its shape from the method.
+    """
+    ((name, shape_of),) = shape.items()
+
+    def declare(function: Callable[..., Array]) -> SiteFunction:
+        @functools.wraps(function)
+        def at_site(method: Any, site: Site, **payload: Any) -> Values:
+            shapes = method.shapes
+            given = {n: _checked(n, value, shapes.get(n, ())) for n, value in payload.items()}
+            with np.errstate(all="ignore"):  # each term is made finite before it is bounded
+                mean = function(method, Records.of(site, method.inputs), **given)
+            return {name: torch.as_tensor(mean, dtype=torch.float64)[None]}
+
+        releases = {name: statistic(shape_of, sensitivity=sensitivity)}
+        return on_site(releases=releases, batched=False)(at_site)
+
+    return declare
+
+
+def _checked(name: str, value: Any, shape: Shape) -> Array:
+    """Refuses a misshapen argument, which could give each row a value that depends on its place."""
+    array = as_array(value[0]) if isinstance(value, Tensor) else np.array(value)
+    if array.shape != shape:
+        raise Refusal(f"the request holds a misshapen '{name}'")
+    return array
+
+
+@noised(1, units=lambda method: ())
+def units(method: Any, own: Records) -> Array:
+    """Releases the mean of 1."""
+    return np.array(own.shares.sum())
+
+
+@dataclass
+class Budget:
+    """The server asks through this, and so knows how many portions of the budget are left."""
+
+    method: Any
+    sites: Sites
+    left: int = PORTIONS
+    units_a_row: float = 1.0
+    """A pooled mean's divisor counts rows, so it is too small by this where groups are the unit."""
+
+    @property
+    def rows(self) -> float:
+        """The number of records, or of groups if they are the unit."""
+        return self.units_a_row * int(self.sites.sizes.sum())
+
+    def count_units(self) -> None:
+        share, noise = self.mean(units, self.portions_for(units, 0.003, most=10))
+        if share < 1 - 3 * noise - 1e-6:
+            self.units_a_row = max(float(share), 2 * noise, 1 / self.rows)
+
+    def noise(self, function: SiteFunction, portions: float) -> float:
+        """Returns the deviation of the noise on each entry of such a mean."""
+        (release,) = declaration_of(function).releases.values()
+        assert release.sensitivity
+        return self.sites.noise(release.sensitivity, portions) / self.units_a_row
+
+    def portions_for(self, function: SiteFunction, noise: float, most: int) -> int:
+        """Returns the portions that bring the noise down to ``noise``, or else ``most``."""
+        return int(np.clip(np.ceil((self.noise(function, 1) / noise) ** 2), 1, most))
+
+    def mean(self, function: SiteFunction, portions: int, /, **payload: Any) -> tuple[Array, float]:
+        """Returns the pooled mean, and the deviation of its noise."""
+        self.left -= portions
+        sent = {n: torch.tensor(v) if isinstance(v, np.ndarray) else v for n, v in payload.items()}
+        asked = MethodType(function, self.method)
+        (mean,) = self.sites.mean(
+            asked, self.sites.sizes, portions=portions, **sent
+        ).fields.values()
+        return as_array(mean) / self.units_a_row, self.noise(function, portions)

@@ -1,0 +1,132 @@
+"""A site's blend of the shared model with what it gets by staying out. None of this leaves."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+from fedkin.core import Inputs
+from fedkin.methods.sums.dp_tables import greedy, linear, receiving
+from fedkin.methods.sums.dp_tables.records import Records
+from fedkin.methods.sums.table_blend import OWN_PENALTY, OWN_TREES, SUM_FIRMNESS, TableBlend
+from fedkin.methods.sums.tables import stacking
+from fedkin.methods.sums.tables.base import Model
+from fedkin.methods.sums.tables.examples import Examples
+from fedkin.methods.sums.tables.newton import ridge_fit
+from fedkin.tasks.base import Array
+from fedkin.tasks.number import REACH_OF_90
+
+OF_SHARED = np.array([0.3, 0.3, 0.4])
+"""How the shared members divide their weight: the linear model, with the trees, and adapted."""
+MOST_TRUST, MOST_WORTH = 0.85, 300
+"""The most weight that they get without evidence, and the most own records that they are worth."""
+FIRMNESS = 40.0
+EFFECT_PENALTY = 3.0
+SHARED_ERRORS = 10
+"""A number's interval counts the shared model's errors as this many of the site's own."""
+
+
+class Fitted(NamedTuple):
+    """These are the tensors of a site's head, and the scores of its examples when held out."""
+
+    head: Model
+    scores: Array
+
+
+def without_own_pull(
+    own: Examples, records: Records, weights: Array, inputs: Inputs, model: Model, parts: Model
+) -> tuple[Array, Array]:
+    """Returns the shared linear scores and the trees', as if each example's group had not left.
+
+    Args:
+        weights: Each record's weight in the pooled means.
+        parts: The `translated` model.
+    """
+    matrix, _ = receiving.to_own_scores(inputs, model)
+    of_linear, of_trees = receiving.scores_of(own.features, inputs, parts)
+    of_linear = of_linear - linear.pull(records, model, weights, own.groups) @ matrix
+    return of_linear, of_trees - greedy.pull(records, model, weights, own.groups) @ matrix
+
+
+def blended(
+    method: TableBlend,
+    own: Examples,
+    alone: Fitted,
+    model: Model,
+    parts: Model,
+    scores: tuple[Array, Array],
+) -> Fitted:
+    """Stacks three members from the shared model with three of the site's own.
+
+    One of these is its whole model alone, so the site's held-out rows can always choose that.
+
+    Args:
+        method: That by which the site trains alone.
+        scores: Those of `without_own_pull`.
+    """
+    offset = _odds_of_own_classes(own, method.inputs, scores[0])
+    starts = [scores[0] + offset, scores[0] + scores[1] + offset]
+    effects = [_correction(own, start, 1, EFFECT_PENALTY) for start in starts]
+    plain, with_trees = (s + own.features @ e for s, e in zip(starts, effects, strict=True))
+    change = _correction(own, with_trees, None if method.has_slopes else 1, OWN_PENALTY)
+    held_out = list(map(own.held_out, (plain, with_trees, with_trees + own.features @ change)))
+    grown = {part: each for part in OWN_TREES if (each := method.grown(own, part))}
+    held_out += [alone.scores, *(each[1] for each in grown.values())]
+
+    worth = min(MOST_WORTH, max(0, model["rows"] - len(own)) * model["worth"])
+    trust = MOST_TRUST * worth / (worth + len(own))
+    usual = np.array([*trust * OF_SHARED, 1 - trust, *[0] * len(grown)])
+    # Weights that do not add up to 1 shrink a number toward this, and not toward 0.
+    centre = with_trees[0].mean(0) * own.task.has_unit
+    members, variance = np.stack(held_out, 2) - centre[:, None], 1.0
+    if own.task.has_unit:
+        errors = centre + members @ usual - own.targets[:, None]
+        variance = _with_shared_errors(np.square(errors).mean(), len(own), model)
+    weights = stacking.fitted(
+        lambda weights: stacking.derivatives(own, members, centre, weights, variance),
+        np.tile(usual, (own.versions, 1)),
+        FIRMNESS * np.eye(len(usual)) + SUM_FIRMNESS,
+    )
+    result = centre + np.einsum("nsm,nm->ns", members, weights[own.left_out_of])
+
+    of_plain, of_trees, of_adapted, of_alone, *of_grown = weights[0]
+    of_trees += of_adapted
+    head = alone.head | receiving.scaled(parts, of_plain + of_trees, of_trees)
+    own_linear = of_alone * alone.head["linear"][0] + of_adapted * change[0]
+    own_linear += of_plain * effects[0][0] + of_trees * effects[1][0]
+    own_linear[0] += head.pop("intercept") + (of_plain + of_trees) * offset[0, 0]
+    own_linear[0] += (1 - weights[0].sum()) * centre
+    head["linear"] = np.tile(own_linear, (own.versions, 1, 1))
+    for part, weight in zip(grown, of_grown, strict=True):
+        head[f"{part}.weight"] = of_alone * head[f"{part}.weight"] + weight
+    if own.task.has_unit:
+        size = np.quantile(np.abs(result[:, 0] - own.targets), 0.9, method="weibull")
+        variance = _with_shared_errors((size / REACH_OF_90) ** 2, len(own), model)
+        head["deviation"] = np.array(np.sqrt(variance))
+    return Fitted(head, result)
+
+
+def _correction(own: Examples, scores: Array, terms: int | None, penalty: float) -> Array:
+    """Fits each version's ridge on its first ``terms``: [versions, 1 + features, scores]."""
+    change = np.zeros((own.versions, own.features.shape[1], scores.shape[2]))
+    for version, rows in enumerate(own.learnt_by):
+        examples = own.features[rows, :terms], own.targets[rows], scores[version, rows]
+        change[version, :terms] = ridge_fit(own.task, *examples, penalty).coefficients
+    return change
+
+
+def _odds_of_own_classes(own: Examples, inputs: Inputs, scores: Array) -> Array:
+    """Gives each class that is not common its share at the site: [versions, 1, scores]."""
+    is_own = np.array(inputs.positions) < 0
+    if not (own.task.has_classes and is_own.any()):
+        return np.zeros((own.versions, 1, scores.shape[1]))
+    logits = scores if scores.shape[1] == len(is_own) else np.hstack([-scores, scores]) / 2
+    level = logsumexp(logits[:, ~is_own], 1).mean() if not is_own.all() else 0
+    counts = np.array([np.bincount(own.targets[rows], None, len(is_own)) for rows in own.learnt_by])
+    odds = (counts + 0.1) / (counts[:, ~is_own].sum(1, keepdims=True) + 1)
+    return receiving.of_logits(is_own * (np.log(odds) + level - logits.mean(0)))[:, None]
+
+
+def _with_shared_errors(variance: float, count: int, model: Model) -> float:
+    shared = (model["deviation"] * model["target"][1]) ** 2
+    return float((count * variance + SHARED_ERRORS * shared) / (count + SHARED_ERRORS))
