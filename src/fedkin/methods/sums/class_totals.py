@@ -1,7 +1,7 @@
 """A head on frozen features from each class's total, which is sent once."""
 
 from dataclasses import replace
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,6 @@ from fedkin.core import (
     PORTIONS,
     Allowance,
     Batch,
-    Inputs,
     Site,
     Sites,
     State,
@@ -22,13 +21,19 @@ from fedkin.core import (
 )
 from fedkin.core.settings import Positive
 from fedkin.core.state import Values
-from fedkin.core.sum_method import CommonPart, SumMethod
+from fedkin.core.sum_method import CommonPart
 from fedkin.methods import priors
-from fedkin.methods.sums.heads.base import evenly_spaced, head_of, with_head, with_one, zero_head
+from fedkin.methods.sums.heads.base import (
+    HeadMethod,
+    evenly_spaced,
+    head_of,
+    with_head,
+    with_one,
+    zero_head,
+)
 from fedkin.methods.sums.heads.class_means import is_known
 from fedkin.methods.sums.heads.site_head import Examples, SiteHead, without_examples
 from fedkin.methods.sums.heads.site_space import SiteSpace
-from fedkin.objectives import Supervised
 
 SENSITIVITY = 2.0
 """Two terms are furthest apart if they are opposite in one class, or are in two classes."""
@@ -54,7 +59,7 @@ class Terms(nn.Module):
         return normalize(normalize(parts, dim=2).flatten(1), dim=1)
 
 
-class ClassTotals(SumMethod):
+class ClassTotals(HeadMethod):
     """fedkin's own method for frozen features, and `auto`'s choice there unless sums are exact.
 
     An example's term is its features at unit length. One exchange sums the terms of each class, as
@@ -77,24 +82,13 @@ class ClassTotals(SumMethod):
 
     name: ClassVar[str] = "class-totals"
     protected_by: ClassVar[Literal["crowd"]] = "crowd"
-    uses_unlabeled: ClassVar[bool] = True
     uses_views: ClassVar[bool] = True
     is_calibrated: ClassVar[bool] = True
-    tunable: ClassVar[tuple[str, ...]] = ("penalty",)
 
-    objective: Supervised = Supervised()
-    """Classification."""
     penalty: Positive = 1.3
     """The weight of a ridge head's squared norm, against the sum of the examples' losses."""
-    prior: priors.Prior = "auto"
-    """How common each class is taken to be at a site. "auto" treats alike all that it has, by its
-    labels and its unlabeled examples. The other values are those of the method search."""
     self_training: bool = True
     """Whether a site's guesses for its unlabeled examples may correct its head."""
-
-    def suited_to(self, inputs: Inputs) -> Self:
-        prior = priors.in_class_order(self.prior, inputs)
-        return self.reading(inputs).model_copy(update={"prior": prior})
 
     @property
     def terms(self) -> Terms:
@@ -139,7 +133,7 @@ class ClassTotals(SumMethod):
         total = torch.zeros(self.shape, device=site.sizes.device)
         for batch in site.records():
             rows = one_hot(1 + positions[batch.labels[0]], 1 + self.shape[0])[:, 1:]
-            terms = pad(self.terms(batch.inputs[0]), (0, 1), value=1.0)
+            terms = with_one(self.terms(batch.inputs[0]))
             total = total + (rows * batch.shares[0, :, None]).T @ terms
         return {"totals": total[None]}
 

@@ -13,7 +13,7 @@ from fedkin.core.settings import Count, Positive
 from fedkin.core.state import Values, digest
 from fedkin.core.sum_method import SumMethod
 from fedkin.methods.sums.heads.anchored import OwnFit, fit_by_folds, thin_product
-from fedkin.methods.sums.heads.base import head_of, with_head, zero_head
+from fedkin.methods.sums.heads.base import head_of, with_head, with_one, zero_head
 from fedkin.objectives import Supervised
 
 BLANKS = 256
@@ -105,7 +105,7 @@ class DPLinear(SumMethod):
         for batch in site.records():
             x = _features(site, uncentred, batch)
             x = x / x.norm(dim=1, keepdim=True).clamp(min=1)
-            total = total + batch.shares @ pad(x, (0, 1), value=1.0)
+            total = total + batch.shares @ with_one(x)
         return {"census": pad(total, (0, BLANKS))}
 
     @on_site(releases={"gradient": GRADIENT}, batched=False)
@@ -141,7 +141,7 @@ class DPLinear(SumMethod):
             batches = list(site.records())
             features = torch.cat([_features(site, model, batch) for batch in batches])
             labels = torch.cat([batch.labels[0] for batch in batches])
-            examples = pad(features, (0, 1), value=1.0), labels, site.folds()
+            examples = with_one(features), labels, site.folds()
             site.cache[name] = fit_by_folds(head_of(model), *examples)
         return site.cache[name]
 

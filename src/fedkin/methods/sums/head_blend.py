@@ -5,7 +5,6 @@ from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from fedkin.core import Inputs, Site, Sites, State, Weights, on_site, statistic
 from fedkin.core.releases import Shape
@@ -18,6 +17,7 @@ from fedkin.methods.sums.heads.base import (
     head_of,
     unlabeled_features,
     with_head,
+    with_one,
 )
 from fedkin.methods.sums.heads.mixtures import Mixtures, mixed
 
@@ -198,7 +198,7 @@ class HeadBlend(FrozenHead):
     def sums(self, own: Labeled) -> tuple[Tensor, Tensor]:
         """Returns the moments of each part of the features, with an intercept of its own."""
         by_part = own.features[:, :-1].unflatten(1, (self.parts, -1)).transpose(0, 1)
-        return ridge.sums(pad(by_part, (0, 1), value=1.0), ridge.centred(own.targets), own.weights)
+        return ridge.sums(with_one(by_part), ridge.centred(own.targets), own.weights)
 
     def heads(self, products: Tensor, cross: Tensor) -> Tensor:
         """Returns the mean head of the first parts, and of the rest: [2, features + 1, classes]."""

@@ -14,7 +14,6 @@ from fedkin.methods.sums import boosting, glm
 from fedkin.methods.sums.tables import forest, importance, stacking
 from fedkin.methods.sums.tables.base import Fitting, Model, TableMethod, shared_part
 from fedkin.methods.sums.tables.examples import Examples, summed
-from fedkin.methods.sums.tables.newton import ridge_fit
 from fedkin.models.tabular import Forest, TableHead
 from fedkin.tasks.base import Array
 
@@ -214,12 +213,7 @@ class TableBlend(TableMethod):
         start = {name: model[name].copy() for name in ("linear", "shrinkage")}
         glm.add_site_effect(own, start)
         linear = own.features @ start["linear"]
-
-        linear_change = np.zeros_like(start["linear"])
-        terms = slice(None if self.has_slopes else 1)
-        for version, rows in enumerate(own.learnt_by):
-            examples = own.features[rows, terms], own.targets[rows], linear[version, rows]
-            linear_change[version, terms] = ridge_fit(own.task, *examples, OWN_PENALTY).coefficients
+        linear_change = own.correction(linear, None if self.has_slopes else 1, OWN_PENALTY)
 
         trees, own_trees, leaf_change = linear, linear, None
         if self.trees:

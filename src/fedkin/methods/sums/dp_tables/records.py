@@ -3,9 +3,9 @@
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from fedkin.core import PORTIONS, Inputs, Site, Sites, Values, on_site, statistic
 from fedkin.core.releases import ColumnLayout, Shape, SiteFunction, declaration_of
 from fedkin.errors import Refusal
-from fedkin.methods.sums.tables.examples import as_array
+from fedkin.methods.sums.tables.examples import Cached, as_array
 from fedkin.tasks import TASKS
 from fedkin.tasks.base import Array, Task
 
@@ -24,7 +24,6 @@ HUGE = 1e100
 """No square of a number overflows once it is clipped to this."""
 NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?(e[+-][0-9]+)?")
 """How a category that is a number is named."""
-Kept = TypeVar("Kept")
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Cells:
 
 
 @dataclass(frozen=True)
-class Records:
+class Records(Cached):
     """These are one site's labeled training records, as every site reads them alike."""
 
     task: Task
@@ -62,7 +61,6 @@ class Records:
     """A class is its place among the common ones, or -1."""
     shares: Array
     """Each record's weight in the site's mean."""
-    cache: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, site: Site, inputs: Inputs) -> "Records":
@@ -84,14 +82,6 @@ class Records:
             site.cache["records"] = cls(task, cells, targets, shares)
         records: Records = site.cache["records"]
         return records
-
-    def once(self, purpose: str, sources: list[Array], compute: Callable[[], Kept]) -> Kept:
-        """Returns what ``compute`` gives, which is kept for as long as its sources are the same."""
-        name = [(source.shape, source.tobytes()) for source in sources]
-        if self.cache.get(purpose, [None])[0] != name:
-            self.cache[purpose] = name, compute()
-        kept: Kept = self.cache[purpose][1]
-        return kept
 
 
 def finite(values: Array) -> Array:

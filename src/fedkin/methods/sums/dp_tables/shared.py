@@ -140,12 +140,16 @@ def design(cells: Cells, model: Model) -> Array:
     return np.pad(terms, ((0, 0), (1, 0)), constant_values=1)
 
 
+def _contents(model: Model, names: tuple[str, ...]) -> list[tuple[Shape, bytes]]:
+    return [(model[name].shape, model[name].tobytes()) for name in names]
+
+
 def own_bins(own: Records, model: Model) -> Array:
-    return own.once("bins", [model[name] for name in OF_BINS], lambda: binned(own.cells, model))
+    return own.once("bins", _contents(model, OF_BINS), lambda: binned(own.cells, model))
 
 
 def own_design(own: Records, model: Model) -> Array:
-    return own.once("design", [model[name] for name in OF_TERMS], lambda: design(own.cells, model))
+    return own.once("design", _contents(model, OF_TERMS), lambda: design(own.cells, model))
 
 
 def leaves_reached(own: Records, model: Model) -> list[Array]:
@@ -166,7 +170,7 @@ def own_scores(own: Records, model: Model) -> Array:
             scores += values[leaf]
         return finite(scores)
 
-    return own.once("scores", [model[name] for name in OF_SCORES], compute)
+    return own.once("scores", _contents(model, OF_SCORES), compute)
 
 
 def residuals(own: Records, scores: Array, target: Array) -> Array:

@@ -12,7 +12,6 @@ from fedkin.methods.sums.table_blend import OWN_PENALTY, OWN_TREES, SUM_FIRMNESS
 from fedkin.methods.sums.tables import stacking
 from fedkin.methods.sums.tables.base import Model
 from fedkin.methods.sums.tables.examples import Examples
-from fedkin.methods.sums.tables.newton import ridge_fit
 from fedkin.tasks.base import Array
 from fedkin.tasks.number import REACH_OF_90
 
@@ -66,9 +65,9 @@ def blended(
     """
     offset = _odds_of_own_classes(own, method.inputs, scores[0])
     starts = [scores[0] + offset, scores[0] + scores[1] + offset]
-    effects = [_correction(own, start, 1, EFFECT_PENALTY) for start in starts]
+    effects = [own.correction(start, 1, EFFECT_PENALTY) for start in starts]
     plain, with_trees = (s + own.features @ e for s, e in zip(starts, effects, strict=True))
-    change = _correction(own, with_trees, None if method.has_slopes else 1, OWN_PENALTY)
+    change = own.correction(with_trees, None if method.has_slopes else 1, OWN_PENALTY)
     held_out = list(map(own.held_out, (plain, with_trees, with_trees + own.features @ change)))
     grown = {part: each for part in OWN_TREES if (each := method.grown(own, part))}
     held_out += [alone.scores, *(each[1] for each in grown.values())]
@@ -104,15 +103,6 @@ def blended(
         variance = _with_shared_errors((size / REACH_OF_90) ** 2, len(own), model)
         head["deviation"] = np.array(np.sqrt(variance))
     return Fitted(head, result)
-
-
-def _correction(own: Examples, scores: Array, terms: int | None, penalty: float) -> Array:
-    """Fits each version's ridge on its first ``terms``: [versions, 1 + features, scores]."""
-    change = np.zeros((own.versions, own.features.shape[1], scores.shape[2]))
-    for version, rows in enumerate(own.learnt_by):
-        examples = own.features[rows, :terms], own.targets[rows], scores[version, rows]
-        change[version, :terms] = ridge_fit(own.task, *examples, penalty).coefficients
-    return change
 
 
 def _odds_of_own_classes(own: Examples, inputs: Inputs, scores: Array) -> Array:

@@ -111,13 +111,8 @@ def _features(site: Site, model: Weights, batches: Iterable[Batch]) -> Tensor:
     return with_one(torch.cat([model.buffers["unit.centre"][:0], *chunks]))
 
 
-class FrozenHead(SumMethod):
-    """This is the base of the methods that fit one linear head for all sites in a single round.
-
-    A first exchange sums the labels of each class, and the features of all examples, labeled or
-    not. The head then reads centred features of unit length, and weighs every class alike. So it
-    learns what the classes look like, and each site adds how common they are.
-    """
+class HeadMethod(SumMethod):
+    """This holds the settings of a method that solves for a linear head, with each site's prior."""
 
     uses_unlabeled: ClassVar[bool] = True
     tunable: ClassVar[tuple[str, ...]] = ("penalty",)
@@ -133,6 +128,15 @@ class FrozenHead(SumMethod):
     def suited_to(self, inputs: Inputs) -> Self:
         prior = priors.in_class_order(self.prior, inputs)
         return self.reading(inputs).model_copy(update={"prior": prior})
+
+
+class FrozenHead(HeadMethod):
+    """This is the base of the methods that fit one linear head for all sites in a single round.
+
+    A first exchange sums the labels of each class, and the features of all examples, labeled or
+    not. The head then reads centred features of unit length, and weighs every class alike. So it
+    learns what the classes look like, and each site adds how common they are.
+    """
 
     def layers(self, features: int, classes: int) -> dict[str, nn.Module]:
         return {"unit": UnitParts(features, self.parts), "head": zero_head(features, classes)}

@@ -13,14 +13,29 @@ from torch import Tensor
 from fedkin.core import Inputs, Site, Sites, Values, on_site, statistic
 from fedkin.core.fixed_point import FOR_STATISTICS, FixedPoint
 from fedkin.core.releases import Shape, SiteFunction
+from fedkin.methods.sums.tables.newton import ridge_fit
 from fedkin.tasks import TASKS
 from fedkin.tasks.base import Array, Expansion, Task
 
 Kept = TypeVar("Kept")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Cached:
+    """This is a site's data, which keeps what is computed from it between requests."""
+
+    cache: dict[str, Any] = field(default_factory=dict)
+    """Holds only what can be computed again."""
+
+    def once(self, purpose: str, source: object, compute: Callable[[], Kept]) -> Kept:
+        """Returns what ``compute`` gives, which is kept for as long as its source is the same."""
+        if self.cache.get(purpose, [None])[0] != source:
+            self.cache[purpose] = source, compute()
+        return self.cache[purpose][1]
+
+
 @dataclass(frozen=True)
-class Examples:
+class Examples(Cached):
     """These are one site's labeled training examples.
 
     Every model is fitted in several *versions* at once. Version 0 learns from all examples, and
@@ -37,8 +52,6 @@ class Examples:
     left_out_of: Array
     """The version that each example is left out of."""
     versions: int
-    cache: dict[str, Any] = field(default_factory=dict)
-    """Holds only what can be computed again."""
 
     @classmethod
     def of(cls, site: Site, form: Inputs) -> "Examples":
@@ -66,11 +79,16 @@ class Examples:
         """The same as pairs of a version and an example."""
         return np.nonzero(self.left_out_of != np.arange(self.versions)[:, None])
 
-    def once(self, purpose: str, source: str | bytes, compute: Callable[[], Kept]) -> Kept:
-        """Returns what ``compute`` gives, which is kept for as long as its source is the same."""
-        if self.cache.get(purpose, [None])[0] != source:
-            self.cache[purpose] = source, compute()
-        return self.cache[purpose][1]
+    def correction(self, scores: Array, terms: int | None, penalty: float) -> Array:
+        """Fits a ridge to what each version's scores leave: [versions, 1 + features, scores].
+
+        Only the first ``terms`` coefficients are fitted, so 1 gives an intercept and None all.
+        """
+        change = np.zeros((self.versions, self.features.shape[1], scores.shape[2]))
+        for version, rows in enumerate(self.learnt_by):
+            examples = self.features[rows, :terms], self.targets[rows], scores[version, rows]
+            change[version, :terms] = ridge_fit(self.task, *examples, penalty).coefficients
+        return change
 
     def held_out(self, scores: Array) -> Array:
         """Picks from [versions, examples, ...] what each example gets from the one without it."""

@@ -9,7 +9,6 @@ import torch
 from fedkin.core import Key
 from fedkin.methods.sums.tables.base import Model
 from fedkin.methods.sums.tables.examples import Examples
-from fedkin.methods.sums.tables.newton import ridge_fit
 from fedkin.models.tabular import Forest
 from fedkin.tasks.base import Array
 
@@ -111,12 +110,10 @@ def boosted(own: Examples, like: Forest) -> tuple[Model, Array] | None:
 
 def _constants(own: Examples, width: int) -> Array:
     """Returns each version's best constant, [versions, 1, scores]."""
-    constants = np.zeros((own.versions, 1, width))
+    if not own.task.has_intercept:
+        return np.zeros((own.versions, 1, width))
     penalty = 1e-12 if own.task.has_unit else 0.1  # log odds must stay finite
-    for version, rows in enumerate(own.learnt_by if own.task.has_intercept else ()):
-        examples = own.features[rows, :1], own.targets[rows], np.zeros((len(rows), width))
-        constants[version] = ridge_fit(own.task, *examples, penalty).coefficients
-    return constants
+    return own.correction(np.zeros((own.versions, len(own), width)), 1, penalty)[:, :1]
 
 
 def _features(own: Examples) -> Array:
