@@ -71,9 +71,10 @@ class Agreement:
         replies = asking.ask(example_form)
         forms = {site: reply["form"] for site, reply in replies.items() if reply["form"]}
         modality = _require_one_kind({"the run": earlier.form} | forms if earlier else forms)
-        if options.schema or is_private(modality.name):
+        tells_nothing = is_private(modality.name)
+        if options.schema or tells_nothing:
             spec = _without_telling(asking, forms, modality, options, earlier, classes)
-            spec = spec if is_private(modality.name) else replace(spec, common=None)
+            spec = spec if tells_nothing else replace(spec, common=None)
             return cls(spec, {site: own | {"classes": {}} for site, own in counts.items()}, [], [])
 
         spellings = {site: reply["classes"] for site, reply in asking.ask(class_names).items()}

@@ -20,7 +20,6 @@ from fedkin.core.state import Values, digest
 from fedkin.data.readers.paths import kind_of, site_paths
 from fedkin.errors import InputError
 from fedkin.objectives import LABEL_FREE
-from fedkin.privacy.settings import USUAL_EPSILON
 from fedkin.runs.code_digest import code_digest
 from fedkin.runs.deciding import decided
 from fedkin.store.folder import plan_to_resume
@@ -296,7 +295,7 @@ def _privacy(run: Run) -> str | None:
         return "unprotected" if asked else None
     if run.config.is_fully_private:
         each = " in each stage" * bool(run.pretraining)
-        return f"all that leaves, at epsilon {asked.epsilon or USUAL_EPSILON:g}{each}"
+        return f"all that leaves, at epsilon {asked.whole_epsilon:g}{each}"
     level = f"epsilon {asked.epsilon:g}" if asked.epsilon else f"sigma {asked.sigma:g}"
     return f"matrices at {level}; weights not covered"
 

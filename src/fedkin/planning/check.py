@@ -15,7 +15,6 @@ from fedkin.data import Federation
 from fedkin.data.findings import with_places
 from fedkin.data.names import some
 from fedkin.privacy.guarantee import CROWDS, FROM_THE_SEED
-from fedkin.privacy.settings import USUAL_EPSILON
 from fedkin.privacy.statement import EXACT, NOT_COVERED, described
 from fedkin.report.text import as_plain, in_bytes
 from fedkin.runs import privacy_budget
@@ -197,7 +196,7 @@ def _division(start: RunPlan) -> Iterator[str]:
     """How the budget is divided among the releases."""
     privacy, shares = start.config.privacy, privacy_budget.divided_budget(start.config)
     whole = sum(each.cost for each in shares)
-    level = f"epsilon {privacy.epsilon or USUAL_EPSILON:g} at delta {privacy.delta:g}"
+    level = f"epsilon {privacy.whole_epsilon:g} at delta {privacy.delta:g}"
     yield f"\nPrivacy of all that leaves a site: {level}"
     rows = [
         [

@@ -60,6 +60,11 @@ class Privacy(Settings):
         return self.epsilon is not None or self.sigma is not None or self.scope == "all"
 
     @property
+    def whole_epsilon(self) -> float:
+        """The `epsilon` that is in force, where all that leaves has noise."""
+        return self.epsilon or USUAL_EPSILON
+
+    @property
     def rule(self) -> Rule:
         """The least protection with which anything that is not public leaves."""
         if self.exact or self.scope == "matrices":

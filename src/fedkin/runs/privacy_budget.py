@@ -11,7 +11,7 @@ from fedkin.core.releases import ANY_FIELD, releases_of
 from fedkin.errors import InputError
 from fedkin.methods.auto import Auto
 from fedkin.privacy.budget import BudgetShare, cost_of
-from fedkin.privacy.settings import USUAL_EPSILON, Privacy
+from fedkin.privacy.settings import Privacy
 
 PRETRAININGS_SHARE = 0.1
 """Of a budget that both stages draw on. It raises the second stage's noise by a twentieth."""
@@ -30,9 +30,8 @@ def require_covered(config: Config) -> None:
 
 def budget_of(privacy: Privacy) -> float:
     """Returns the cost that a run may add. A stated epsilon also covers the earlier runs."""
-    if privacy.epsilon is None:
-        return cost_of(USUAL_EPSILON, privacy.delta)
-    return cost_of(privacy.epsilon, privacy.delta) - cost_of(privacy.spent, privacy.delta)
+    whole = cost_of(privacy.whole_epsilon, privacy.delta)
+    return whole - cost_of(privacy.spent, privacy.delta) if privacy.epsilon else whole
 
 
 def divided_budget(config: Config) -> list[BudgetShare]:
@@ -43,7 +42,7 @@ def divided_budget(config: Config) -> list[BudgetShare]:
             "split.labels_per_site lets one record decide which others keep their labels, which "
             "privacy.epsilon cannot cover. Remove it."
         )
-    whole, left = cost_of(privacy.epsilon or USUAL_EPSILON, privacy.delta), budget_of(privacy)
+    whole, left = cost_of(privacy.whole_epsilon, privacy.delta), budget_of(privacy)
     if left < LEAST_LEFT * whole:
         raise InputError(
             f"Earlier runs have spent epsilon {privacy.spent:.3g}, and privacy.epsilon is the "
@@ -78,7 +77,7 @@ def doubts(config: Config, inputs: Inputs, labeled: Sequence[int], is_secure: bo
 
     That is when the noise on the pooled gradient exceeds the sampling error of one site's own.
     """
-    epsilon, sizes = config.privacy.epsilon or USUAL_EPSILON, [size for size in labeled if size]
+    epsilon, sizes = config.privacy.whole_epsilon, [size for size in labeled if size]
     if not (config.personalize and sizes):
         return []
     cost = sum(each.cost for each in divided_budget(config) if each.stage == "personalize")

@@ -21,7 +21,6 @@ from fedkin.data.names import file_name, some
 from fedkin.errors import InputError
 from fedkin.privacy.account import Account, DurableGaussianMechanism, GaussianMechanism
 from fedkin.privacy.budget import BudgetShare, epsilon_after
-from fedkin.privacy.settings import USUAL_EPSILON
 from fedkin.runs.policies import planned_releases, policies_for, require_allowed
 from fedkin.runs.privacy_budget import divided_budget
 from fedkin.runs.stage_plan import participants, stage_key
@@ -55,7 +54,8 @@ class PrivacyPlan:
         shares = {}
         if config.is_fully_private:
             shares = _shares_of_all(config, federation)
-            _refuse_what_is_not_covered(config, federation, network)
+            if network is not None and list(network.parameters()):
+                _refuse_coupled_records(network, federation.shape)
         elif config.noise:
             releases = releases or release_counts(config, [len(s.train) for s in federation.sites])
             shares = _shares_for_matrices(config, federation, network, releases)
@@ -176,13 +176,6 @@ def _units(config: Config, federation: Federation, rows: Rows) -> int:
     return len(np.unique(federation.groups[rows]))
 
 
-def _refuse_what_is_not_covered(
-    config: Config, federation: Federation, network: nn.Module | None
-) -> None:
-    if network is not None and list(network.parameters()):
-        _refuse_coupled_records(network, federation.shape)
-
-
 @torch.no_grad()
 def _refuse_coupled_records(network: nn.Module, shape: tuple[int, ...]) -> None:
     like = next(network.parameters())
@@ -204,7 +197,7 @@ def _check_policies(
     for site in federation.sites:
         epsilon = 0.0
         if config.is_fully_private:
-            epsilon = config.privacy.epsilon or USUAL_EPSILON
+            epsilon = config.privacy.whole_epsilon
         elif (
             policies[site.name].max_epsilon
             and config.is_protectable

@@ -12,6 +12,7 @@ from torch import Tensor
 from fedkin.config.schema import STAGES
 from fedkin.core import PerSite, Weights
 from fedkin.core.calls import ENDING, NAMING, SCORING, json_for
+from fedkin.core.releases import CrowdKind
 from fedkin.core.state import Values
 from fedkin.core.sum_method import travelling
 from fedkin.data import Federation
@@ -19,7 +20,7 @@ from fedkin.data.dataset import Rows
 from fedkin.errors import Refusal
 from fedkin.models.adapted import adapted, base_of
 from fedkin.models.trained import Standardize, Trained, digest_of, fitting, trainable_weights
-from fedkin.privacy.crowds import Book, CrowdTable, CrowdTerms, SiteCrowds
+from fedkin.privacy.crowds import Book, CrowdTable, CrowdTerms, Members, SiteCrowds
 from fedkin.privacy.gate import Gate, Shapes
 from fedkin.runs import folds
 from fedkin.runs.features import Features
@@ -117,11 +118,21 @@ class SiteRun:
         name, common = self.federation.names[site], self.plan.inputs.common
         if not (self._books and common and self.plan.crowd_kinds):
             raise Refusal("the run has no crowd totals")
-        members = {kind: members_of(self.federation, site, kind) for kind in self.plan.crowd_kinds}
         table = CrowdTable(**self.setup["crowds"]) if "crowds" in self.setup else None
         classes = map(self.federation.spec.options.decoder.label_key, common.classes)
         least = self._policies[name].least_crowd
-        return SiteCrowds(name, least, members, *self._books(name), table, list(classes))
+        return SiteCrowds(
+            name, least, self._members[site], *self._books(name), table, list(classes)
+        )
+
+    @cached_property
+    def _members(self) -> list[dict[CrowdKind, Members]]:
+        """Each site's. Naming them may hash every example, and several requests need them."""
+        federation, kinds = self.federation, self.plan.crowd_kinds
+        return [
+            {kind: members_of(federation, site, kind) for kind in kinds}
+            for site in range(len(federation))
+        ]
 
     def _labels(self) -> list[Labels]:
         return [

@@ -25,7 +25,6 @@ from fedkin.data.vectors import are_dense
 from fedkin.deploy.protocol.job_config import SiteConfig
 from fedkin.errors import InputError, Refusal
 from fedkin.methods.auto import Auto
-from fedkin.privacy.settings import USUAL_EPSILON
 from fedkin.runs import inputs, privacy_budget
 from fedkin.runs.deciding import with_chosen_method
 from fedkin.runs.policies import planned_releases, require_allowed
@@ -41,7 +40,7 @@ def require_allowed_plan(name: str, config: Config) -> None:
     """
     epsilon = 0.0
     if config.is_fully_private:
-        epsilon = config.privacy.epsilon or USUAL_EPSILON
+        epsilon = config.privacy.whole_epsilon
     elif config.is_protectable:
         epsilon = (config.noise.epsilon or 0.0) if config.noise else math.inf
     planned = planned_releases(config, Ledger())
