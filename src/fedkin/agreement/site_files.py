@@ -19,6 +19,7 @@ from fedkin.data.federation import SiteRows
 from fedkin.data.findings import ALL_SITES, Finding
 from fedkin.data.inputs import InputSpec
 from fedkin.data.load_info import LoadInfo
+from fedkin.data.masks import Mask
 from fedkin.data.names import some
 from fedkin.data.readers.decoder import Decoder
 from fedkin.data.readers.locations import about_sites
@@ -91,7 +92,7 @@ def found_in(
         raise InputError(f"There are no examples at {some(read) or 'any site'}.{why}")
     findings = {site.name: site.records.findings + _about_unused(site) for site in sites}
     if root:
-        findings = {ALL_SITES: about_sites(root, site_paths(root))} | findings
+        findings = {ALL_SITES: about_sites(root, site_paths(root, settings.masks))} | findings
     return LoadInfo(
         settings,
         fingerprint=fingerprint(read),
@@ -141,6 +142,7 @@ def prepared(
         tuple(site.rows.moved(place) for site, place in zip(sites, places, strict=True)),
         groups=groups if any(any(records.groups) for records in read) else None,
         targets=_targets(read, places, len(inputs), spec.options),
+        masks=_masks(sites, places),
         cells=_cells(read, spec.common.columns) if spec.common and spec.common.columns else None,
         load_info=replace(
             load_info,
@@ -250,6 +252,17 @@ def _targets(
                 "or a time comes from a table, a labels file beside images, or arrays."
             )
     return None if task.has_classes else torch.from_numpy(targets)
+
+
+def _masks(sites: Sequence[SiteFiles], places: Sequence[Rows]) -> dict[int, Mask]:
+    """A mask says at least what a label does, so an image that has no label here has no mask."""
+    return {
+        int(place[at]): mask
+        for site, place in zip(sites, places, strict=True)
+        if (masks := site.records.masks)
+        for at in (*site.rows.labeled, *site.rows.validation, *site.rows.test)
+        if (mask := masks[at])
+    }
 
 
 def _without_unknown_labels(site: SiteFiles, spec: InputSpec) -> SiteFiles:

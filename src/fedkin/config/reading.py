@@ -26,6 +26,7 @@ PATHS = (
     ("data", "public", True),
     ("data", "sites", False),
     ("data", "schema", False),
+    ("data", "masks", False),
     ("model", "weights", True),
     ("privacy", "secrets", False),
 )

@@ -14,7 +14,7 @@ from fedkin.data import IID, Classes, Column, Dirichlet
 from fedkin.data.names import name_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.splits.holdout import HoldOut
-from fedkin.data.splits.splitting import Split
+from fedkin.data.splits.splitting import Split, usual_folds
 from fedkin.errors import InputError
 
 PARTITIONS: dict[str, type[Settings]] = {
@@ -117,7 +117,8 @@ def resolve_split(table: Table, data: Data) -> HoldOut:
             )
         log.info("[split] %s: not used by %s, so set aside.", ", ".join(unused), table["by"])
     partition = build(kind, only_for(kind, table), "split")
-    return build(Split, only_for(Split, table) | {"by": partition}, "split")
+    usual = {"folds": folds} if (folds := usual_folds(data.task)) else {}
+    return build(Split, usual | only_for(Split, table) | {"by": partition}, "split")
 
 
 def split_table(split: HoldOut, stated_only: bool = False) -> Table:

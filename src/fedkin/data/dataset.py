@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedkin.data.load_info import LoadInfo, SourceInfo
+from fedkin.data.masks import Mask
+from fedkin.data.normal import ANOMALY, not_images, require_normal
 from fedkin.data.pixels import interpolated
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Details, Records
@@ -47,7 +49,9 @@ class Dataset:
     origin: SourceInfo | None = None
     """Where it came from, and what reading it found."""
     targets: Tensor | None = None
-    """For a number or survival: as in `Federation`."""
+    """For any task but classes: as in `Federation`."""
+    masks: Sequence[Mask | None] | None = None
+    """One entry for each image."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "labels", self.labels.long())
@@ -63,6 +67,7 @@ class Dataset:
         groups: Any = None,
         channels_last: bool | None = None,
         task: str = "classes",
+        normal: str | None = None,
     ) -> "Dataset":
         """A data set from NumPy arrays or tensors.
 
@@ -78,7 +83,9 @@ class Dataset:
                 decides: the channels are an end axis of at most 4, or else the one beside two
                 equal sides, or else the shorter end.
             task: For "number", each label is a number, or NaN for none. For "survival", it is a
-                time and a 1 if the event was seen then, or a 0 if not.
+                time and a 1 if the event was seen then, or a 0 if not. For "anomaly", it is a
+                class, as usual.
+            normal: For "anomaly", the class of the good images. Default: 0, normal, good or ok.
         """
         parts = [(inputs, labels)] if test is None else [(inputs, labels), test]
         tensors = [_as_inputs(part, channels_last) for part, _ in parts]
@@ -91,15 +98,19 @@ class Dataset:
             for label in _as_list(part, len(tensor))
         ]
         kind = task_named(task)
-        targets = None if kind.has_classes else _as_targets(given, kind)
+        targets = None if kind.has_classes or task == ANOMALY else _as_targets(given, kind)
         if targets is not None:
             given, classes = kind.labels_of(targets.numpy()), kind.strata
         indices, names = _index_labels(given, classes)
         test_size = len(given) - len(tensors[0])
         data = cls(torch.cat(tensors), indices, names, test_size, targets=targets)
-        if targets is not None:
-            reading = ReadOptions.model_validate({"task": task} | {n: n for n in kind.columns[1:]})
+        if not kind.has_classes or normal is not None:
+            stated = {"task": task} | {n: n for n in kind.columns[1:]}
+            reading = ReadOptions.model_validate(
+                stated | ({} if normal is None else {"normal": normal})
+            )
             data = replace(data, origin=SourceInfo(LoadInfo(reading)))
+            data = data.as_anomalies(reading.normal) if task == ANOMALY else data
         if groups is None:
             return data
         group_names = _as_list(groups, len(tensors[0]), "groups") + [None] * test_size
@@ -123,7 +134,25 @@ class Dataset:
         """Returns the data set with every image stretched to ``size`` x ``size``."""
         if self.inputs.ndim != 4:
             raise InputError("data.size applies to images, and these examples are vectors.")
-        return replace(self, inputs=interpolated(self.inputs, (size, size)))
+        resized = replace(self, inputs=interpolated(self.inputs, (size, size)))
+        return resized.with_masks_framed(ReadOptions())
+
+    def with_masks_framed(self, settings: ReadOptions) -> "Dataset":
+        """Does to the masks what those settings have just done to the images."""
+        size = (self.inputs.shape[2], self.inputs.shape[3])
+        masks = self.masks and [mask and mask.reframed(size, settings) for mask in self.masks]
+        return replace(self, masks=masks)
+
+    def as_anomalies(self, normal: str | None) -> "Dataset":
+        """Returns the data set with the targets and strata of that task in place of classes."""
+        if self.inputs.ndim != 4:
+            raise not_images("this data set")
+        if self.targets is not None:
+            return self
+        require_normal(self.classes, normal)
+        records = records_of(self).as_anomalies(normal)
+        labels, targets = map(torch.as_tensor, (records.indices, records.targets))
+        return replace(self, labels=labels, classes=task_named(ANOMALY).strata, targets=targets)
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -152,6 +181,7 @@ def records_of(data: Dataset) -> Records:
         targets=None if data.targets is None else data.targets.numpy(),
         details=read.details.take(read.rows.argsort()) if read else Details(),
         grouped_by=read.grouped_by if read else None,
+        masks=None if data.masks is None else list(data.masks),
     )
 
 

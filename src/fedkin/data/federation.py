@@ -1,5 +1,6 @@
 """Simulated sites: one store of examples, and the rows that each site holds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
@@ -13,6 +14,7 @@ from fedkin.core.state import digest
 from fedkin.data.dataset import Dataset, Rows
 from fedkin.data.inputs import InputSpec
 from fedkin.data.load_info import LoadInfo
+from fedkin.data.masks import Mask
 from fedkin.data.pixels import reframed
 from fedkin.errors import InputError
 
@@ -56,13 +58,15 @@ class Federation:
     """Within a site, equal numbers for examples that belong together."""
     load_info: LoadInfo = field(default_factory=LoadInfo)
     targets: Tensor | None = None
-    """Each example's number, or its time and event, in float64; NaN for none.
+    """Each example's number, its time and event, or its 1 for an anomaly, in float64; NaN for none.
 
     ``labels`` and ``classes`` are then the task's strata, by which examples are held out.
     """
 
     cells: Tensor | None = None
     """Each example's `Batch.cells`, where the server knows only the names of the columns."""
+    masks: Mapping[int, Mask] = field(default_factory=dict)
+    """By row, the masks of labeled and held-out images. Most images have none."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "labels", self.labels.long())
@@ -137,6 +141,9 @@ class Federation:
         about: list[object] = [self.classes, sizes, self.shape, self.load_info.fingerprint]
         if self.load_info.folds:
             about.append(self.load_info.folds)
+        if self.masks:
+            # Of the pixels, since zlib's bytes may differ between its versions.
+            about.append([[row, self.masks[row].digest()] for row in sorted(self.masks)])
         return digest({"labels": self.labels} | tensors, about)
 
     def __len__(self) -> int:

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from fedkin.data.intervals import refuse_intervals
 from fedkin.data.names import column_key, in_order, some, value_key
+from fedkin.data.normal import ANOMALY
 from fedkin.data.outliers import MOST_CODES, codes_among_classes, is_slip, missing_codes
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
@@ -54,7 +55,7 @@ def refuse_doubtful_targets(
         is_settled: Whether a finished run chose the settings, so that only cells are judged.
     """
     read = {name: records for name, records in read.items() if any(records.labels)}
-    if settings.trust_target or not read:
+    if settings.trust_target or not read or settings.task == ANOMALY:
         return
     if TASKS[settings.task].has_classes:
         _refuse_suspects(suspect_classes(read, settings), "a code for no label", settings)

@@ -17,6 +17,7 @@ from fedkin.core.state import Values
 from fedkin.data import Federation
 from fedkin.data.dataset import Dataset, records_of
 from fedkin.data.load_info import LoadInfo
+from fedkin.data.normal import ANOMALY, not_images, require_normal
 from fedkin.data.readers.arrays import from_torch, in_frame
 from fedkin.data.readers.decoder import DEFAULT_DECODER
 from fedkin.data.readers.groups import regrouped
@@ -26,7 +27,7 @@ from fedkin.data.readers.sources import decoded_by, read_sites
 from fedkin.data.readers.tables.files import refuse_unknown_columns
 from fedkin.data.splits.holdout import HoldOut
 from fedkin.data.splits.partitions import IID, Column, Partition
-from fedkin.data.splits.splitting import Split
+from fedkin.data.splits.splitting import Split, usual_folds
 from fedkin.errors import InputError
 from fedkin.local.federating import Terms, federate, gather
 from fedkin.privacy import Policy
@@ -65,7 +66,7 @@ def load_sites(
     """
     if isinstance(reading.get("schema"), str | os.PathLike):
         reading["schema"] = read_table(Path(reading["schema"]).expanduser())
-    settings = ReadOptions(**reading)
+    settings = ReadOptions(**reading).anchored()
     stated: Values = {"test": test, "validation": validation, "labels_per_site": labels_per_site}
     stated |= {} if folds is None else {"folds": folds}
     hold_out = HoldOut(**stated, time=time, by_record=bool(by_record))
@@ -101,19 +102,19 @@ def split(
     >>> len(fedkin.split(fedkin.load("digits"), sites=5, by=fedkin.Classes(3)))
     5
     """
+    data = data if isinstance(data, Dataset) else from_torch(data)
+    reading = data.origin.load_info.reading if data.origin else ReadOptions()
     settings = Split(
         sites=sites,
         by=by or IID(),
         test=test,
         time=time,
-        folds=folds or 0,
+        folds=usual_folds(reading.task) if folds is None else folds,
         by_record=bool(by_record),
         validation=validation,
         labels_per_site=labels_per_site,
         examples=examples,
     )
-    data = data if isinstance(data, Dataset) else from_torch(data)
-    reading = data.origin.load_info.reading if data.origin else ReadOptions()
     return Source(data, settings, reading, seed, Terms(by_site(policy)), public).federation()
 
 
@@ -142,6 +143,7 @@ class Source:
             refuse_unknown_columns(
                 read.values(), ReadOptions(group=reading.group).decoded_by(decoder)
             )
+            require_normal((name for own in read.values() for name in own.kinds), reading.normal)
             reading = _as_first_read(list(given.values()), reading)
             federation = federate(read, self.hold_out, reading, self.seed, self.terms)
         federation = replace(federation, load_info=replace(federation.load_info, source=self))
@@ -226,7 +228,14 @@ def federation_of(
 def _records(data: Dataset, settings: ReadOptions) -> Records:
     if settings.size and data.inputs.ndim != 4:
         raise InputError("data.size applies to images, and these examples are vectors.")
-    return records_of(in_frame(data, settings)).take(np.concatenate(data.parts()))
+    if isinstance(settings.masks, str):
+        raise InputError("Masks belong to a folder of image files. Pass them to fedkin.load.")
+    records = records_of(in_frame(data, settings)).take(np.concatenate(data.parts()))
+    if settings.task != ANOMALY:
+        return records
+    if not records.are_images:
+        raise not_images("a site's data set")
+    return records.as_anomalies(settings.normal)
 
 
 def _as_first_read(given: Sequence[Dataset], settings: ReadOptions) -> ReadOptions:

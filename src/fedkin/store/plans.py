@@ -10,7 +10,7 @@ PLAN = "plan.json"
 FREE = (
     *("device", "engine", "compile", "checkpoint_seconds", "digest_models"),
     *("evaluate.", "report.", "policy."),
-    *("data.source", "data.sites", "data.public", "model.weights"),
+    *("data.source", "data.sites", "data.public", "data.masks", "model.weights"),
 )
 """What a resumed run may change. Data and weights are known by their digests, not their paths."""
 

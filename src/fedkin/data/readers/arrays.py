@@ -58,7 +58,8 @@ def in_frame(data: Dataset, settings: ReadOptions, size: tuple[int, int] | None 
     if data.inputs.ndim != 4:
         return data
     usual = (settings.size, settings.size) if settings.size else tuple(data.inputs.shape[2:])
-    return replace(data, inputs=reframed(data.inputs, size or usual, settings))
+    framed = replace(data, inputs=reframed(data.inputs, size or usual, settings))
+    return framed.with_masks_framed(settings)
 
 
 class Part(NamedTuple):

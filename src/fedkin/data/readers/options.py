@@ -1,13 +1,16 @@
 """Settings for reading files."""
 
 import codecs
+import os
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from fedkin.core.settings import Count, Settings
+from fedkin.data.normal import ANOMALY
 from fedkin.data.readers.decoder import DEFAULT_DECODER, Decoder
 from fedkin.data.schema import Schema
 from fedkin.tasks import TASKS
@@ -35,7 +38,15 @@ class ReadOptions(Settings):
     label: str | None = None
     """The label column of a table or a labels file. Default: "label"."""
     task: str = "classes"
-    """What the label is: one of some "classes", a "number", or for "survival" a time."""
+    """What the label is: one of some "classes", a "number", or for "survival" a time. "anomaly"
+    learns what one class of images looks like."""
+    normal: Annotated[str, Field(min_length=1)] | None = None
+    """For anomaly: the class of the good images. Any other class is only scored. Default: one
+    named normal, good, ok or 0."""
+    masks: Literal[True] | Annotated[str, Field(min_length=1)] | None = None
+    """A folder that mirrors the images, with a PNG of the same stem for some. A pixel that is not
+    0 is marked. With true, it is the folder `masks` inside each site's, or the one that a real
+    site names."""
     event: str | None = None
     """For survival: the column that says if the event was seen then, as 1 or "dead" does."""
     trust_target: bool | None = None
@@ -90,7 +101,17 @@ class ReadOptions(Settings):
 
     def stored(self) -> dict[str, Any]:
         """The options as JSON, with the name of their decoder."""
-        return self.model_dump(mode="json") | {"decoder": self.decoder.name}
+        return self.for_others().model_dump(mode="json") | {"decoder": self.decoder.name}
+
+    def anchored(self) -> Self:
+        """The options with an absolute path, so that they can be used again from any folder."""
+        if not isinstance(self.masks, str):
+            return self
+        return self.model_copy(update={"masks": str(Path(self.masks).expanduser().absolute())})
+
+    def for_others(self) -> Self:
+        """The options for a stored model or another machine, which have no use for a path."""
+        return self.model_copy(update={"masks": True}) if self.masks else self
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())  # `recode` is a dict, which has no hash
@@ -106,6 +127,19 @@ class ReadOptions(Settings):
             raise ValueError("label names the column of times, so event must name another")
         return self
 
+    @model_validator(mode="after")
+    def _normal_with_anomaly(self) -> Self:
+        if self.normal and self.task != ANOMALY:
+            raise ValueError('normal is only for task = "anomaly"')
+        return self
+
+    @field_validator("masks", mode="before")
+    @classmethod
+    def _path_as_text(cls, given: Any) -> Any:
+        if given is False:
+            return None
+        return os.fspath(given) if isinstance(given, os.PathLike) else given
+
     @field_validator("task")
     @classmethod
     def _known_task(cls, name: str) -> str:
@@ -113,7 +147,7 @@ class ReadOptions(Settings):
             raise ValueError(f"it must be {' or '.join(map(repr, TASKS))}")
         return name
 
-    @field_validator("missing", "recode", mode="before")
+    @field_validator("missing", "recode", "normal", mode="before")
     @classmethod
     def _numbers_as_text(cls, given: Any, info: ValidationInfo) -> Any:
         is_one = info.field_name == "missing" and isinstance(given, str | int | float)

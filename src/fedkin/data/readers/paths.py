@@ -8,10 +8,13 @@ from typing import Literal
 
 from fedkin.core.state import digest
 from fedkin.data.dataset import records_of
+from fedkin.data.findings import Finding
 from fedkin.data.names import PARTS, column_key, in_order, name_key, some
+from fedkin.data.normal import ANOMALY, is_normal, not_images, require_normal
 from fedkin.data.readers.arrays import in_frame, read_npz
 from fedkin.data.readers.groups import with_groups
 from fedkin.data.readers.images.folders import TABLES, Listing, read_folders
+from fedkin.data.readers.images.mask_files import mirror_of
 from fedkin.data.readers.images.parquet import is_image_parquet, read_parquet
 from fedkin.data.readers.locations import about_files_beside, children, reading
 from fedkin.data.readers.options import ReadOptions
@@ -23,15 +26,23 @@ from fedkin.errors import InputError
 DATA_FILES = (*TABLES, ".npz")
 IMAGE_FILES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".dcm", ".ima")
 NOTES = re.compile(r"read.?me|licen[cs]e|notes?$|changelog|codebook|dictionary|requirements|^meta_")
+OWN_MASKS = "masks"
 Kind = Literal["image folder", "image Parquet", "arrays", "table"]
 
 
-def site_paths(root: Path) -> dict[str, Path]:
-    """Each sub-folder, table or .npz file of ``root`` is a site, named after it."""
+def site_paths(root: Path, masks: str | bool | None = None) -> dict[str, Path]:
+    """Each sub-folder, table or .npz file of ``root`` is a site, but for the folder of masks."""
     if not root.is_dir():
         raise InputError(f"{root} is not a folder of sites. For one data set, use data.source.")
     found: dict[str, tuple[str, Path]] = {}
     paths = [path for entry in children(root) if not _is_own_output(path := Path(entry.path))]
+    if isinstance(masks, str):
+        folder = Path(masks).expanduser().resolve()
+        paths = [
+            path
+            for path in paths
+            if not folder.is_relative_to(path.resolve()) or _is_site_with(path, folder)
+        ]
     in_text = _tables_in_text(paths)
     for path in paths:
         if path.is_dir():
@@ -51,6 +62,11 @@ def site_paths(root: Path) -> dict[str, Path]:
             "It needs one sub-folder or one table for each. Save a table as CSV, xlsx or Parquet."
         )
     return dict(found[key] for key in in_order(found))
+
+
+def _is_site_with(path: Path, masks: Path) -> bool:
+    """Whether a folder holds examples, beside the folder of masks that lies in it."""
+    return path.resolve() != masks and bool(Listing.of(path, masks).images)
 
 
 def _is_own_output(path: Path) -> bool:
@@ -80,12 +96,51 @@ def read_paths(
     paths: Sequence[Path], root: Path, settings: ReadOptions, size: tuple[int, int] | None = None
 ) -> list[Records]:
     """Reads each path, all of which ``root`` holds. ``size`` is one that a run has settled."""
+    if settings.task != ANOMALY:
+        return _read(paths, root, settings, size)
+    for path in paths:
+        if kind_of(path) == "table":
+            raise not_images(path)
+    read = _read(paths, root, settings.model_copy(update={"task": "classes"}), size)
+    for path, records in zip(paths, read, strict=True):
+        if not records.are_images:
+            raise not_images(path)
+    read = [_about_normal(own.as_anomalies(settings.normal), settings) for own in read]
+    if not settings.normal:
+        require_normal((name for own in read for name in own.kinds), None)
+    return read
+
+
+def _about_normal(records: Records, settings: ReadOptions) -> Records:
+    """A site may have only defects. It may also have its own word for the good images."""
+    if not records.kinds or any(is_normal(name, settings.normal) for name in records.kinds):
+        return records
+    reason = "none has the class that data.normal names, so all count as anomalies"
+    count = sum(label is not None for label in records.labels)
+    finding = Finding("warning", "file", reason, some(records.kinds), count)
+    return replace(records, findings=[*records.findings, finding])
+
+
+def _masks_of(path: Path, root: Path, settings: ReadOptions) -> Path | None:
+    """Returns the folder that mirrors ``path`` with masks. It need not exist."""
+    if not isinstance(settings.masks, str):
+        return path / OWN_MASKS if settings.masks else None
+    return mirror_of(root, Path(settings.masks).expanduser()) / path.relative_to(root)
+
+
+def _read(
+    paths: Sequence[Path], root: Path, settings: ReadOptions, size: tuple[int, int] | None
+) -> list[Records]:
     read: dict[Path, Records] = {}
     listings = []
     for path in paths:
-        found = _listing_or_files(path)
+        found = _listing_or_files(path, _masks_of(path, root, settings))
         if isinstance(found, Listing):
             listings.append(found)
+        elif isinstance(settings.masks, str):
+            raise InputError(
+                f"Masks belong to image files, and {path} holds none. Remove data.masks."
+            )
         else:
             records = _read_files(path, found, settings, size)
             beside = about_files_beside(path, found) if path.is_dir() else []
@@ -109,11 +164,11 @@ def fingerprint(read: Mapping[str, Records]) -> str | None:
     return digest({}, [[each.rows.tolist(), each.digests] for each in read.values()])
 
 
-def _listing_or_files(path: Path) -> Listing | list[Path]:
+def _listing_or_files(path: Path, masks: Path | None = None) -> Listing | list[Path]:
     """The listing of an image folder, or else the data files."""
     if not path.is_dir():
         return [path]
-    listing = Listing.of(path)
+    listing = Listing.of(path, masks)
     return listing if _has_images(listing) else _data_files(listing) or listing
 
 

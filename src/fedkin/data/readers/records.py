@@ -11,12 +11,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedkin.data.findings import Finding
+from fedkin.data.masks import Mask
 from fedkin.data.names import column_key
+from fedkin.data.normal import ANOMALY, anomaly_targets
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.cells import Cells
 from fedkin.data.readers.tables.numbers import Readings
 from fedkin.data.readers.tables.table import Table
 from fedkin.data.readers.tables.values import empty_words
+from fedkin.tasks import TASKS
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +82,9 @@ class Records:
     """Each example's value in the column split.time, or NaN."""
     grouped_by: str | None = None
     """For groups that reading found by itself: the data.group that gives them, or else ""."""
+    masks: list[Mask | None] | None = None
+    kinds: tuple[str, ...] = ()
+    """For anomaly: the classes that the files name, before they became its targets."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -103,7 +109,20 @@ class Records:
             targets=None if self.targets is None else self.targets[positions],
             times=None if self.times is None else self.times[positions],
             details=self.details.take(positions),
+            masks=self.masks and [self.masks[at] for at in wanted],
         )
+
+    def as_anomalies(self, normal: str | None) -> "Records":
+        """Returns the records with the targets and the strata of that task in place of classes."""
+        if self.targets is not None:
+            return self
+        task, targets = TASKS[ANOMALY], anomaly_targets(self.labels, normal)
+        kinds = tuple(sorted({label for label in self.labels if label}))
+        records = replace(self, labels=task.labels_of(targets), targets=targets, kinds=kinds)
+        if self.indices is None:
+            return records
+        indices = np.nan_to_num(targets, nan=-1).astype(np.int64)
+        return replace(records, classes=task.strata, indices=indices)
 
     def columns(self) -> dict[str, Cells]:
         """The features' cells and the details, by key, with one cell an example."""

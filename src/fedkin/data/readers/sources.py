@@ -11,6 +11,7 @@ import torch
 from fedkin.data.classes import agree_on_classes, class_indices, spelling_counts
 from fedkin.data.dataset import Dataset, names_by_number, numbered
 from fedkin.data.load_info import LoadInfo, SourceInfo
+from fedkin.data.normal import ANOMALY, require_normal
 from fedkin.data.pixels import with_channels
 from fedkin.data.readers import built_in
 from fedkin.data.readers.arrays import from_torch, in_frame
@@ -22,6 +23,7 @@ from fedkin.data.readers.records import Records, copies_among
 from fedkin.data.readers.tables.files import refuse_unknown_columns
 from fedkin.data.readers.tables.table import Table
 from fedkin.errors import InputError, suggest
+from fedkin.tasks import TASKS
 
 Source = str | os.PathLike[str] | Dataset | torch.utils.data.Dataset[Any]
 EMBEDDED = {"digits": plain_digits, "digits-shifted": shifted_digits}
@@ -41,7 +43,7 @@ def load(source: str | os.PathLike[str] | torch.utils.data.Dataset[Any], **readi
     >>> fedkin.load("digits", size=16)
     Dataset(1797 + 0 examples of shape [1, 16, 16], 10 classes)
     """
-    return read_source(source, ReadOptions(**reading))
+    return read_source(source, ReadOptions(**reading).anchored())
 
 
 def read_source(source: Source, settings: ReadOptions) -> Dataset:
@@ -54,11 +56,16 @@ def read_source(source: Source, settings: ReadOptions) -> Dataset:
     elif isinstance(source, str | os.PathLike):
         path = find_path(source)
         [records] = read_paths([path], path, settings)
+        require_normal(records.kinds, settings.normal)
         data, source = _from_records(records, path, settings), path.absolute()
     else:
         source = source if isinstance(source, Dataset) else from_torch(source)
         data = in_frame(source, settings)
 
+    if settings.task == ANOMALY:
+        data = data.as_anomalies(settings.normal)
+    if isinstance(settings.masks, str) and not isinstance(source, Path):
+        raise InputError("Masks belong to a folder of image files. Remove data.masks.")
     if settings.group and data.groups is None and settings.infers_layout:
         raise InputError(f"data.group is '{settings.group}', but the data set has no groups.")
     if data.inputs.ndim == 4:
@@ -97,7 +104,10 @@ def _from_records(records: Records, path: Path, settings: ReadOptions) -> Datase
         records = replace(records, store=store, rows=records.rows.argsort().argsort())
     notes: list[str] = []
     classes, indices = records.classes, records.indices
-    if classes is None or indices is None:
+    if settings.task == ANOMALY:
+        classes = TASKS[ANOMALY].strata
+        indices = class_indices(records.labels, classes)
+    elif classes is None or indices is None:
         classes, notes = agree_on_classes([spelling_counts(records.labels)], (), settings.decoder)
         indices = class_indices(records.labels, classes, settings.decoder)
     load_info = LoadInfo(
@@ -123,6 +133,7 @@ def _from_records(records: Records, path: Path, settings: ReadOptions) -> Datase
             group_names=names_by_number(records.groups) if has_groups else {},
         ),
         None if records.targets is None else torch.from_numpy(records.targets[in_store]),
+        records.masks and [records.masks[at] for at in in_store],
     )
 
 
@@ -155,7 +166,8 @@ def find_path(source: str | os.PathLike[str]) -> Path:
 
 def read_sites(root: Path, settings: ReadOptions) -> dict[str, Records]:
     """Reads a folder that holds one sub-folder or one file for each site."""
-    paths = site_paths(root)
+    paths = site_paths(root, settings.masks)
     read = read_paths(list(paths.values()), root, settings)
+    require_normal((name for records in read for name in records.kinds), settings.normal)
     refuse_unknown_columns(read, settings)
     return dict(zip(paths, read, strict=True))

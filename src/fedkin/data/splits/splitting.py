@@ -1,6 +1,7 @@
 """Dividing one data set into simulated sites."""
 
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from fedkin.core.settings import Count
 from fedkin.data.dataset import UNLABELED, Dataset, Rows, numbered, records_of
 from fedkin.data.federation import SiteRows
 from fedkin.data.names import column_key, in_order, tidy
+from fedkin.data.normal import ANOMALY
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.table import Table
 from fedkin.data.splits.by_time import places_by_time, with_times
@@ -29,11 +31,17 @@ Shares = dict[str, tuple[Rows, Rows]]
 """Each site's rows of the pool, in random order, and of the test set."""
 
 
+def usual_folds(task: str) -> Literal["auto", 0]:
+    """A test set would take good images from the fit, and leave most defects unscored."""
+    return "auto" if task == ANOMALY else 0
+
+
 class Split(HoldOut):
     """These settings say how one data set becomes simulated sites."""
 
     folds: Folds = 0
-    """As for sites with their own data. Default: none, since such experiments have a test set."""
+    """As for sites with their own data. Default: none, since such experiments have a test set;
+    but "auto" for anomaly."""
     sites: Count = 10
     """The number of sites."""
     by: Partition | Column = IID()

@@ -55,7 +55,7 @@ def offer(config: Config) -> Table:
     return offered | {
         **({"policies": table["policy"]} if "policy" in table else {}),
         **({"decoder": config.decoder.name} if config.decoder.name else {}),
-        "data": reading_for(config).model_dump(mode="json", exclude_none=True),
+        "data": reading_for(config).for_others().model_dump(mode="json", exclude_none=True),
         "augment": config.augment.model_dump(mode="json", exclude_unset=True),
     }
 
@@ -70,6 +70,8 @@ def accept(offered: Table, own: SiteConfig, plan: StoredPlan | None = None) -> C
     for where, key in PATHS:
         if key in section(offered, where):
             raise Refusal(f"{where}.{key} names a file at the site")
+    if isinstance(section(offered, "data").get("masks"), str):
+        raise Refusal("data.masks names a folder at the site")
     # An architecture is JSON, and so has colons. It can name no code: see models/huggingface.py.
     model = section(offered, "model") | {"architecture": None}
     choices = [model, *map(offered.get, STAGES)]
@@ -86,6 +88,8 @@ def accept(offered: Table, own: SiteConfig, plan: StoredPlan | None = None) -> C
         _refuse_unlisted_columns(reading, section(offered, "split"), own)
         ignored = [*reading.get("ignore", ()), *ReadOptions(**own.reading).ignore]
         data = reading | own.reading | {"ignore": ignored, "sites": str(own.data)}
+        if not reading.get("masks"):  # the run says whether it learns from masks, the site where
+            data.pop("masks", None)
         local: Table = {"data": data, "policy": {}, "device": own.device, "engine": "serial"}
         local |= {"digest_models": True, "evaluate": {"every": 0}}
         table = {

@@ -39,6 +39,7 @@ min_count = 5  # in an exact run, nothing is named or marked that rests on fewer
 [data]
 # label = "diagnosis"
 # ignore = ["name"]
+# masks = "../masks"  # for a run with masks: the folder that mirrors this site's images
 """
 
 
@@ -113,6 +114,8 @@ class SiteDirectory(Directory):
         if not (data := data.expanduser()).exists():
             raise InputError(f"There is no data at {data}.")
         reading = self.reading.model_dump(exclude_unset=True)
+        if isinstance(self.reading.masks, str):
+            reading["masks"] = str((self.folder / Path(self.reading.masks).expanduser()).resolve())
         own = self.settings
         pinned = self.folder / peers.PINNED
         return SiteConfig(

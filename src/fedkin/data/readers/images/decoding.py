@@ -27,6 +27,8 @@ from fedkin.data.readers.options import ReadOptions
 # Named, because some of Pillow's other formats are read by running outside programs.
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF")
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+SIDEWAYS = (5, 6, 7, 8)
+"""The EXIF orientations that swap height and width."""
 PNG_BIT_DEPTH = 24
 """The byte of a PNG file that gives the bits of each sample."""
 
@@ -49,6 +51,28 @@ class Picture:
     @property
     def has_colour(self) -> bool:
         return bool((self.pixels[1:] != self.pixels[:1]).any())
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """An image's upright height and width, and the EXIF orientation that made it upright."""
+
+    size: tuple[int, int]
+    orientation: int
+
+    @property
+    def stored_size(self) -> tuple[int, int]:
+        return self.size[::-1] if self.orientation in SIDEWAYS else self.size
+
+
+def geometry_of(encoded: bytes, settings: ReadOptions) -> Geometry:
+    """An ordinary image's header is enough. TIFF and DICOM are decoded."""
+    if dicom.is_dicom(encoded) or tiff.is_tiff(encoded):
+        rendered = _rendered(encoded, settings)
+        return Geometry(rendered.image.size[::-1], rendered.orientation)
+    image = _opened(encoded)
+    orientation = _orientation(image)
+    return Geometry(image.size if orientation in SIDEWAYS else image.size[::-1], orientation)
 
 
 def decode(encoded: bytes, settings: ReadOptions, size: tuple[int, int] | None) -> Picture:
@@ -119,8 +143,14 @@ def _rendered(encoded: bytes, settings: ReadOptions) -> Rendered:
     if samples:
         return render(samples, settings.bits)
     image = _opened(encoded)
+    orientation = _orientation(image)
     ImageOps.exif_transpose(image, in_place=True)
-    return Rendered(image)
+    return Rendered(image, orientation=orientation)
+
+
+def _orientation(image: Image.Image) -> int:
+    stated = image.getexif().get(ExifTags.Base.Orientation)
+    return stated if stated in range(1, 9) else 1
 
 
 def _opened(encoded: bytes) -> Image.Image:
@@ -149,7 +179,7 @@ def _samples(encoded: bytes, bands: tuple[int, ...] | None) -> Samples | None:
 def _deep_png(encoded: bytes) -> Samples:
     import imagecodecs
 
-    orientation = _opened(encoded).getexif().get(ExifTags.Base.Orientation, 1)
+    orientation = _orientation(_opened(encoded))
     values = np.atleast_3d(imagecodecs.png_decode(encoded))
     bands = values.shape[2]
     shown = (0, 1, 2) if bands >= 3 else (0,)

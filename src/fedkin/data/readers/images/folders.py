@@ -3,14 +3,16 @@
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from fedkin.data.findings import Finding
+from fedkin.data.masks import Mask
 from fedkin.data.names import name_key
+from fedkin.data.readers.images import mvtec
 from fedkin.data.readers.images.cache import Cached, Entry, Stamp, cached
 from fedkin.data.readers.images.findings import (
     about_copies,
@@ -22,6 +24,7 @@ from fedkin.data.readers.images.findings import (
 from fedkin.data.readers.images.groups import groups_of
 from fedkin.data.readers.images.labels import FOLDER, Annotation, is_exported
 from fedkin.data.readers.images.layout import annotate
+from fedkin.data.readers.images.mask_files import masks_among, matched, read_masks
 from fedkin.data.readers.images.masks import named_masks, says_mask
 from fedkin.data.readers.locations import walk
 from fedkin.data.readers.options import ReadOptions
@@ -50,9 +53,31 @@ class Listing:
     images: dict[str, Stamp]
     documents: list[str]
     hidden: list[str]
+    masks: dict[str, Path] = field(default_factory=dict)
+    """Each is named by the path that its image would have."""
+    is_mvtec: bool = False
+    """Whether it has the masks of all its defects, so that any good image's is empty."""
 
     @classmethod
-    def of(cls, folder: Path) -> "Listing":
+    def of(cls, folder: Path, masks: Path | None = None) -> "Listing":
+        """Lists a folder, and the one that mirrors it with masks. That may lie inside it."""
+        listing = cls._of_files(folder)
+        truth = {name: image for name in listing.images if (image := mvtec.image_of(name, folder))}
+        own = {image: folder / name for name, image in truth.items()}
+        if beside := mvtec.ground_truth_beside(folder):
+            own = {name: beside / name for name in cls._of_files(beside).images}
+        is_mvtec = bool(own)
+        if masks and masks.resolve() == folder.resolve():
+            own |= {name: folder / name for name in masks_among(listing.images.keys() - truth)}
+        elif masks and masks.is_dir() and not (is_mvtec and masks.name == mvtec.GROUND_TRUTH):
+            own |= {name: masks / name for name in cls._of_files(masks).images}
+        top = folder.resolve()
+        inside = {path.parent.resolve() / path.name for path in own.values()}
+        images = {name: s for name, s in listing.images.items() if top / name not in inside}
+        return replace(listing, images=images, masks=own, is_mvtec=is_mvtec)
+
+    @classmethod
+    def _of_files(cls, folder: Path) -> "Listing":
         images = {}
         documents = []
         hidden: list[str] = []
@@ -90,13 +115,33 @@ def read_folders(
         masks = _masks(entries, listing, settings)
         if masks or not annotated:
             annotated = _annotations(listing, settings, masks)
-        read.append(_records(cache, rows, prefix, *annotated, settings))
+        records = _records(cache, rows, prefix, *annotated, settings)
+        read.append(_with_masks(records, listing, size or (side, side), settings))
     if name_key(settings.group or "") == FOLDER and not any(any(each.groups) for each in read):
         raise InputError(
             f"data.group is '{FOLDER}', but no image in {root} lies in a folder below or beside "
             "its class's. Give each patient a folder, as in benign/patient-1, or remove data.group."
         )
     return read
+
+
+def _with_masks(
+    records: Records, listing: Listing, size: tuple[int, int], settings: ReadOptions
+) -> Records:
+    if not listing.masks:
+        return records
+    files = matched(listing.masks, listing.images, listing.folder)
+    labels = dict(zip(records.files, records.labels, strict=True))
+    readable = {name: path for name, path in files.items() if name in labels}
+    masks, findings = read_masks(readable, listing.folder, size, settings)
+    unlabeled = [name for name in masks if labels[name] is None]
+    reason = "their images have no label, so their masks are not used"
+    findings += about_files("left out", unlabeled, reason)
+    if listing.is_mvtec:
+        empty = Mask.empty(size)
+        masks = {name: empty for name, label in labels.items() if label == mvtec.GOOD} | masks
+    own = [masks.get(name) for name in records.files]
+    return replace(records, masks=own, findings=records.findings + findings)
 
 
 def _masks(entries: Mapping[str, Entry], listing: Listing, settings: ReadOptions) -> set[str]:

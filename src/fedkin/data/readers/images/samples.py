@@ -59,6 +59,8 @@ class Rendered:
     """Each guess that changed its values, in words that quote nothing from the file."""
     subjects: tuple[str, ...] = ()
     """For DICOM: hashes of the patient's, the study's and the series' ids, with "" for none."""
+    orientation: int = 1
+    """The EXIF orientation by which a file's samples were turned."""
 
 
 def render(samples: Samples, bits: int | None) -> Rendered:
@@ -95,7 +97,9 @@ def render(samples: Samples, bits: int | None) -> Rendered:
         image.putalpha(Image.fromarray(_opacity(samples.values[..., samples.alpha])))
     image.getexif()[ExifTags.Base.Orientation] = samples.orientation
     ImageOps.exif_transpose(image, in_place=True)
-    return Rendered(image, None if samples.bits else depth, changes)
+    return Rendered(
+        image, None if samples.bits else depth, changes, orientation=samples.orientation
+    )
 
 
 def depth_of(values: NDArray[Any], bits: int | None) -> int | None:

@@ -1,0 +1,52 @@
+"""From the names of classes to the targets of the task "anomaly"."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedkin.data.names import in_order, some, value_key
+from fedkin.errors import InputError
+
+ANOMALY = "anomaly"
+USUAL_NAMES = ("normal", "good", "ok", "0")
+"""The classes that are normal where the settings name none."""
+MOST_LISTED = 20
+
+
+def is_normal(name: str, normal: str | None) -> bool:
+    return value_key(name) in ((value_key(normal),) if normal else USUAL_NAMES)
+
+
+def anomaly_targets(labels: Sequence[str | None], normal: str | None) -> NDArray[np.float64]:
+    """Returns 0 for the normal class, 1 for any other, and NaN for no label.
+
+    >>> anomaly_targets(["Free", "crack", None], "free").tolist()
+    [0.0, 1.0, nan]
+    """
+    codes = {name: float(not is_normal(name, normal)) for name in set(labels) if name}
+    return np.array([codes[name] if name else np.nan for name in labels], dtype=np.float64)
+
+
+def require_normal(classes: Iterable[str], normal: str | None) -> None:
+    """Refuses the classes of all sites together, if there are some and none is the normal one."""
+    names = in_order(set(classes))
+    if not names or any(is_normal(name, normal) for name in names):
+        return
+    listed = some(names, MOST_LISTED)
+    if normal:
+        raise InputError(
+            f"data.normal is '{normal}', but no image has that class. Set it to the class of the "
+            f"good images. The classes are {listed}."
+        )
+    raise InputError(
+        f"Nothing says which of the classes {listed} holds the good images. "
+        "Name it in data.normal, or call it 'good'."
+    )
+
+
+def not_images(what: object) -> InputError:
+    return InputError(
+        f'The task "anomaly" learns from the patches of images, and {what} holds none. '
+        'For a table or vectors, label some of each kind and set data.task = "classes".'
+    )
