@@ -53,6 +53,7 @@ from .methods import (
     LinearFedSC as LinearFedSC,
     Local as Local,
     PerFedAvg as PerFedAvg,
+    NormalPatches as NormalPatches,
     PFedMe as PFedMe,
     Scaffold as Scaffold,
     Search as Search,

@@ -81,7 +81,9 @@ class Agreement:
         notes: list[str] = []
         warnings: list[str] = []
         if classes is None and not TASKS[options.task].has_classes:
-            classes = TASKS[options.task].strata if earlier or any(spellings.values()) else ()
+            task = TASKS[options.task]
+            has_targets = earlier or any(spellings.values()) or not task.needs_labels
+            classes = task.strata if has_targets else ()
         if classes is None:
             known = earlier.classes if earlier else ()
             classes, notes = agree_on_classes(list(spellings.values()), known, options.decoder)

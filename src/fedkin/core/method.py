@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
@@ -72,7 +72,7 @@ class Method(Settings):
     """True for a supervised method that does not read what pretraining learnt on a frozen encoder,
     but learns the like at each site, from one view of each image. It gets those wherever
     `Inputs.learnt_parts` is not 0."""
-    tasks: ClassVar[Collection[str]] = ("classes",)
+    tasks: ClassVar[Container[str]] = ("classes",)
     """The tasks that a supervised method can serve."""
     reads_unclipped: ClassVar[bool] = False
     """True for a method that needs a table's values as they are, however wild."""
@@ -81,6 +81,10 @@ class Method(Settings):
     protected_by: ClassVar[Literal["noise", "crowd"] | None] = None
     """What protects its releases if `[privacy]` says nothing. Any other method implies
     `privacy.exact`, unless it is given an epsilon."""
+    needs_common: ClassVar[bool] = True
+    """False for a protected method that also serves an exact run, which has no `Inputs.common`."""
+    reads_features: ClassVar[bool] = True
+    """False for a method that reads nothing but `Batch.patches`."""
     tunable: ClassVar[tuple[str, ...]] = ("lr",)
     """The positive settings that ``fedkin compare --tune`` searches over."""
 
@@ -206,6 +210,15 @@ class Method(Settings):
         method's network then follows the frozen one, and must be the same at all sites.
         """
         return 0
+
+    @property
+    def patch_spans(self) -> tuple[tuple[float, float], ...]:
+        """Which layers of a frozen encoder `Batch.patches` are from, once it is `suited_to` inputs.
+
+        Each span goes from one share of the encoder's depth to another. With any, the method's
+        network needs a child "patches", which is a `models.patches.PatchHead`.
+        """
+        return ()
 
     @property
     def trains_alone(self) -> bool:

@@ -35,6 +35,13 @@ class Batch(Protocol):
         """
 
     @property
+    def patches(self) -> Tensor:
+        """The images' grids: [sites, examples, *Inputs.grid]. See `Method.patch_spans`.
+
+        Only so many are kept, and reading any other runs the encoder again.
+        """
+
+    @property
     def shares(self) -> Tensor:
         """In a chunk of `Site.records`: each example's weight in a mean over the whole pass.
 

@@ -138,6 +138,8 @@ class Inputs:
     """How many of the `parts` after the learnt ones each depth of the encoder has, last first."""
     is_tuned: bool = False
     """Whether the first of the `depths` is from tuned blocks, and the second its untuned twin."""
+    grid: Shape = ()
+    """The rows, columns and width of an image's patches, if the stage's method reads them."""
 
     @property
     def features(self) -> int:

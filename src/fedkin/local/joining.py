@@ -43,7 +43,7 @@ from fedkin.runs.opening import OwnModel, PathLike, open_folder
 from fedkin.runs.plan import RunPlan, augment_for
 from fedkin.runs.recorder import Recorder
 from fedkin.runs.result import Result, RunModels
-from fedkin.runs.stage_plan import StagePlan, features_of, inputs_of, require_examples
+from fedkin.runs.stage_plan import StagePlan, inputs_of, learning_rows, require_examples
 from fedkin.site.features import SiteEmbedding
 from fedkin.site.stage_data import StageData
 from fedkin.store.folder import claim, finished_folder, joined_folder, plan_to_resume
@@ -107,7 +107,7 @@ class LateSite:
     def __init__(self, run: Result, config: Config, federation: Federation) -> None:
         assert config.personalize and run._run.shared
         self.run = run
-        labeled = [len(federation.sites[0].labeled)]
+        labeled = list(map(len, learning_rows(federation)))
         require_examples(config.personalize.method, run._run.shared.architecture, labeled)
         self.context, self.plan = _plan(federation, run, config)
 
@@ -200,9 +200,10 @@ def _plan(federation: Federation, result: Result, config: Config) -> tuple[int, 
     encoder: nn.Module = nn.Identity()
     if metadata.on_features and result._run.encoders:
         encoders = result._run.encoders.to(device, runtime.dtype)
-        embedding = SiteEmbedding(encoders, runtime.precision == "bfloat16")
-        data = embedding.for_personalization(replace(data, held_out={}))
-        inputs = features_of(inputs, encoders.network())
+        if not result._run.shared.is_shared:  # only choosing among contexts reads them
+            embedding = SiteEmbedding(encoders, runtime.precision == "bfloat16")
+            data = embedding.for_personalization(replace(data, held_out={}))
+        inputs = metadata.features(inputs, encoders.network())
     elif result._run.encoders:
         encoder = result._run.encoders.network()
     else:
@@ -213,7 +214,8 @@ def _plan(federation: Federation, result: Result, config: Config) -> tuple[int, 
     elif isinstance(stage.method, Auto):  # of its choices, only this has no network of its own
         stage = stage.running(Search, is_strict=False)
     method = stage.method
-    config = replace(config, personalize=stage).with_privacy(exact=not method.protected_by)
+    is_protected = bool(method.protected_by and metadata.common)
+    config = replace(config, personalize=stage).with_privacy(exact=not is_protected)
     shared = result._run.shared.to(device, runtime.dtype)
     fresh = networks.classifier(
         encoder.float(),

@@ -32,6 +32,7 @@ from fedkin.methods.sums.dp_linear import DPLinear
 from fedkin.methods.sums.glm import GLM
 from fedkin.methods.sums.head import Head
 from fedkin.methods.sums.head_blend import HeadBlend
+from fedkin.methods.sums.patches.normal_patches import NormalPatches
 from fedkin.methods.sums.table_blend import TableBlend
 
 _BASELINES = (FedAvg, FedAdam, FedBN, Local, Central)
@@ -48,6 +49,7 @@ PERSONALIZE: dict[str, type[Method]] = {
         Auto,
         ClassTotals,
         DPBlend,
+        NormalPatches,
         Search,
         GLM,
         Boosting,
@@ -101,6 +103,7 @@ __all__ = [
     "HeadBlend",
     "LinearFedSC",
     "Local",
+    "NormalPatches",
     "PFedMe",
     "PerFedAvg",
     "Scaffold",

@@ -16,6 +16,7 @@ from fedkin.methods.sums.class_totals import ClassTotals
 from fedkin.methods.sums.dp_blend import DPBlend
 from fedkin.methods.sums.dp_linear import DPLinear
 from fedkin.methods.sums.head_blend import HeadBlend
+from fedkin.methods.sums.patches.normal_patches import NormalPatches
 from fedkin.methods.sums.table_blend import TableBlend
 from fedkin.objectives import Supervised
 from fedkin.tasks.base import Task
@@ -52,6 +53,7 @@ class Situation:
 
 
 CHOICES: dict[type[Method], Callable[[Situation], bool]] = {
+    NormalPatches: lambda run: run.task.name in NormalPatches.tasks,
     ClassTotals: lambda run: run.is_protected and run.has_features and run.task.has_classes,
     DPBlend: lambda run: run.is_protected and (run.has_rows or run.has_features),
     DPLinear: lambda run: run.rule == "noise",

@@ -22,8 +22,12 @@ def embed(encoder: nn.Module, inputs: Tensor, rows: NDArray[np.int64]) -> Tensor
 
 @torch.no_grad()
 def outputs_of(encoder: nn.Module, batch: Tensor) -> Tensor:
+    return encoder(as_input(encoder, batch)).cpu()
+
+
+def as_input(encoder: nn.Module, batch: Tensor) -> Tensor:
     batch = batch.to(next(encoder.buffers()).device)
-    return encoder(to_channels_last(batch) if takes_channels_last(encoder) else batch).cpu()
+    return to_channels_last(batch) if takes_channels_last(encoder) else batch
 
 
 def is_costly(encoder: nn.Module) -> bool:

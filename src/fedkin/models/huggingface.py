@@ -7,7 +7,7 @@ is treated as data: see `_configured`.
 import dataclasses
 import inspect
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.errors import InputError
-from fedkin.models import pooling as pools
-from fedkin.models.pooling import Depth, Pooling, PoolingEncoder
+from fedkin.models.pooling import Layer, Pooling, PoolingEncoder, Tokens, as_tokens
 
 # These build their network with another package, which can fetch code or open files.
 NOT_SELF_CONTAINED = frozenset({"timm_backbone", "timm_wrapper", "dinat"})
@@ -43,38 +42,27 @@ class HuggingFaceEncoder(PoolingEncoder):
         if "interpolate_pos_encoding" in inspect.signature(network.forward).parameters:
             self.options["interpolate_pos_encoding"] = True  # for sizes other than its own
 
-    def depths(self, images: Tensor) -> list[Depth]:
-        if self.pooling != "depths":
-            return [self.last_depth(self.network(pixel_values=images, **self.options), images)]
-        options: dict[str, Any] = self.options | {"output_hidden_states": True}
-        if self.network.config.model_type == "vit_mae":  # which otherwise shuffles its patches
+    def tokens(self, images: Tensor, every_layer: bool = True) -> Tokens:
+        options: dict[str, Any] = dict(self.options)
+        if every_layer:
+            options["output_hidden_states"] = True
+        if every_layer and self.network.config.model_type == "vit_mae":  # or it shuffles patches
             order = torch.arange(self._patches(images), dtype=torch.float32, device=images.device)
             options["noise"] = order.expand(images.shape[0], -1)
         output = self.network(pixel_values=images, **options)
-        return [self.last_depth(output, images), *self.earlier_depths(output.hidden_states, images)]
-
-    def last_depth(self, output: Any, images: Tensor) -> Depth:
-        """Pools what the network returns. Of ``images``, only the size counts."""
+        # The first hidden state is the first layer's input, and the last lacks the final norm.
+        outputs = [*(output.hidden_states[1:-1] if every_layer else ()), output.last_hidden_state]
         pooled = getattr(output, "pooler_output", None)
         summary = None if pooled is None else pooled.flatten(1)
-        tokens = self._tokens(output.last_hidden_state, images)
-        return pools.last_depth(self.pooling, summary, *tokens, images.shape[2:])
-
-    def earlier_depths(self, hidden_states: Sequence[Tensor], images: Tensor) -> list[Depth]:
-        """Pools some of the layers' outputs, which follow the input of the first layer."""
-        return [
-            pools.earlier_depth(*self._tokens(hidden_states[layer], images), images.shape[2:])
-            for layer in pools.earlier_layers(len(hidden_states) - 1)
-        ]
+        return Tokens([self._layer(each, images) for each in outputs], images.shape[2:], summary)
 
     def extra_repr(self) -> str:
         return f"pooling={self.pooling}, architecture={self.architecture}"
 
-    def _tokens(self, output: Tensor, images: Tensor) -> tuple[Tensor, int]:
-        """Also counts the class, distillation and register tokens that stand before the patches."""
+    def _layer(self, output: Tensor, images: Tensor) -> Layer:
         if output.ndim == 4 or not isinstance(getattr(self.network.config, "patch_size", ""), int):
-            return pools.as_tokens(output), 0
-        return output, max(0, output.shape[1] - self._patches(images))
+            return Layer(as_tokens(output))
+        return Layer(output, max(0, output.shape[1] - self._patches(images)))
 
     def _patches(self, images: Tensor) -> int:
         side: int = self.network.config.patch_size

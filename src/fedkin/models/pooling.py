@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,15 +17,51 @@ EARLIER = (3 / 4, 1 / 2, 1 / 4)
 LEAST_VARIANCE = 1e-8  # the square root has no gradient at 0
 
 
+class Layer(NamedTuple):
+    """One layer's output. A convolution's maps count as tokens, row by row."""
+
+    tokens: Tensor
+    """[images, tokens, width]."""
+    leading: int = 0
+    """The class, distillation and register tokens, which stand before the patches."""
+
+
+class Tokens(NamedTuple):
+    """What one pass of a network gives."""
+
+    layers: list[Layer]
+    """In order, so the last is the network's own output."""
+    size: Sequence[int]
+    """The images' height and width."""
+    summary: Tensor | None = None
+    """The network's own pooled output, if it has one."""
+
+
 class PoolingEncoder(nn.Module):
     """An encoder whose features are parts, pooled from its last layer and maybe earlier ones."""
 
-    def depths(self, images: Tensor) -> list[Depth]:
-        """Returns the last depth first."""
+    pooling: Pooling
+
+    def tokens(self, images: Tensor, every_layer: bool = True) -> Tokens:
+        """Runs the network. Unless ``every_layer``, it may keep only the last."""
         raise NotImplementedError
 
+    def pooled(self, tokens: Tokens) -> list[Depth]:
+        """Returns the last depth first."""
+        layers, size, summary = tokens
+        earlier = earlier_layers(len(layers)) if self.pooling == "depths" else []
+        last = last_depth(self.pooling, summary, *layers[-1], size)
+        return [last, *(earlier_depth(*layers[number - 1], size) for number in earlier)]
+
+    def depths(self, images: Tensor) -> list[Depth]:
+        return self.pooled(self.tokens(images, every_layer=self.pooling == "depths"))
+
     def forward(self, images: Tensor) -> Tensor:
-        return torch.cat([part for depth in self.depths(images) for part in depth], 1)
+        return joined(self.depths(images))
+
+
+def joined(depths: Sequence[Depth]) -> Tensor:
+    return torch.cat([part for depth in depths for part in depth], 1)
 
 
 def last_depth(
@@ -68,16 +104,22 @@ def as_tokens(output: Tensor) -> Tensor:
     return output.flatten(2).mT if output.ndim == 4 else output
 
 
+def as_grid(patches: Tensor, size: Sequence[int]) -> Tensor:
+    """Lays out patches that come row by row: [images, rows, columns, width]."""
+    count, (height, width) = patches.shape[1], size
+    short = max(1, round(math.sqrt(count * min(size) / max(size))))
+    rows, columns = (short, count // short) if height <= width else (count // short, short)
+    return patches[:, count - rows * columns :].unflatten(1, (rows, columns))
+
+
 def _moments(patches: Tensor) -> tuple[Tensor, Tensor]:
     mean = patches.mean(1)
     return mean, ((patches - mean[:, None]).square().mean(1) + LEAST_VARIANCE).sqrt()
 
 
 def _centre(patches: Tensor, size: Sequence[int]) -> Tensor:
-    """Returns the mean over the middle half of the rows and columns, given patches row by row."""
-    count, (height, width) = patches.shape[1], size
-    short = max(1, round(math.sqrt(count * min(size) / max(size))))
-    rows, columns = (short, count // short) if height <= width else (count // short, short)
-    grid = patches[:, count - rows * columns :].unflatten(1, (rows, columns))
+    """Returns the mean over the middle half of the rows and columns."""
+    grid = as_grid(patches, size)
+    rows, columns = grid.shape[1:3]
     top, left = (rows + 1) // 4, (columns + 1) // 4
     return grid[:, top : rows - top, left : columns - left].mean((1, 2))

@@ -6,14 +6,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from fedkin.models.layers import Norm, he_initialize, norm_layer
-from fedkin.models.pooling import (
-    Depth,
-    Pooling,
-    PoolingEncoder,
-    as_tokens,
-    earlier_depth,
-    last_depth,
-)
+from fedkin.models.pooling import Layer, Pooling, PoolingEncoder, Tokens, as_tokens
 
 Stem = Literal["small", "imagenet"]
 
@@ -56,17 +49,13 @@ class PoolingResNet(PoolingEncoder):
         for name, layer in layers.items():
             self.add_module(name, layer)
 
-    def depths(self, images: Tensor) -> list[Depth]:
-        maps, stages, size = images, [], images.shape[2:]
+    def tokens(self, images: Tensor, every_layer: bool = True) -> Tokens:
+        maps, stages = images, []
         for name, layer in self.named_children():
             maps = layer(maps)
             if name.startswith("layer"):
-                stages.append(as_tokens(maps))
-        last, *earlier = reversed(stages) if self.pooling == "depths" else stages[-1:]
-        return [
-            last_depth(self.pooling, None, last, 0, size),
-            *(earlier_depth(tokens, 0, size) for tokens in earlier),
-        ]
+                stages.append(Layer(as_tokens(maps)))
+        return Tokens(stages, images.shape[2:])
 
     def extra_repr(self) -> str:
         return f"pooling={self.pooling}"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fedkin.errors import InputError
 from fedkin.models.huggingface import HuggingFaceEncoder
-from fedkin.models.pooling import Depth, PoolingEncoder, last_depth
+from fedkin.models.pooling import Depth, PoolingEncoder, Tokens, last_depth
 from fedkin.models.trained import Trained
 
 TUNABLE = (
@@ -105,14 +105,16 @@ class Tuned(PoolingEncoder):
     def __init__(self, published: nn.Module, count: int, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.published = _tunable(published, count)
+        self.pooling = self.published.pooling
         self.tuned = LastBlocks(self.published, count, shape)
         self.register_buffer("taught", torch.zeros(()))
 
-    def depths(self, images: Tensor) -> list[Depth]:
-        last_frozen = _blocks_of(self.published.network)[-len(self.tuned.blocks) - 1]
-        with _activations_after(last_frozen) as found:
-            published = self.published.depths(images)
-        return [self.tuned.depth(found[0]), *published]
+    def tokens(self, images: Tensor, every_layer: bool = True) -> Tokens:
+        return self.published.tokens(images)
+
+    def pooled(self, tokens: Tokens) -> list[Depth]:
+        last_frozen = tokens.layers[-len(self.tuned.blocks) - 1]
+        return [self.tuned.depth(_as_cached(last_frozen.tokens)), *self.published.pooled(tokens)]
 
     def trunk(self) -> Trunk:
         return Trunk(self.published, len(self.tuned.blocks))
@@ -155,13 +157,17 @@ def _blocks_of(network: nn.Module) -> nn.ModuleList:
     return next(layer for layer in network.modules() if isinstance(layer, nn.ModuleList))
 
 
+def _as_cached(tokens: Tensor) -> Tensor:
+    return tokens.clamp(-LARGEST_HALF, LARGEST_HALF).half()
+
+
 @contextmanager
 def _activations_after(block: nn.Module) -> Iterator[list[Tensor]]:
     """Yields a list that gets the block's output, rounded as the cache holds it."""
     found: list[Tensor] = []
 
     def note(block: nn.Module, inputs: object, tokens: Tensor) -> None:
-        found.append(tokens.clamp(-LARGEST_HALF, LARGEST_HALF).half())
+        found.append(_as_cached(tokens))
 
     with block.register_forward_hook(note):
         yield found

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +17,8 @@ from fedkin.data.dataset import Rows
 from fedkin.errors import InputError
 from fedkin.models.adapted import without_adapter
 from fedkin.models.catalog import count_features
-from fedkin.models.embedding import embed, is_costly, outputs_of
+from fedkin.models.embedding import as_input, embed, is_costly, outputs_of
+from fedkin.models.patches import Span, features_and_grid
 from fedkin.models.tuned import Trunk, Tuned
 from fedkin.runs.progress import counting
 from fedkin.store.features import FeatureCache
@@ -83,6 +84,24 @@ class Features:
         views = (self._computed(inputs, rows, augment, view) for view in range(1, count + 1))
         return torch.stack([self.adapted(view) for view in views])
 
+    @torch.no_grad()
+    def with_grids(
+        self, inputs: Tensor, rows: Rows, spans: Sequence[Span]
+    ) -> tuple[Tensor, Tensor]:
+        """Returns `of_base`, and the grids in half precision. Only the first go into the cache."""
+        size, found = self._batch_size(inputs), []
+        for own in np.split(rows, range(size, len(rows), size)):
+            images = as_input(self.encoder, _padded(torch.stack([inputs[r] for r in own]), size))
+            with self._autocast():
+                features, grids = features_and_grid(self.encoder, images, spans)
+            features = features[: len(own)].to("cpu", self._dtype)
+            found.append((features, grids[: len(own)].to("cpu", torch.float16)))
+            if self.is_cached:
+                keys = (_key(inputs[row], None, 0) for row in own)
+                self._cache.write(_as_bytes(keys, features))
+        features, grids = map(torch.cat, zip(*found, strict=True))
+        return features, grids
+
     def activations(self, inputs: Tensor, rows: Rows, augment: Augment, count: int) -> Tensor:
         """Returns what a `Tuned` encoder's last blocks read: [rows, 1 + count, tokens, width]."""
         assert isinstance(self._network, Tuned)
@@ -135,7 +154,7 @@ class Features:
             for batch in _batches(list(missing), self._batch_size(inputs)):
                 own = np.array([missing[key] for key in batch])
                 features = self._of_batch(inputs, own, batch, augment, view)
-                fresh = {key: f.numpy().tobytes() for key, f in zip(batch, features, strict=True)}
+                fresh = _as_bytes(batch, features)
                 if self.is_cached:
                     self._cache.write(fresh)
                 vectors |= fresh
@@ -196,6 +215,10 @@ class Features:
 def _key(image: Tensor, augment: Augment | None, view: int) -> bytes:
     changes = augment.model_dump(exclude={"preset"}, exclude_defaults=True) if augment else None
     return bytes.fromhex(digest({"pixels": image}, [changes, view]))
+
+
+def _as_bytes(keys: Iterable[bytes], features: Tensor) -> dict[bytes, bytes]:
+    return {key: own.numpy().tobytes() for key, own in zip(keys, features, strict=True)}
 
 
 def _padded(batch: Tensor, size: int) -> Tensor:

@@ -1,14 +1,17 @@
 """What is stored beside a run's weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from fedkin.core.releases import Common
+from torch import nn
+
+from fedkin.core.releases import Common, Inputs
 from fedkin.core.state import Values
 from fedkin.data import Federation
 from fedkin.data.inputs import InputSpec
 from fedkin.data.readers.tables.columns import Columns
 from fedkin.models import Model
 from fedkin.models.users.links import Link
+from fedkin.runs.stage_plan import features_of
 from fedkin.store.reading import options_from
 
 
@@ -49,6 +52,8 @@ class ModelMetadata:
     """What the server knew of the examples, if nothing exact left the sites."""
     bfloat16: bool = False
     """Whether a frozen encoder was to embed in that type, as it then does for new examples."""
+    grid: list[int] = field(default_factory=list)
+    """The shape of an image's patches, if the sites' models read them."""
 
     @classmethod
     def of(cls, federation: Federation, model: Model | None) -> "ModelMetadata":
@@ -85,6 +90,10 @@ class ModelMetadata:
             ranges=spec.ranges,
             common=spec.common.as_json() if spec.common else None,
         )
+
+    def features(self, inputs: Inputs, encoder: nn.Module) -> Inputs:
+        """The form of what the sites' heads read, given that of the examples."""
+        return replace(features_of(inputs, encoder), grid=tuple(self.grid))
 
     @property
     def is_users_model(self) -> bool:

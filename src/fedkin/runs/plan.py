@@ -21,6 +21,7 @@ from fedkin.errors import InputError
 from fedkin.methods import PERSONALIZE, HeadBlend
 from fedkin.models import Model
 from fedkin.models.adapted import adapted, frozen_part
+from fedkin.models.patches import grid_shape, with_patches
 from fedkin.models.trained import Standardize, Trained
 from fedkin.models.tuned import Tuned, taught_share, with_blocks
 from fedkin.models.users.adapting import takes_signals
@@ -32,7 +33,13 @@ from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.own_code import described
 from fedkin.runs.privacy_plan import PrivacyPlan
 from fedkin.runs.result import Pretrained
-from fedkin.runs.stage_plan import StagePlan, features_of, inputs_of, require_examples
+from fedkin.runs.stage_plan import (
+    StagePlan,
+    features_of,
+    inputs_of,
+    learning_rows,
+    require_examples,
+)
 from fedkin.store.plans import StoredPlan
 from fedkin.tasks import TASKS
 
@@ -73,8 +80,8 @@ class RunPlan:
     ) -> "RunPlan":
         """The plan of a simulation, which can check all its sites at once."""
         plan = cls.unchecked(config, federation, model)
-        sites = plan.federation.sites
-        sizes, labeled = [len(site.train) for site in sites], [len(site.labeled) for site in sites]
+        sizes = [len(site.train) for site in plan.federation.sites]
+        labeled = list(map(len, learning_rows(plan.federation)))
         if config.secure:
             plan = plan.with_sums(secure_sums.why_not_secure(plan.config, sizes, labeled))
         plan.check(sizes, labeled)
@@ -99,7 +106,8 @@ class RunPlan:
     @property
     def has_own_inputs(self) -> bool:
         """Whether the second stage's method lets each site have its own classes and columns."""
-        return bool(self.config.personalize and self.config.personalize.method.protected_by)
+        stage = self.config.personalize
+        return bool(stage and stage.method.protected_by and not self.config.is_exact)
 
     @property
     def crowd_kinds(self) -> list[CrowdKind]:
@@ -108,6 +116,13 @@ class RunPlan:
         kinds = (each.crowd for stage in stages for _, each in releases_of(stage.method))
         is_crowd = self.config.privacy.rule == "crowd" and not self.late
         return sorted(set(filter(None, kinds))) if is_crowd else []
+
+    @property
+    def totals_kind(self) -> CrowdKind | None:
+        """The kind of crowd total that the second stage's model holds."""
+        stage = self.config.personalize
+        declared = {each.crowd for _, each in releases_of(stage.method)} if stage else set()
+        return next((kind for kind in self.crowd_kinds if kind in declared), None)
 
     @property
     def framing(self) -> str:
@@ -119,7 +134,20 @@ class RunPlan:
     def space(self) -> str:
         """See `Common.space`."""
         model = self.metadata.model or {}
-        return digest({}, [self.framing, *map(model.get, ("name", "digest", "pooling"))])[:16]
+        about = [self.framing, *map(model.get, ("name", "digest", "pooling"))]
+        stage = self.config.personalize
+        if stage and not stage.method.reads_features:
+            about.append(stage.method.patch_spans)
+        return digest({}, about)[:16]
+
+    @property
+    def rows_of_products(self) -> int:
+        """Those of the run's crowd total of products, or 0 if it has none."""
+        if "products" not in self.crowd_kinds:
+            return 0
+        if self.features:
+            return 1 + max(self.features.parts)
+        return 1 + self.personalization(self.encoders, train_encoder=False).inputs.grid[-1]
 
     def doubts(self, labeled: Sequence[int]) -> list[str]:
         """Warns if sites with these numbers of labels have too few to gain through the noise."""
@@ -227,7 +255,8 @@ class RunPlan:
             require_examples(config.pretrain.method, self.network, sizes)
         self._check_tuning(sizes, labeled)
         if stage := config.personalize:
-            if not (any(labeled) if self.inputs.common else self.federation.classes):
+            needs_classes = TASKS[self.inputs.task].needs_labels and not self.inputs.common
+            if not (self.federation.classes if needs_classes else any(labeled)):
                 raise InputError(
                     "No site has a label, so there is nothing to personalize. Labels come from "
                     "sub-folders, from labels.csv, or from the column that data.label names."
@@ -270,6 +299,8 @@ class RunPlan:
                 f"personalize.method to one of {', '.join(able)}."
             )
         self._require_common_inputs(method, is_frozen)
+        if not method.reads_features:
+            self._require_patches(method, is_frozen)
         if not inputs.classes:  # a server that has yet to learn any
             return
         is_clipped = load_info.columns and load_info.columns != load_info.columns.unclipped()
@@ -279,13 +310,35 @@ class RunPlan:
                 "were loaded. Load them with clip=False, or with clip=True to accept that."
             )
         if not TASKS[inputs.task].has_classes or self.config.is_fully_private:
-            inputs = features_of(inputs, self.encoder) if is_frozen else inputs
+            inputs = self._features_for(method, self.encoder) if is_frozen else inputs
             encoder = nn.Identity() if is_frozen else self.encoder
             method.suited_to(inputs).network(encoder, inputs.features, inputs.classes)
+
+    def _require_patches(self, method: Method, is_frozen: bool) -> None:
+        with_patches(self.encoder)
+        first = self.config.pretrain
+        if not is_frozen or (first and not first.method.ends_with_one_model):
+            raise InputError(
+                f"{method.name} needs one frozen encoder for all sites. Give model.weights, "
+                "without personalize.train_encoder."
+            )
+        if self.features or self.config.tunes:
+            raise InputError(
+                f"{method.name} reads the encoder's patches as they were published, so this "
+                "pretraining would change nothing. Remove [pretrain] and any model.tune_blocks."
+            )
+
+    def _features_for(self, method: Method, encoder: nn.Module) -> Inputs:
+        """The form of what a frozen encoder gives the second stage's method."""
+        inputs = features_of(self.inputs, encoder)
+        spans = method.suited_to(inputs).patch_spans
+        return replace(inputs, grid=grid_shape(encoder, self.inputs.shape, spans) if spans else ())
 
     def _require_common_inputs(self, method: Method, is_frozen: bool) -> None:
         """Refuses a method that reads what the server and the sites do not have in common."""
         common, inputs = self.inputs.common, self.inputs
+        if not method.needs_common and self.config.is_exact:
+            return
         if method.protected_by and not common:
             raise InputError(
                 f"{method.name} is for a run in which nothing exact leaves. Remove privacy.exact "
@@ -293,6 +346,11 @@ class RunPlan:
             )
         are_dense = inputs.kind == "vectors" and not (common and common.columns)
         if method.protected_by == "crowd" and not (inputs.is_published if is_frozen else are_dense):
+            if not method.reads_features:
+                raise InputError(
+                    f"{method.name} needs images, and a published encoder. Set model.weights, for "
+                    'example to "facebook/dinov2-small".'
+                )
             raise InputError(
                 f"{method.name} needs a published encoder's features, or dense vectors of "
                 f'{LEAST_DENSE} or more. Set personalize.method = "auto".'
@@ -384,7 +442,7 @@ class RunPlan:
         elif train_encoder:
             encoder, standardize = encoders.network(), encoders.standardize
         else:
-            inputs = features_of(inputs, encoders.network())
+            inputs = self._features_for(stage.method, encoders.network())
             encoder, standardize = nn.Identity(), None
         inputs = replace(inputs, trains_encoder=bool(list(encoder.parameters())))
         method = stage.method.suited_to(inputs)
@@ -408,6 +466,7 @@ class RunPlan:
             self.metadata,
             on_features=stage.inputs.kind == "features",
             folds=stage.inputs.folds,
+            grid=list(stage.inputs.grid),
             has_head=len(stage.network) > 1 and not isinstance(stage.network[-1], ToLogits),
             method=described(stage.method) if self._uses_own_network(stage.method) else None,
         )
@@ -424,7 +483,8 @@ class RunPlan:
         standardize: Standardize | None,
     ) -> StagePlan:
         runtime = self.config.runtime
-        if not self.config.is_exact:  # the sites' own means would leave as they are
+        # Unless a run is exact, the sites' own means must not leave.
+        if not (self.config.is_exact and method.reads_features):
             standardize = standardize or Standardize.nothing()
         return StagePlan(
             method,

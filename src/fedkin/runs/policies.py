@@ -57,7 +57,7 @@ def planned_releases(config: Config, handshake: Ledger) -> list[Planned]:
         planned.append(CLASSES)
     planned += [COUNTS, SIZE, *SCALING * config.is_exact, *CENSUS * (rule == "crowd")]
     has_classes = config.data is None or TASKS[config.data.task].has_classes
-    is_naming = config.personalize and config.personalize.method.protected_by
+    is_naming = config.personalize and config.personalize.method.protected_by and rule != "exact"
     if is_naming and has_classes and not has_schema:
         planned += [CROWDS_NAMES] if rule == "crowd" else NOISY_NAMES
     is_table = any(each.field == "column_totals" for each in planned)

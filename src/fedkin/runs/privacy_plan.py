@@ -23,7 +23,7 @@ from fedkin.privacy.account import Account, DurableGaussianMechanism, GaussianMe
 from fedkin.privacy.budget import BudgetShare, epsilon_after
 from fedkin.runs.policies import planned_releases, policies_for, require_allowed
 from fedkin.runs.privacy_budget import beside_crowds, divided_budget
-from fedkin.runs.stage_plan import participants, stage_key
+from fedkin.runs.stage_plan import learning_rows, participants, stage_key
 
 LEAST_TO_PRETRAIN = 2
 MakeMechanism = Callable[[str, BudgetShare, tuple[str, ...]], GaussianMechanism]
@@ -139,8 +139,10 @@ def release_counts(config: Config, sizes: Sequence[int]) -> list[int]:
 def _at_each_site(
     config: Config, federation: Federation, divided: list[BudgetShare]
 ) -> dict[str, list[BudgetShare]]:
+    learning = dict(zip(federation.names, learning_rows(federation), strict=True))
+
     def at(site: SiteRows, share: BudgetShare) -> BudgetShare:
-        rows = site.train if share.stage == "pretrain" else site.labeled
+        rows = site.train if share.stage == "pretrain" else learning[site.name]
         return replace(share, units=_units(config, federation, rows), records=len(rows))
 
     return {site.name: [at(site, share) for share in divided] for site in federation.sites}

@@ -17,6 +17,7 @@ from fedkin.errors import InputError, suggest
 from fedkin.metrics.temperature import Temperature
 from fedkin.models import Model
 from fedkin.models.adapted import Adapted
+from fedkin.models.patches import OnPatches
 from fedkin.models.trained import Trained, digest_of
 from fedkin.runs import networks, own_code, summary
 from fedkin.runs.metadata import ModelMetadata
@@ -158,6 +159,9 @@ class Result:
             own.add_module("temperature", Temperature(self._run.metadata.temperature).eval())
         if not self._run.metadata.on_features:
             return own
+        if self._run.metadata.grid:
+            assert isinstance(own, nn.Sequential)
+            return OnPatches(self.encoder(site), own).eval()
         return nn.Sequential(OrderedDict(encoder=self.encoder(site), head=own)).eval()
 
     def with_head(self, *, train_encoder: bool = False) -> Pretrained:
@@ -236,7 +240,7 @@ def result_from(
     if SHARED in stored:
         base, own = encoder, None
         if metadata.on_features:
-            base, inputs = nn.Identity(), features_of(inputs, encoder)
+            base, inputs = nn.Identity(), metadata.features(inputs, encoder)
         if metadata.method:
             own_code.load_method(weights_digest)
             own = own_code.rebuilt(metadata.method, inputs)

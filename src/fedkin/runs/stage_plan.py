@@ -10,11 +10,13 @@ from fedkin.core import Inputs, Key, Method
 from fedkin.data import Augment, Federation
 from fedkin.data.augment import Marginals
 from fedkin.data.classes import positions_among
+from fedkin.data.dataset import Rows
 from fedkin.data.inputs import InputSpec
 from fedkin.errors import InputError
 from fedkin.models.adapted import feature_depths, learnt_widths
 from fedkin.models.trained import Standardize
 from fedkin.models.tuned import Tuned
+from fedkin.tasks import TASKS
 
 
 def stage_key(method: Method, seed: int) -> Key:
@@ -105,6 +107,12 @@ def features_of(inputs: Inputs, encoder: nn.Module) -> Inputs:
     return replace(
         features, learnt_parts=len(learnt), depths=tuple(map(len, depths)), is_tuned=is_tuned
     )
+
+
+def learning_rows(federation: Federation) -> list[Rows]:
+    """What each site's second stage trains on. See `Task.needs_labels`."""
+    needs_labels = TASKS[federation.spec.options.task].needs_labels
+    return [s.labeled if needs_labels or len(s.labeled) else s.train for s in federation.sites]
 
 
 def marginals_of(federation: Federation) -> Marginals | None:

@@ -52,7 +52,8 @@ def find_common(
     """
     assert plan.inputs.common
     common = replace(plan.inputs.common, space=plan.space)
-    labeled = [own["labeled"] for own in sites.values()]
+    sizes = ([own[part] for own in sites.values()] for part in ("train", "labeled"))
+    labeled = TASKS[plan.inputs.task].learning(*sizes)
     warnings: list[str] = []
     if plan.crowd_kinds:
         common, warnings = _among_crowds(plan, backend, common, run, labeled)
@@ -77,7 +78,7 @@ def _among_crowds(
     least = max(reply["crowd_size"] for reply in asking.ask(naming.crowd_size).values())
     replies = asking.ask(naming.crowd_census, least=least, known=list(earlier.batches))
     censuses = {site: Census(**reply["crowd_census"]) for site, reply in replies.items()}
-    table = CrowdTable.of(censuses, least, _rows_of_products(plan))
+    table = CrowdTable.of(censuses, least, plan.rows_of_products)
     backend.tell("crowds", table.model_dump())
 
     found = [*(name for own in censuses.values() for name in own.named), *common.classes]
@@ -86,7 +87,8 @@ def _among_crowds(
     names = {key(name): name for name in found}
     taken = set(map(key, earlier.classes))
     new = [names[each] for each in in_order(names.keys() - taken)]
-    runs = [*table.repeats.get("classes", ()), *[run] * table.has_new("classes")]
+    kind = plan.totals_kind or "classes"
+    runs = [*table.repeats.get(kind, ()), *[run] * table.has_new(kind)]
     common = replace(common, classes=(*earlier.classes, *new), batches=(*earlier.batches, *runs))
     contexts = _settled_contexts(
         table, earlier, dict(zip(plan.federation.names, labeled, strict=True))
@@ -95,13 +97,16 @@ def _among_crowds(
     warnings = []
     if table.rows and not table.has_total("products"):
         thin = (
-            f"FedSC's matrices stay at the sites. They need {PER_ROW * table.rows:,} images that "
-            "have not left before, whichever site's are taken away."
+            f"stay at the sites. They need {PER_ROW * table.rows:,} images that have not left "
+            "before, whichever site's are taken away."
         )
-        if plan.config.personalize:
-            log.info("%s", thin)
+        if kind == "products":
+            if not common.batches:
+                log.info("The moments of good patches %s So each site's model is its own.", thin)
+        elif plan.config.personalize:
+            log.info("FedSC's matrices %s", thin)
         else:
-            warnings.append(f"{thin} So the encoder has learnt nothing.")
+            warnings.append(f"FedSC's matrices {thin} So the encoder has learnt nothing.")
     if "classes" in plan.crowd_kinds and not common.batches:
         warnings.append(
             f"No class has {least} labeled examples that have not left before, whichever site's "
@@ -122,13 +127,6 @@ def _settled_contexts(
     rows = [(site, row) for row, own in enumerate(groups, 1) for site in own]
     cover = sorted(site for site, _ in rows) == sorted(site for site in labeled if labeled[site])
     return tuple(dict(rows).get(site, 0) * cover for site in labeled)
-
-
-def _rows_of_products(plan: RunPlan) -> int:
-    if "products" not in plan.crowd_kinds:
-        return 0
-    assert plan.features
-    return 1 + max(plan.features.parts)
 
 
 def _names_of_crowds(asking: Asking, count: int) -> list[str]:

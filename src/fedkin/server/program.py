@@ -181,7 +181,8 @@ class ServerProgram:
         if self.plan.crowd_kinds and not self.plan.inherited[0].batches:
             return
         parents = self.plan.inherited[1]
-        parents = parents[torch.arange(min(parents.width, 1 + int(rounds.state.context.max())))]
+        if parents.width > 1:
+            parents = parents[torch.arange(min(parents.width, 1 + int(rounds.state.context.max())))]
         rounds.state.model = rounds.state.model[torch.zeros(parents.width, dtype=torch.long)]
         tensors = dict(rounds.state.model.items())
         for name, earlier in parents.items():

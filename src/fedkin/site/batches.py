@@ -170,6 +170,13 @@ class RowBatch:
             raise TypeError("Only a run whose Inputs.common has columns has cells.")
         return self._gather(self._loader.data.cells)
 
+    @cached_property
+    def patches(self) -> Tensor:
+        if self._loader.data.patches is None:
+            raise TypeError("A method that reads patches must have patch_spans.")
+        grids = self._loader.data.patches.of(self._rows.flatten().cpu().numpy())
+        return self._in_the_runs_type(grids.unflatten(0, self._rows.shape))
+
     def views(self, count: int) -> Tensor:
         loader = self._loader
         if stored := loader.data.activations:

@@ -15,7 +15,9 @@ from fedkin.models.trained import Trained
 from fedkin.models.tuned import Tuned
 from fedkin.runs.features import Features
 from fedkin.runs.processes import ProcessGroup
+from fedkin.runs.stage_plan import StagePlan
 from fedkin.site.activations import Activations
+from fedkin.site.patches import Patches
 from fedkin.site.stage_data import StageData
 
 
@@ -31,8 +33,12 @@ class SiteEmbedding:
         """Returns only the examples that the stage reads, with features as their inputs."""
         parts = [data.parts_of(site) for site in range(len(data.names))]
         features = self._at_each_site(data, lambda own, site: own.of(data.inputs, *parts[site]))
-        used = np.concatenate([rows for own in parts for rows in own])
-        return replace(_only(data, used), inputs=features)
+        return replace(_only(data, data.used), inputs=features)
+
+    def patches(self, images: Tensor, stage: StagePlan) -> Patches:
+        features = self._features(0)
+        title = "embedding" if self._show_progress and features.is_cached else None
+        return Patches(features, images, stage.method.patch_spans, stage.inputs.grid, title)
 
     def with_views(self, features: StageData, data: StageData, augment: Augment) -> StageData:
         """Adds to what `for_personalization` made of ``data`` one view of each training image."""

@@ -94,9 +94,12 @@ class HeldOutPredictions:
         pretrain = plan.config.pretrain
         if run.encoders is None or run.runtime("personalize").stage.has_views:
             return None
+        if not run.runtime("personalize").stage.method.reads_features:
+            return None
         if base := base_of(run.encoders):
             return base
-        if pretrain and isinstance(pretrain.method, Local):
+        reads_patches = run.runtime("personalize").stage.inputs.grid
+        if reads_patches or (pretrain and isinstance(pretrain.method, Local)):
             return None
         if pretrain and plan.inputs.is_published:
             first = run.stage_plan("pretrain").network

@@ -16,6 +16,7 @@ from fedkin.data.dataset import Rows, numbered
 from fedkin.data.identities import content_digests
 from fedkin.errors import Refusal
 from fedkin.privacy.crowds import Members, SiteCrowds
+from fedkin.tasks import TASKS
 
 SENSITIVITY = math.sqrt(2)  # of terms that have unit length and no negative entry
 MOST_SPELT, LONGEST = 32, 32  # classes; bytes of a name
@@ -46,10 +47,17 @@ class Labels:
         return cls({key(n): n for n in shares}, {key(n): own for n, own in shares.items()}, crowds)
 
 
-def members_of(federation: Federation, site: int, kind: CrowdKind) -> Members:
+def member_rows(federation: Federation, site: int, kind: CrowdKind) -> Rows:
     """Returns the examples that a kind of crowd total is over."""
-    own, key = federation.sites[site], federation.spec.options.decoder.label_key
-    rows = own.train if kind == "products" else own.labeled
+    own = federation.sites[site]
+    if TASKS[federation.spec.options.task].needs_labels or not len(own.labeled):
+        return own.train if kind == "products" else own.labeled
+    # A labeled defect adds nothing to the good images' products, and so hides none of them.
+    return own.labeled[federation.labels.numpy()[own.labeled] == 0]
+
+
+def members_of(federation: Federation, site: int, kind: CrowdKind) -> Members:
+    rows, key = member_rows(federation, site, kind), federation.spec.options.decoder.label_key
     classes = [""] * len(rows)
     if kind != "products":
         classes = [key(federation.classes[label]) for label in federation.labels.numpy()[rows]]

@@ -1,5 +1,6 @@
 """Running each site's models on the examples that they did not train on."""
 
+import copy
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
@@ -9,6 +10,7 @@ from fedkin.core import PerSite, Weights
 from fedkin.core.calls import copy_for
 from fedkin.core.state import Values
 from fedkin.metrics.base import Metrics
+from fedkin.models.patches import PATCHES, PatchHead
 from fedkin.models.trained import Trained
 from fedkin.scoring.sums import Predictions, SitePredictions, Source, metrics_of
 from fedkin.site.runtime import SiteRuntime
@@ -59,16 +61,27 @@ def _predicted(
     runtime: SiteRuntime, site: int, round: int, weights: Mapping[str, Weights], part: str
 ) -> ByModel:
     own, data = runtime.batch_of([site], round, scoring=True), runtime.loader.data
+    heads = {name: _patch_head(runtime, w) for name, w in weights.items() if data.patches}
     targets, outputs = [], []
     for batch in own.held_out(part):
         labels = batch.labels[0]
         # A federation that was made by hand may test an example without a label.
         is_missing = (labels < 0) & (not labels.is_floating_point())
         targets.append(labels.masked_fill(is_missing, runtime.stage.inputs.classes))
-        outputs.append([own.forward(w, batch.inputs, training=False) for w in weights.values()])
+        each = {name: own.forward(w, batch.inputs, training=False) for name, w in weights.items()}
+        for name, head in heads.items():
+            each[name] = head.outputs(batch.patches[0], each[name][0])[None]
+        outputs.append(list(each.values()))
     by_model = zip(weights, zip(*outputs, strict=True), strict=False)
     truth = torch.cat(targets), data.units_of(data.held_out[part][site])
     return {name: Predictions.of(torch.cat(each, 1)[0], *truth) for name, each in by_model}
+
+
+def _patch_head(runtime: SiteRuntime, weights: Weights) -> PatchHead:
+    head = copy.deepcopy(runtime.network.module.get_submodule(PATCHES))
+    weights.inside(PATCHES).load_into(head)
+    assert isinstance(head, PatchHead)
+    return head.requires_grad_(False)
 
 
 def out_of_fold(

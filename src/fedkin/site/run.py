@@ -1,6 +1,6 @@
 """The sites' side of a whole run, from the server's setup messages to their own models."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import takewhile
@@ -20,7 +20,7 @@ from fedkin.errors import Refusal
 from fedkin.models.adapted import base_of
 from fedkin.models.trained import Standardize, Trained, digest_of, fitting, trainable_weights
 from fedkin.models.tuned import taught_share
-from fedkin.privacy.crowds import Book, CrowdTable, CrowdTerms, Members, SiteCrowds
+from fedkin.privacy.crowds import Book, CrowdTable, CrowdTerms, Members, Shares, SiteCrowds
 from fedkin.privacy.gate import Gate, Shapes
 from fedkin.runs import folds
 from fedkin.runs.features import Features
@@ -28,7 +28,7 @@ from fedkin.runs.plan import RunPlan
 from fedkin.runs.policies import policies_for, policy_for
 from fedkin.runs.privacy_plan import Accounts, unit_of
 from fedkin.runs.recorder import Recorder
-from fedkin.runs.stage_plan import StagePlan
+from fedkin.runs.stage_plan import StagePlan, learning_rows
 from fedkin.scoring.sums import HeldOut, SitePredictions, flattened, own_sums
 from fedkin.site.activations import taught
 from fedkin.site.checks.functions import Checked
@@ -36,7 +36,8 @@ from fedkin.site.features import SiteEmbedding
 from fedkin.site.functions import OwnScores
 from fedkin.site.held_out import HeldOutPredictions
 from fedkin.site.leakage import Together
-from fedkin.site.naming import Labels, members_of
+from fedkin.site.naming import Labels, member_rows, members_of
+from fedkin.site.patches import Patches
 from fedkin.site.runtime import JsonRuntime, SiteRuntime
 from fedkin.site.stage_data import StageData
 
@@ -327,30 +328,53 @@ class SiteRun:
     def _with_weights(self, data: StageData) -> StageData:
         """Adds the weights with which the labeled examples are in the common model."""
         common = self.plan.inputs.common
-        if common is None or common.is_inherited or self.plan.late:
+        if self.plan.late or (common and common.is_inherited):
             return data
-        if self.plan.crowd_kinds:
+        if common and (kind := self.plan.totals_kind):
             crowds = self.crowds.values()
-            return replace(
-                data,
-                entering=data.by_row(own.entering("classes") for own in crowds),
-                in_totals=data.by_row(own.counted("classes", common.batches) for own in crowds),
-            )
+            entering = self._by_member(kind, (own.entering(kind) for own in crowds))
+            counted = self._by_member(kind, (own.counted(kind, common.batches) for own in crowds))
+            return replace(data, entering=data.by_row(entering), in_totals=data.by_row(counted))
         groups = data.groups if data.weighs_groups else None
         units = (rows if groups is None else groups[rows] for rows in data.train)
         return replace(data, in_totals=data.by_row(map(_one_over_size, units)))
 
+    def _by_member(self, kind: CrowdKind, by_site: Iterable[Shares]) -> Iterator[Shares]:
+        """Gives a weight of 0 to each training example that a kind of total is not over."""
+        each = zip(learning_rows(self.federation), by_site, strict=True)
+        for site, (rows, weights) in enumerate(each):
+            spread = np.zeros(len(rows))
+            spread[np.isin(rows, member_rows(self.federation, site, kind))] = weights
+            yield spread
+
     def labeled_data(self, encoders: Trained | None, stage: StagePlan) -> StageData:
         """What personalization reads: the examples, or their features if there are encoders."""
         with_unlabeled = stage.method.uses_unlabeled
+        patches = self._patches if stage.inputs.grid else None  # before anything else embeds
         data = StageData.of(self.together.federation, labeled=True, unlabeled=with_unlabeled)
         data = replace(data, units=self.together.units)
         if encoders is None:
             return data
+        if not stage.method.reads_features:
+            none = torch.zeros(len(data.inputs), 0)
+            return replace(data, inputs=none, contents=data.inputs, patches=patches)
         features = self._features(data, encoders, with_unlabeled)
+        features = replace(features, patches=patches and patches.among(data.used))
         if stage.has_views:
             return self._embedding(encoders).with_views(features, data, stage.augment)
         return features
+
+    @cached_property
+    def _patches(self) -> Patches:
+        """Whatever adapts or tunes the encoder, these are those of its base."""
+        assert self.encoders
+        stage = self.stage_plan("personalize")
+        patches = self._embedding(self.encoders).patches(self.federation.inputs, stage)
+        data = StageData.of(self.federation, labeled=True, unlabeled=True)
+        patches.keep(replace(data, unlabeled=None).used)
+        if not stage.method.reads_features:
+            patches.keep(data.used)
+        return patches
 
     def _features(self, data: StageData, encoders: Trained, with_unlabeled: bool) -> StageData:
         if encoders is not self.encoders:

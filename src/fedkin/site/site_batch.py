@@ -18,6 +18,7 @@ from fedkin.data.dataset import Rows, numbered
 from fedkin.data.splits.holdout import folds_of
 from fedkin.site.autograd import AutogradModel, ProximalStep, Seeds
 from fedkin.site.batches import NO_LABELS, BatchLoader, RowBatch, SiteGenerators, draw_batches
+from fedkin.site.patches import AT_ONCE
 
 # Passes over a site's data take as many examples at a time as hold about this many values.
 CHUNK_VALUES = 1 << 18
@@ -253,19 +254,25 @@ class SiteBatch:
     def _chunks(
         self, rows: Rows, purpose: str, shares: Any = None, has_labels: bool = True
     ) -> Iterator[Batch]:
-        size = max(16, CHUNK_VALUES // math.prod(self._loader.data.inputs.shape[1:]))
+        size = max(16, CHUNK_VALUES // max(1, math.prod(self._loader.data.inputs.shape[1:])))
+        patches = self._loader.data.patches
+        size = AT_ONCE if patches else size
         draws, resident = SiteGenerators(self._keys, purpose), self._on_device(rows)
         if shares is not None:
             shares = send(shares, self._loader.standardize.mean)
         loader = self._loader
         if not has_labels:  # a simulation's store also has the labels that were taken away
             loader = replace(loader, data=replace(loader.data, labels=None))
-        for start in range(0, len(rows), size):
-            chunk = None, slice(start, start + size)
-            batch = RowBatch(loader, resident[chunk], draws, start, training=False)
-            if shares is not None:
-                batch.shares = shares[chunk]
-            yield batch
+        # A method that also reads features passes over the rows many times for those alone.
+        is_slow = patches and self._loader.data.inputs.shape[1] == 0
+        with patches.reading(rows) if patches and is_slow else nullcontext(int) as advance:
+            for start in range(0, len(rows), size):
+                chunk = None, slice(start, start + size)
+                batch = RowBatch(loader, resident[chunk], draws, start, training=False)
+                if shares is not None:
+                    batch.shares = shares[chunk]
+                yield batch
+                advance(len(rows[start : start + size]))
 
     def _on_device(self, rows: Rows) -> Tensor:
         return send(rows, self._loader.standardize.mean)

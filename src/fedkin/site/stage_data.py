@@ -13,8 +13,9 @@ from fedkin.data import Federation
 from fedkin.data.augment import Marginals
 from fedkin.data.dataset import Rows
 from fedkin.data.splits.holdout import scoring_folds
-from fedkin.runs.stage_plan import how_many, marginals_of
+from fedkin.runs.stage_plan import how_many, learning_rows, marginals_of
 from fedkin.site.activations import Activations
+from fedkin.site.patches import Patches
 
 POOL = "all sites"
 TAUGHT = -1
@@ -47,6 +48,8 @@ class StageData:
     activations: Activations | None = None
     """In tuning, what batches hold in place of the images."""
 
+    patches: Patches | None = None
+
     folds: Rows | None = None
     """For personalization: the fold of each training example, wherever it is in the store. One
     that the encoder has learnt from has `TAUGHT`, and is never held out."""
@@ -68,24 +71,36 @@ class StageData:
         if not labeled:
             train = [site.train for site in sites]
             return cls(names, inputs, None, train, {}, marginals_of(federation), federation.groups)
+        learning, labels, targets = learning_rows(federation), federation.labels, federation.targets
+        # A simulation's store also has the labels that were taken away.
+        unknown = np.setdiff1d(np.concatenate(learning), federation.rows("labeled"))
+        if len(unknown) and targets is not None:
+            labels = labels.index_fill(0, torch.from_numpy(unknown), 0)
+            targets = targets.index_fill(0, torch.from_numpy(unknown), torch.nan)
+        others = [s.train[~np.isin(s.train, own)] for s, own in zip(sites, learning, strict=True)]
         return cls(
             names,
             inputs,
-            federation.labels,
-            [site.labeled for site in sites],
+            labels,
+            learning,
             {"validation": [s.validation for s in sites], "test": [s.test for s in sites]},
             groups=federation.groups,
             units=federation.groups,
-            targets=federation.targets,
+            targets=targets,
             cells=federation.cells,
             contents=federation.cells,
-            unlabeled=[s.train[~np.isin(s.train, s.labeled)] for s in sites] if unlabeled else None,
+            unlabeled=others if unlabeled else None,
         )
 
     def parts_of(self, site: int) -> list[Rows]:
         """One site's training, held-out and unlabeled rows."""
         parts = [self.train, *self.held_out.values(), *filter(None, [self.unlabeled])]
         return [by_site[site] for by_site in parts]
+
+    @property
+    def used(self) -> Rows:
+        """All the `parts_of` each site, in order."""
+        return np.concatenate([rows for at in range(len(self.names)) for rows in self.parts_of(at)])
 
     def by_row(self, by_site: Iterable[NDArray[np.float64]]) -> NDArray[np.float64]:
         """Puts a value for each of each site's training examples in the order of the store."""

@@ -63,6 +63,8 @@ class Task(ABC):
     """What stands in for the classes where examples are counted or held out."""
     ratio: ClassVar[str | None] = None
     """What the exponential of a linear model's coefficient is called."""
+    needs_labels: ClassVar[bool] = True
+    """If not, a site that has no label trains on all its examples, whose targets are NaN."""
     has_intercept: ClassVar[bool] = True
     has_unit: ClassVar[bool] = False
     """Whether the target has a unit. It is then fitted in a scale that the run measures, and its
@@ -72,6 +74,11 @@ class Task(ABC):
 
     answer_columns: ClassVar[Mapping[str, tuple[float, ...]]] = {}
     """What ``fedkin predict`` and an export write, each as a weighted sum of the outputs."""
+
+    def learning(self, sizes: Sequence[int], labeled: Sequence[int]) -> list[int]:
+        """Counts the examples that each site's second stage trains on."""
+        pairs = zip(sizes, labeled, strict=True)
+        return [labels if labels or self.needs_labels else size for size, labels in pairs]
 
     def read(self, columns: TargetColumns) -> Array:
         """Returns each row's target, with NaN for none. Classes are read as names instead."""
@@ -99,13 +106,20 @@ class Task(ABC):
         """Returns the number of scores for each example."""
         return 1
 
-    @abstractmethod
     def expand(self, scores: Array, targets: Array) -> Expansion:
-        """Returns the loss of one site's scores, [examples, scores], and its derivatives."""
+        """Returns the loss of one site's scores, [examples, scores], and its derivatives.
 
-    @abstractmethod
+        This and `outputs` are all that the methods for tables need, in order to fit a task.
+        """
+        raise NotImplementedError
+
+    @property
+    def has_loss(self) -> bool:
+        return type(self).expand is not Task.expand
+
     def outputs(self, scores: Tensor, deviation: Tensor) -> Tensor:
         """Returns a model's outputs. ``deviation`` is that of its errors, for a number."""
+        raise NotImplementedError
 
     def answers(self, outputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
         """Returns the columns that ``fedkin predict`` writes after the item."""

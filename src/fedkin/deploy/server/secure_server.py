@@ -16,6 +16,7 @@ from fedkin.deploy.site.secure_site import OFFER_KEY, PEERS, SEAL_TAG_KEY, TAG_K
 from fedkin.errors import InputError
 from fedkin.runs import secure_sums
 from fedkin.store import files
+from fedkin.tasks import TASKS
 
 LARGEST_REPLY = 1 << 16  # bytes
 DECISION = "secure.json"
@@ -48,6 +49,8 @@ def set_up(dispatcher: Dispatcher, config: Config, replies: Mapping[str, Values]
     if not path.exists():
         counts = [reply["counts"] for reply in replies.values()]
         sizes, labeled = ([own[part] for own in counts] for part in ("train", "labeled"))
+        assert config.data
+        labeled = TASKS[config.data.task].learning(sizes, labeled)
         reason = secure_sums.why_not_secure(config, sizes, labeled)
         if dispatcher.quorum < len(dispatcher.members):
             reason = "they need every site in every exchange, and --quorum is lower"

@@ -27,6 +27,7 @@ from fedkin.server.program import ServerProgram
 from fedkin.site import functions
 from fedkin.store.models import ENCODER, SHARED, trained_as_bytes
 from fedkin.store.reading import agreement_in
+from fedkin.tasks import TASKS
 
 
 def serve(
@@ -65,7 +66,8 @@ def _program(recorder: Recorder, dispatcher: Dispatcher, parent: Parent | None) 
     else:
         plan = RunPlan.unchecked(config, federation, config.model)
     plan = plan.with_sums(why_not_secure)
-    plan.check(agreement.sizes("train"), agreement.sizes("labeled"))
+    sizes = agreement.sizes("train")
+    plan.check(sizes, TASKS[config.data.task].learning(sizes, agreement.sizes("labeled")))
     assert recorder.folder
     origin, code = parent.identity() if parent else {}, recorder.folder.plan.code
     made = plan.stored(dispatcher.run, origin, code=code)

@@ -1,6 +1,6 @@
 """A model of a table that is differentially private, and each site's blend of it with its own."""
 
-from collections.abc import Collection
+from collections.abc import Container
 from dataclasses import replace
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -33,7 +33,7 @@ from fedkin.methods.sums.tables.intervals import normal_reach
 from fedkin.methods.sums.tables.scale import RAW, scale_of
 from fedkin.models.tabular import Binning, ClippedLinear, SharedTrees, TableHead
 from fedkin.objectives import Supervised
-from fedkin.tasks import TASKS
+from fedkin.tasks import TASKS, WITH_A_LOSS
 from fedkin.tasks.base import Array, Task
 
 ENOUGH = 0.1
@@ -70,7 +70,7 @@ class DPBlend(ContextMethod):
     """
 
     name: ClassVar[str] = "dp-blend"
-    tasks: ClassVar[Collection[str]] = TASKS
+    tasks: ClassVar[Container[str]] = WITH_A_LOSS
     protected_by: ClassVar[Literal["noise"]] = "noise"
     is_calibrated: ClassVar[bool] = True
     usual_folds: ClassVar[int] = 3

@@ -1,7 +1,7 @@
 """The base of the methods that fit a `TableHead` from sums alone."""
 
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Container
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import ClassVar, Self
@@ -22,7 +22,7 @@ from fedkin.methods.sums.tables import intervals, scale
 from fedkin.methods.sums.tables.examples import Examples, Total, as_array, over, summed
 from fedkin.models.tabular import TableHead
 from fedkin.objectives import Supervised
-from fedkin.tasks import TASKS
+from fedkin.tasks import TASKS, WITH_A_LOSS
 from fedkin.tasks.base import Array, Task
 from fedkin.tasks.number import REACH_OF_90
 
@@ -74,7 +74,7 @@ class Fitting:
 class TableMethod(SumMethod):
     """This is the base of `glm`, `boosting` and their blend, which serve every task."""
 
-    tasks: ClassVar[Collection[str]] = TASKS
+    tasks: ClassVar[Container[str]] = WITH_A_LOSS
     is_calibrated: ClassVar[bool] = True
     usual_folds: ClassVar[int] = 3  # every exchange carries a model for each
     objective: Supervised = Supervised()

@@ -1,0 +1,38 @@
+"""Telling parts that are unlike the good ones."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from fedkin.metrics.anomalies import THRESHOLD, AnomalyMetrics
+from fedkin.metrics.base import Metrics
+from fedkin.tasks.base import Array, Task, rounded
+
+
+class Anomaly(Task):
+    """A target is 0 for the normal class and 1 for any other, which is only ever scored.
+
+    The one output is a score, on a scale where above 1 is an anomaly.
+    """
+
+    name = "anomaly"
+    description = "anomalies"
+    strata = ("normal", "anomaly")
+    target = "0 for a good example, or 1 for an anomaly"
+    needs_labels = False
+    answer_columns: ClassVar = {"score": (1,)}
+
+    def are_targets(self, targets: Array) -> bool:
+        return targets.ndim == 1 and bool(np.isin(targets[~np.isnan(targets)], (0, 1)).all())
+
+    def stratum_of(self, targets: Array) -> Array:
+        return (targets == 1).astype(int)
+
+    def metrics(self, classes: Sequence[str]) -> Metrics:
+        return AnomalyMetrics()
+
+    def answers(self, outputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
+        scores = rounded(outputs[:, 0])
+        return {"label": [classes[score > THRESHOLD] for score in scores], "score": scores}
