@@ -104,6 +104,11 @@ def travelling(model: Weights) -> Weights:
     return common if common.buffers else model
 
 
+def made_whole(method: Method, first: Weights, sent: Weights) -> Weights:
+    """Returns a site's model from the `travelling` part of the server's, and its first weights."""
+    return method.received(Weights(first.params, first.buffers | sent.buffers).clone())
+
+
 def each_model(
     handout: Weights | PerSite, change: Callable[[Weights], Weights]
 ) -> Weights | PerSite:

@@ -71,10 +71,8 @@ def suggest(
             "unlabeled, and rows without one have an empty cell."
         )
     task = TASKS[result._run.metadata.spec.options.task]
-    uncertainty = torch.ones(len(items))
-    if outputs is not None and task.has_classes:
-        uncertainty = _uncertainty(outputs.softmax(1))
-    picked = herd(points.float(), uncertainty, is_labeled, count)
+    uncertainty = torch.ones(len(items)) if outputs is None else task.uncertainty(outputs)
+    picked = herd(points.float(), uncertainty.float().clamp(min=1e-6), is_labeled, count)
     columns = {"item": [items[at] for at in picked]}
     answers = {} if outputs is None else task.answers(outputs[picked], result.classes)
     if outputs is not None and task.has_classes:
@@ -100,12 +98,6 @@ def herd(points: Tensor, uncertainty: Tensor, is_labeled: Tensor, count: int) ->
         picked.append(int(gains.argmax()))
         coverage = torch.maximum(coverage, similarity[picked[-1]])
     return candidates[picked].tolist()
-
-
-def _uncertainty(probabilities: Tensor) -> Tensor:
-    """One minus the margin between the two likeliest classes."""
-    first, second = torch.nn.functional.pad(probabilities, (0, 1)).topk(2).values.T
-    return (1 - (first - second)).float().clamp(min=1e-6)
 
 
 def _similarity(some: Tensor, others: Tensor) -> Tensor:

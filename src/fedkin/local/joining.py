@@ -4,6 +4,7 @@ import copy
 import logging
 import tomllib
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,10 +16,10 @@ from fedkin.config.checking import build, only_for, section
 from fedkin.config.schema import EVERY_SITE
 from fedkin.config.sections import Evaluate, Runtime
 from fedkin.config.stage import Personalize, resolve_stage
-from fedkin.core import Inputs, Method, Weights
+from fedkin.core import Inputs, Weights
 from fedkin.core.releases import Rule
 from fedkin.core.state import Values
-from fedkin.core.sum_method import SumMethod
+from fedkin.core.sum_method import SumMethod, made_whole
 from fedkin.data import Augment, Federation
 from fedkin.data.inputs import InputSpec
 from fedkin.data.names import name_key, tidy
@@ -227,7 +228,9 @@ def _plan(federation: Federation, result: Result, config: Config) -> tuple[int, 
         metadata.link,
     )
     if method.protected_by:  # the site's own classes and columns need no place in the run's model
-        shared = _as_received(shared, fresh.to(device, runtime.dtype), method)
+        whole = Weights.of(fresh.to(device, runtime.dtype))
+        weights = shared.weights.each(partial(made_whole, method, whole))
+        shared = replace(shared, architecture=fresh, weights=weights)
     known = classes if method.protected_by else len(metadata.classes)
     context, has_new_class = _nearest(shared, data, inputs, known), classes > known
     given = shared.network(context)
@@ -260,16 +263,6 @@ def _plan(federation: Federation, result: Result, config: Config) -> tuple[int, 
     base = encoders.network() if encoders else encoder
     plan = RunPlan(config, federation, own, base, None, encoders, None, late=late)
     return context, replace(plan, is_pretrained="pretrain" in result.report)
-
-
-def _as_received(shared: Trained, network: nn.Module, method: Method) -> Trained:
-    """The server's models, of which only the common parts have travelled, made whole."""
-    own = Weights.of(network)
-
-    def whole(common: Weights) -> Weights:
-        return method.received(Weights(own.params, own.buffers | common.buffers).clone())
-
-    return replace(shared, architecture=network, weights=shared.weights.each(whole))
 
 
 def _nearest(candidates: Trained, data: StageData, inputs: Inputs, known_classes: int) -> int:

@@ -89,25 +89,22 @@ class AnomalyMetrics(Metrics):
         return bool(gaps[0].abs() <= sums["pairs"] and gaps[1] >= 0)
 
     def sentences(self, scores: Values) -> list[str]:
-        said = []
+        said = [f"{self.title(scores)}."]
+        if scores["good"]:
+            said.append(f"False alarms on {_share(scores, 'false_alarms', 'good', ' examples')}.")
         if scores["auc"] is not None:
             low, high = scores["auc_interval"]
             said.append(
                 f"The AUC within sites is {scores['auc']:.3f} ({low:.3f} to {high:.3f}). "
                 "Guessing gives 0.5, and a perfect order 1."
             )
-        if scores["defects"]:
-            said.append(f"Found {_share(scores, 'detected', 'defects')}.")
-        else:
-            said.append("No defect is labeled, so nothing shows how many would be found.")
-        if scores["good"]:
-            said.append(f"False alarms on {_share(scores, 'false_alarms', 'good', ' examples')}.")
         return said
 
     def title(self, scores: Values) -> str | None:
         if scores.get("defects"):
             return f"Found {_share(scores, 'detected', 'defects')}"
-        return "No defect was labeled to test on" if scores.get("good") else None
+        unknown = "No labeled defect was scored, so nothing shows how many would be found"
+        return unknown if scores.get("good") else None
 
     def warnings(self, scores: Values) -> Iterator[str]:
         interval = scores["auc_interval"]

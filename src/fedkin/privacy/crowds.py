@@ -41,6 +41,9 @@ HELD_BACK = 32
 """One record in so many, and at least a crowd, stays out of the products. Those also hold the sum
 of their records, which less the classes' totals could otherwise leave a single one."""
 LEAST_RELABELED = 6
+STEPS_IN_ROWS = 12
+"""A site counts its good images in steps of a matrix's rows over this. Its number of labels is
+public, so an exact count would tell how many defects it has."""
 
 Shares = NDArray[np.float64]
 
@@ -220,6 +223,8 @@ class Members:
     groups: Sequence[int]
     classes: Sequence[str]
     """The key of each one's class. For products it is empty."""
+    step: int = 1
+    """Their number is told only as a multiple of this, if it follows from their labels."""
 
 
 @dataclass(frozen=True)
@@ -435,7 +440,8 @@ class SiteCrowds:
     def _units_for_products(self) -> int:
         if (members := self._members.get("products")) is None or len(members.names) < 2:
             return 0
-        return len({members.groups[at] for at in np.flatnonzero(self._is_new("products")).tolist()})
+        units = {members.groups[at] for at in np.flatnonzero(self._is_new("products")).tolist()}
+        return len(units) - len(units) % members.step
 
     def _tag(self, text: str, digits: int) -> str:
         return hmac.digest(self._terms.key, text.encode(), "sha256").hex()[:digits]

@@ -26,7 +26,8 @@ CROWDS = (
     "total once, over all runs, and stays in it if it is later corrected or deleted.",
     "Taken as public: the site's name and its taking part; its numbers of examples; their kind and "
     "shape; the settings; and, under tags that only the sites can compute, whether it has one, two "
-    "or enough labels of a class. A class is named only once it is a crowd.",
+    "or enough labels of a class. A class is named only once it is a crowd. For anomalies, about "
+    "how many good images it has.",
     "No epsilon is claimed. Someone who already holds a labeled image may tell that it was used, "
     "and someone who holds all the others of a total can work out the last. A total also shows "
     "what a class typically looks like. privacy.epsilon closes these gaps, at a cost in accuracy.",

@@ -89,6 +89,7 @@ FIELDS = {
     "rises": "how far that loss rises when each column is shuffled",
     "census": "the mean of its features",
     "matrices": "the mean products of its images' features",
+    "patch_moments": "the mean over its good images of their patches' products",
     "products": "the summed products of its labeled examples' features",
     "cross": "the summed features of each class",
     "label_counts": "how many labels of each class",

@@ -82,7 +82,7 @@ def _verdict(section: Values, main: str, has_pretrained: bool) -> str:
     """Says in one sentence whether federating helped."""
     if section[main] is None and any(own.get("withheld") for own in section["sites"].values()):
         return "Each site has a model, and keeps its scores to itself"
-    if section[main] is not None and section["alone"] is None:
+    if (section[main] is not None or section.get("test")) and section["alone"] is None:
         return "Each site has a model, which was not compared with training alone"
     if section[main] is None or not section["gain_interval"]:
         return "Each site has a model, but none had examples to test it on"

@@ -147,7 +147,8 @@ class RunPlan:
             return 0
         if self.features:
             return 1 + max(self.features.parts)
-        return 1 + self.personalization(self.encoders, train_encoder=False).inputs.grid[-1]
+        assert self.config.personalize
+        return 1 + self._features_for(self.config.personalize.method, self.encoder).grid[-1]
 
     def doubts(self, labeled: Sequence[int]) -> list[str]:
         """Warns if sites with these numbers of labels have too few to gain through the noise."""

@@ -13,14 +13,22 @@ from fedkin.core import PerSite, Weights
 from fedkin.core.calls import CHECKING, ENDING, NAMING, SCORING, json_for
 from fedkin.core.releases import CrowdKind
 from fedkin.core.state import Values
-from fedkin.core.sum_method import each_model, travelling
+from fedkin.core.sum_method import each_model, made_whole, travelling
 from fedkin.data import Federation
 from fedkin.data.dataset import Rows
 from fedkin.errors import Refusal
 from fedkin.models.adapted import base_of
 from fedkin.models.trained import Standardize, Trained, digest_of, fitting, trainable_weights
 from fedkin.models.tuned import taught_share
-from fedkin.privacy.crowds import Book, CrowdTable, CrowdTerms, Members, Shares, SiteCrowds
+from fedkin.privacy.crowds import (
+    STEPS_IN_ROWS,
+    Book,
+    CrowdTable,
+    CrowdTerms,
+    Members,
+    Shares,
+    SiteCrowds,
+)
 from fedkin.privacy.gate import Gate, Shapes
 from fedkin.runs import folds
 from fedkin.runs.features import Features
@@ -143,8 +151,10 @@ class SiteRun:
     def _members(self) -> list[dict[CrowdKind, Members]]:
         """Each site's. Naming them may hash every example, and several requests need them."""
         federation, kinds = self.federation, self.plan.crowd_kinds
+        is_by_label = self.plan.totals_kind == "products"
+        step = max(1, self.plan.rows_of_products // STEPS_IN_ROWS) if is_by_label else 1
         return [
-            {kind: members_of(federation, site, kind) for kind in kinds}
+            {kind: replace(members_of(federation, site, kind), step=step) for kind in kinds}
             for site in range(len(federation))
         ]
 
@@ -441,9 +451,7 @@ def received(stage: StagePlan, handout: Weights | PerSite) -> Weights | PerSite:
 
     def one(model: Weights) -> Weights:
         sent = fitting(model, travelling(whole)).map(lambda tensor: tensor.to(device))
-        if travelling(whole) is whole:
-            return sent
-        return stage.method.received(Weights(whole.params, whole.buffers | sent.buffers).clone())
+        return sent if travelling(whole) is whole else made_whole(stage.method, whole, sent)
 
     return each_model(handout, one)
 

@@ -33,6 +33,11 @@ class Anomaly(Task):
     def metrics(self, classes: Sequence[str]) -> Metrics:
         return AnomalyMetrics()
 
+    def uncertainty(self, outputs: Tensor) -> Tensor:
+        """Favours the strangest: each is a defect to score on, or a good part that is new."""
+        ranks = 1 + outputs[:, 0].argsort(stable=True).argsort()
+        return (ranks / len(ranks)) ** 4
+
     def answers(self, outputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
         scores = rounded(outputs[:, 0])
         return {"label": [classes[score > THRESHOLD] for score in scores], "score": scores}

@@ -121,6 +121,10 @@ class Task(ABC):
         """Returns a model's outputs. ``deviation`` is that of its errors, for a number."""
         raise NotImplementedError
 
+    def uncertainty(self, outputs: Tensor) -> Tensor:
+        """Returns how much a label would tell of each example, from 0 to 1."""
+        return outputs.new_ones(len(outputs))
+
     def answers(self, outputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
         """Returns the columns that ``fedkin predict`` writes after the item."""
         outputs, columns = outputs.double(), self.answer_columns.items()

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fedkin.metrics.base import Metrics
 from fedkin.metrics.classes import ClassMetrics
@@ -46,6 +47,11 @@ class Classification(Task):
 
     def outputs(self, scores: Tensor, deviation: Tensor) -> Tensor:
         return torch.cat([-scores, scores], 1) / 2 if scores.shape[1] == 1 else scores
+
+    def uncertainty(self, outputs: Tensor) -> Tensor:
+        """One minus the margin between the two likeliest classes."""
+        first, second = pad(outputs.softmax(1), (0, 1)).topk(2).values.T
+        return 1 - (first - second)
 
     def answers(self, outputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
         return {"label": [classes[label] for label in outputs.argmax(1).tolist()]}
