@@ -17,7 +17,15 @@ def init(
     ),
     label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The label column.")] = None,
     task: Annotated[
-        str | None, typer.Option(metavar="T", help="classes, number or survival, if in doubt.")
+        str | None, typer.Option(metavar="T", help="classes, number, survival or anomaly.")
+    ] = None,
+    normal: Annotated[
+        str | None,
+        typer.Option(metavar="CLASS", help="Learn what these images look like, and flag others."),
+    ] = None,
+    masks: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Mirrors DATA, with a PNG that marks a region for some."),
     ] = None,
     event: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="For survival: 1 if the event was seen.")
@@ -57,9 +65,18 @@ def init(
     from fedkin.planning.init import init
 
     columns = {"label": label, "task": task, "event": event, "group": group}
-    columns |= {"decimal": decimal, "sheet": sheet}
+    columns |= {"decimal": decimal, "sheet": sheet, "normal": normal}
     overrides = options.overrides(settings)
-    init(data, out, encoder=encoder, schema=schema, tune=tune, overrides=overrides, **columns)
+    init(
+        data,
+        out,
+        masks=masks,
+        encoder=encoder,
+        schema=schema,
+        tune=tune,
+        overrides=overrides,
+        **columns,
+    )
     print(f"Wrote {out}. Read it, and then try: fedkin check {out}")
 
 

@@ -45,6 +45,14 @@ def require_normal(classes: Iterable[str], normal: str | None) -> None:
     )
 
 
+def one_class(name: str) -> InputError:
+    return InputError(
+        f"Every labeled training image is '{name}', so a model of classes could only ever answer "
+        "that. If these are the good ones, learn what they look like: `fedkin init` then chooses "
+        "the task anomaly by itself. Otherwise label images of another class."
+    )
+
+
 def not_images(what: object) -> InputError:
     return InputError(
         f'The task "anomaly" learns from the patches of images, and {what} holds none. '

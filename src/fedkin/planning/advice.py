@@ -17,6 +17,8 @@ OPTIONS = {
     "data.label": "--label COLUMN",
     "data.event": "--event COLUMN",
     "data.group": "--group NAME",
+    "data.normal": "--normal CLASS",
+    "data.masks": "--masks DIR or --set data.masks=true",
     "data.task": "--task number or --task classes",
     "data.sheet": "--sheet NAME",
     "data.decimal": "--decimal . or --decimal ,",

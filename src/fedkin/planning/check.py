@@ -14,6 +14,7 @@ from fedkin.core.text import printable
 from fedkin.data import Federation
 from fedkin.data.findings import with_places
 from fedkin.data.names import some
+from fedkin.data.normal import ANOMALY
 from fedkin.data.readers.locations import cache_folder
 from fedkin.privacy.guarantee import CROWDS, FROM_THE_SEED
 from fedkin.privacy.statement import EXACT, NOT_COVERED, described
@@ -44,6 +45,7 @@ def check(config: Config) -> Iterator[str]:
     assert config.model
     federation = loading.federation_for(config)
     yield from _data(federation)
+    loading.require_two_classes(config, federation)
     start = RunPlan.of(config, federation, config.model)
     yield from _plan(start)
     yield from _releases(start)
@@ -55,9 +57,18 @@ def _data(federation: Federation) -> Iterator[str]:
     kind = f"rows of {shape[0]} features"
     if federation.spec.size:
         kind = f"{'grey' if shape[0] == 1 else 'colour'} images of {shape[1]} x {shape[2]}"
-    yield f"Data: {len(federation)} sites, {kind}, {len(section['classes'])} classes"
+    options = load_info.reading
+    target = f"{len(section['classes'])} classes"
+    if options.task == ANOMALY:
+        target = printable(f"normal is {some([options.normal])}") if options.normal else "anomalies"
+    yield f"Data: {len(federation)} sites, {kind}, {target}"
     counts = ["train", "labeled", "validation", "test", "skipped"]
     sites = list(section["sites"].items())
+    if options.masks or federation.masks:
+        counts.append("masks")
+        for own in federation.sites:
+            held = (*own.labeled, *own.validation, *own.test)
+            section["sites"][own.name]["masks"] = sum(row in federation.masks for row in held)
     rows = [[name, *(site[count] for count in counts)] for name, site in sites[:MOST_SITES]]
     rows.append(["all", *(sum(site[count] for _, site in sites) for count in counts)])
     yield as_plain(["site", *counts], rows)
@@ -67,6 +78,8 @@ def _data(federation: Federation) -> Iterator[str]:
         classes = [f"{name} {count}" for name, count in site["classes"].items()]
         more = f", and {len(classes) - 20} more classes" * (len(classes) > 20)
         yield printable(f"  {name}: {', '.join(classes[:20]) or 'none'}{more}")
+    if options.task == ANOMALY:
+        yield "  Anomalies are only scored. A site without labels learns from all its images."
     if load_info.columns:
         yield "\nColumns"
         for title, is_category in (("numbers", False), ("categories", True)):

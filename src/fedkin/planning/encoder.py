@@ -19,13 +19,23 @@ LARGEST_FROM_SCRATCH_ON_GPU = 64
 PATCH = 14
 SIDES = (84, 112, 140, 168, 196, 224)
 """The sizes on offer. DINOv2 was trained at several, and takes any whole number of patches."""
+PATCH_SIDES = (224, 280, 336, 392, 448)
+"""Those for anomalies and masks, where a patch is the least that can be seen. Even small images get
+16 patches a side."""
 USUAL_SIDE = 112
 """Smaller images are enlarged to this, so that they are cut into enough patches."""
 VIEWS = 2
 """An image is embedded as it is, and once more after augmentation."""
 SECONDS_A_PIXEL, DEFAULTS_BYTES = 3.6e-6, 88e6
 """What the default takes on one core, and the size of its weights. Others cost in proportion."""
+ATTENTION_PATCHES = 2304
+"""With so many, attention costs the default as much as all else: six times its width."""
 GPU_AS_CORES, BRIEF_SECONDS, PATIENCE_SECONDS = 200, 30, 600
+OUT_OF_REACH = f"{DEFAULT} is not on this machine, and cannot be fetched from Hugging Face."
+FETCHING = (
+    f"Run init again with a connection. Or, on another machine, run `hf download {DEFAULT} "
+    "--local-dir dinov2-small`, copy that folder here, and give init `--encoder dinov2-small`."
+)
 log = logging.getLogger("fedkin")
 
 
@@ -37,6 +47,10 @@ class Images:
     side: int
     """The usual length of the shorter side, in pixels."""
     has_colour: bool
+    need_patches: bool = False
+    """Whether the run reads each patch, as it does for anomalies and with masks."""
+    region_width: float | None = None
+    """How wide a marked region usually is, as a share of the side."""
 
     @property
     def are_tiny(self) -> bool:
@@ -59,6 +73,8 @@ class Choice:
 
 def choose_encoder(named: str | None, images: Images, has_gpu: bool) -> Choice:
     """Takes the encoder that the user named, or else the default if it suits and can be had."""
+    if images.need_patches:
+        return _with_patches(named, images, has_gpu)
     if named == FROM_SCRATCH:
         return _new(images, has_gpu, "A new encoder is trained, as asked.")
     if named:
@@ -72,14 +88,23 @@ def choose_encoder(named: str | None, images: Images, has_gpu: bool) -> Choice:
     except InputError as error:
         log.warning("%s", error)
     log.warning(
-        "%s is not on this machine, and cannot be fetched from Hugging Face. A new encoder is far "
-        "worse on real images with few labels: on photographs it can get under half as many right. "
-        "Run init again with a connection. Or, on another machine, run `hf download %s --local-dir "
-        "dinov2-small`, copy that folder here, and give init `--encoder dinov2-small`.",
-        DEFAULT,
-        DEFAULT,
+        "%s A new encoder is far worse on real images with few labels: on photographs it can get "
+        "under half as many right. %s",
+        OUT_OF_REACH,
+        FETCHING,
     )
     return _new(images, has_gpu, f"A new encoder is trained, since {DEFAULT} could not be had.")
+
+
+def _with_patches(named: str | None, images: Images, has_gpu: bool) -> Choice:
+    need = "Anomalies and masks are found in the patches of a published encoder"
+    if named == FROM_SCRATCH:
+        raise InputError(
+            f"{need}, so a new one will not do. Name one in --encoder, or none at all."
+        )
+    if not (named or hub.is_within_reach(DEFAULT)):
+        raise InputError(f"{need}. {OUT_OF_REACH} {FETCHING}")
+    return _published(Model(weights=named or DEFAULT).completed(), images, has_gpu, bool(named))
 
 
 def _new(images: Images, has_gpu: bool, reason: str) -> Choice:
@@ -96,6 +121,8 @@ def _published(model: Model, images: Images, has_gpu: bool, is_named: bool) -> C
         shape = (3 if model.is_for_colour else 1, own_side, own_side)
         count_features(model.build(shape), shape)
     why = "as asked" if is_named else "since with few labels it is far better than a new one"
+    if images.need_patches and not is_named:
+        why = "whose patches show where an image is unusual"
     reason = f"The encoder is {model.weights}, {why}."
     if is_named and own.get("crop") and not isinstance(published, RunsEncoder):
         reason += f" Its own library keeps only the centre, as data.crop = {own['crop']} would."
@@ -105,19 +132,37 @@ def _published(model: Model, images: Images, has_gpu: bool, is_named: bool) -> C
     cost = SECONDS_A_PIXEL * times_the_default(model) / cores(has_gpu)
 
     def seconds(side: int) -> float:
-        return VIEWS * images.count * side**2 * cost
+        views = 1 if images.need_patches else VIEWS
+        return views * images.count * side**2 * cost * max(1, _work(side) / _work(SIDES[-1]))
 
-    useful = [side for side in SIDES if side <= max(images.side + PATCH, USUAL_SIDE)]
-    side = max((side for side in useful if seconds(side) <= PATIENCE_SECONDS), default=SIDES[0])
+    useful, need = _useful_sides(images)
+    side = max((side for side in useful if seconds(side) <= PATIENCE_SECONDS), default=useful[0])
     limit = "more would add little" if side == useful[-1] else "more would be slow here"
     return Choice(
         model,
         side,
-        f"{reason} It sees {side} pixels a side: the images have {images.side}, and {limit}. "
+        f"{reason} It sees {side} pixels a side: the images have {images.side}, {need}and {limit}. "
         f"Embedding {images.count:,} images takes about {in_words(seconds(side))} on "
         f"{machine(has_gpu)}, once.",
         bfloat16=not has_gpu and seconds(side) > BRIEF_SECONDS and devices.cpu_has_bfloat16(),
     )
+
+
+def _useful_sides(images: Images) -> tuple[list[int], str]:
+    """Returns the sizes up to the one that suits best, and any reason beside the images' own."""
+    if not images.need_patches:
+        return [side for side in SIDES if side <= max(images.side + PATCH, USUAL_SIDE)], ""
+    best, need = float(images.side), "small defects need pixels, "
+    if images.region_width:
+        best = min(best, PATCH / images.region_width)  # a patch is then as wide as a region
+        need = f"a marked region is about {images.region_width * images.side:.0f} wide, "
+    step = PATCH_SIDES[1] - PATCH_SIDES[0]
+    return [side for side in PATCH_SIDES if side <= max(best + step / 2, PATCH_SIDES[0])], need
+
+
+def _work(side: int) -> float:
+    """The work for one patch, in proportion."""
+    return 1 + (side / PATCH) ** 2 / ATTENTION_PATCHES
 
 
 def times_the_default(model: Model) -> float:

@@ -19,6 +19,7 @@ from fedkin.config.sections import Data, Runtime, resolve_split
 from fedkin.config.text import parse
 from fedkin.config.tuning import for_tuning
 from fedkin.data.names import column_key, some
+from fedkin.data.normal import ANOMALY, one_class
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import kind_of, site_paths
 from fedkin.data.readers.records import Records
@@ -26,6 +27,7 @@ from fedkin.data.readers.sources import read_sites
 from fedkin.errors import InputError
 from fedkin.local.federating import Terms, federate
 from fedkin.planning.advice import advising
+from fedkin.planning.anomalies import only_class, region_width, usual_normal
 from fedkin.planning.columns import (
     LABEL_NAMES,
     guess_label,
@@ -48,6 +50,11 @@ from fedkin.tasks import TASKS
 
 VIEWS_ON_CPU, VIEWS_ON_GPU = 1_000_000, 10_000_000
 EPOCHS, LEAST_ROUNDS, MOST_ROUNDS = 50, 20, 200
+IN_TEMPLATE = (
+    *("label", "task", "normal", "masks", "event", "group"),
+    *("recode", "missing", "numeric", "ignore"),
+)
+"""The settings of [data] that the template writes."""
 
 log = logging.getLogger("fedkin")
 
@@ -79,6 +86,8 @@ def init(
     encoder: PathLike | None = None,
     label: str | None = None,
     task: str | None = None,
+    normal: str | None = None,
+    masks: PathLike | None = None,
     event: str | None = None,
     group: str | None = None,
     decimal: str | None = None,
@@ -94,6 +103,8 @@ def init(
         out: The config to write. It must not exist.
         encoder: For images: a Hugging Face name, a folder, or "none" to train a new one.
             Without it, one is chosen.
+        normal: The class of the good images, which implies the task "anomaly". That is also
+            chosen if the labeled training images have only one class.
         schema: A file in which to draft the classes and columns, for the sites to check.
         tune: Whether the run also trains the published encoder's last blocks. Averaged weights
             then leave the sites.
@@ -114,7 +125,8 @@ def init(
     for option, each in (("--out", path), ("--schema", drafted)):
         if each and each.exists():
             raise InputError(f"{each} exists. Delete it, or choose another {option}.")
-    named = {"label": label, "task": task, "event": event}
+    named = {"label": label, "task": task, "event": event, "normal": normal}
+    named |= {"masks": None if masks is None else os.fspath(masks)}
     named |= {"group": group, "decimal": decimal, "sheet": sheet}
     options = {f"data.{name}": value for name, value in named.items() if value is not None}
     given = table_of({**(overrides or {}), **options})
@@ -155,16 +167,29 @@ def _first_files(
     if not sizes:
         raise InputError(f"No site in {root} has two training examples, which is the least.")
 
+    if settings.masks and not federation.masks:
+        raise InputError(
+            f"No labeled image in {root} has a mask. Give --masks the folder that mirrors it, and "
+            "label the images that have masks."
+        )
+    is_anomaly = task.task == ANOMALY
+    reads_patches = is_anomaly or bool(settings.masks)
+    if tune and reads_patches:
+        raise InputError(
+            "Anomalies and masks read the encoder as it was published. Leave --tune out."
+        )
+
     examples, choice, views, weights = sum(map(len, read.values())), None, None, None
     sides = [records.usual_side for records in read.values() if records.usual_side]
     tuning = None
     if federation.spec.size:
         side = int(statistics.median(sides or [min(federation.shape[1:])]))
-        choice = choose_encoder(encoder, Images(examples, side, federation.shape[0] > 1), has_gpu)
+        images = Images(examples, side, federation.shape[0] > 1, reads_patches, region_width(read))
+        choice = choose_encoder(encoder, images, has_gpu)
         tuning = choose_tuning(federation, choice, given, has_gpu) if tune else None
         log.info("%s", choice.reason)
         weights = choice.model and choice.model.weights
-        if "preset" not in section(given, "augment"):
+        if not reads_patches and "preset" not in section(given, "augment"):
             views = choose_views(federation, choice)
             log.info("%s", views.reason)
         if tuning:
@@ -181,6 +206,10 @@ def _first_files(
     config = render(
         schema=schema and _as_seen_from(out, schema),
         sites=_as_seen_from(out, root),
+        masks=_as_seen_from(out, Path(settings.masks))
+        if isinstance(settings.masks, str)
+        else settings.masks,
+        reads_patches=reads_patches,
         settings=settings,
         stated=stated,
         task=task,
@@ -232,10 +261,16 @@ class _Reading:
 
 def _guessed(root: Path, given: Table) -> tuple[ReadOptions, dict[str, Records], TaskChoice]:
     """Completes the settings of [data], and reads the files by them."""
-    chosen = {name: value for name, value in given.items() if name not in ("task", "event")}
+    given = {"task": ANOMALY} | given if "normal" in given else given
+    if "normal" in given and given["task"] != ANOMALY:
+        raise InputError("--normal is for the task anomaly, so it goes with no other --task.")
+    chosen = {
+        name: value for name, value in given.items() if name not in ("task", "event", "normal")
+    }
     if isinstance(chosen.get("schema"), str):
         chosen["schema"] = read_schema(Path(chosen["schema"]))
-    if "task" in given and all(kind_of(path) == "arrays" for path in site_paths(root).values()):
+    kinds = map(kind_of, site_paths(root, given.get("masks")).values())
+    if given.get("task", ANOMALY) != ANOMALY and set(kinds) == {"arrays"}:
         data = _Reading(root, given | chosen)  # their numbers cannot be read as classes first
         choice = TaskChoice(data.settings.task, data.settings.event, "--task says so")
         return data.settings, data.sites, choice
@@ -246,6 +281,15 @@ def _guessed(root: Path, given: Table) -> tuple[ReadOptions, dict[str, Records],
     label = data.settings.label or "label"
     is_guess = "label" not in given and column_key(label) not in LABEL_NAMES
     task = choose_task(data.sites, data.settings, given.get("task"), given.get("event"), is_guess)
+    normal = given.get("normal")
+    if normal is not None:
+        task = task._replace(reason="--normal names the good images")
+    elif task.task == ANOMALY:
+        normal = only_class(data.sites) or usual_normal(data.sites)
+    elif task.task == "classes" and (normal := only_class(data.sites)):
+        if "task" in given:
+            raise one_class(normal)
+        task = TaskChoice(ANOMALY, None, f"every labeled training image is '{normal}'")
     if any(any(records.labels) for records in data.sites.values()):
         description = TASKS[task.task].description
         log.info("The task is %s, since %s. --task names another.", description, task.reason)
@@ -263,7 +307,11 @@ def _guessed(root: Path, given: Table) -> tuple[ReadOptions, dict[str, Records],
         if later := [name for name in later if column_key(name) not in wanted]:
             log.info("Took %s for other outcomes, in data.ignore.", some(later, 20))
     data.add(
-        task=task.task != "classes" and task.task, event=task.event, recode=recode, ignore=later
+        task=task.task != "classes" and task.task,
+        event=task.event,
+        recode=recode,
+        ignore=later,
+        normal=None if normal is None else str(normal),
     )
     if group := guess_group(data.sites, data.settings):
         log.info("Took '%s' as data.group. --group names another.", group)
@@ -274,7 +322,7 @@ def _guessed(root: Path, given: Table) -> tuple[ReadOptions, dict[str, Records],
 def _to_write(given: Table, out: Path) -> Table:
     """Returns the user's settings that the template lacks, with paths that start at the config."""
     table = copy.deepcopy(given)
-    for name in ("label", "task", "event", "group", "recode", "missing", "numeric", "ignore"):
+    for name in IN_TEMPLATE:
         table.get("data", {}).pop(name, None)
     for where, key, _ in PATHS:
         if isinstance(path := section(table, where).get(key), str) and Path(path).is_absolute():

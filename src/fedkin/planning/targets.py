@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedkin.data.names import column_key, some
+from fedkin.data.normal import ANOMALY
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.grid import Floats
@@ -106,7 +107,7 @@ def choose_task(
         reason = f"{name} is the time until '{event}'"
         return TaskChoice(task or "survival", event, reason, labels.has_unit)
     if task:
-        has_unit = labels.has_unit and not TASKS[task].has_classes
+        has_unit = labels.has_unit and not TASKS[task].has_classes and task != ANOMALY
         return TaskChoice(task, None, "--task says so", has_unit)
     if not are_codes:
         reason = f"{name} holds {len(labels.distinct):,} different numbers"
@@ -128,7 +129,7 @@ def guess_unlabeled(
     if settings.trust_target or not read:
         return {}
     label = settings.label or "label"
-    if TASKS[task].has_classes:
+    if TASKS[task].has_classes or task == ANOMALY:
         suspects = suspect_classes(read, settings)
     else:
         columns = zip(read, Pooled.of(read, label).sites, strict=True)

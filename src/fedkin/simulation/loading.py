@@ -15,6 +15,7 @@ from fedkin.data import Federation
 from fedkin.data.dataset import Dataset, records_of
 from fedkin.data.modalities import modality_in, modality_of
 from fedkin.data.modalities.tables import Tables
+from fedkin.data.normal import one_class
 from fedkin.data.readers.sources import read_sites, read_source
 from fedkin.data.splits.inherited import UNKNOWN_SPLIT, StoredSplit
 from fedkin.data.splits.splitting import Split
@@ -56,6 +57,15 @@ def federation_for(
         return with_public(config, federation_of(given, split, seed, terms))
     assert split
     return with_public(config, federate(given, split, reading, seed, terms, root))
+
+
+def require_two_classes(config: Config, federation: Federation) -> None:
+    """Refuses images of one class, on which any model would be right every time."""
+    spec = federation.spec
+    if config.personalize and not config.stored and spec.size and spec.options.task == "classes":
+        trained = federation.labels[federation.rows("labeled")].unique()
+        if len(trained) == 1:
+            raise one_class(federation.classes[int(trained)])
 
 
 def child_federation(config: Config, parent: Parent) -> Federation:

@@ -92,10 +92,12 @@ def reading(path: Path, kind: str) -> Iterator[None]:
 
 def about_sites(root: Path, sites: Mapping[str, Path]) -> list[Finding]:
     """Lists what a folder of sites holds beside them, and warns of a site that seems a copy."""
+    if root in sites.values():
+        return []
     hidden: list[str] = []
     used = {path.name for path in sites.values()}
     findings = [
-        Finding("left out", "file", "it is fedkin's own output" if entry.is_dir() else UNREAD, name)
+        Finding("left out", "file", _why_no_site(Path(entry.path)), name)
         for entry in children(root, hidden)
         if (name := entry.name) not in used
     ]
@@ -104,6 +106,19 @@ def about_sites(root: Path, sites: Mapping[str, Path]) -> list[Finding]:
     for original, copy in _copies(sites):
         findings.append(Finding("warning", "file", reason, f"{copy.name}, beside {original.name}"))
     return findings
+
+
+def _why_no_site(path: Path) -> str:
+    if path.is_dir():
+        return "it is fedkin's own output" if is_own_output(path) else "it holds masks"
+    return "it is a document" if re.match(r"read.?me|licen[cs]e", path.name.lower()) else UNREAD
+
+
+def is_own_output(path: Path) -> bool:
+    return path.is_dir() and (
+        any((path / own).exists() for own in ("run.json", "comparison.json"))
+        or any(path.glob("*/run.json"))
+    )
 
 
 def about_files_beside(folder: Path, read: Collection[Path]) -> list[Finding]:

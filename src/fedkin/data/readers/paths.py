@@ -13,10 +13,11 @@ from fedkin.data.names import PARTS, column_key, in_order, name_key, some
 from fedkin.data.normal import ANOMALY, is_normal, not_images, require_normal
 from fedkin.data.readers.arrays import in_frame, read_npz
 from fedkin.data.readers.groups import with_groups
+from fedkin.data.readers.images import mvtec
 from fedkin.data.readers.images.folders import TABLES, Listing, read_folders
 from fedkin.data.readers.images.mask_files import mirror_of
 from fedkin.data.readers.images.parquet import is_image_parquet, read_parquet
-from fedkin.data.readers.locations import about_files_beside, children, reading
+from fedkin.data.readers.locations import about_files_beside, children, is_own_output, reading
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.files import read_tables
@@ -34,15 +35,11 @@ def site_paths(root: Path, masks: str | bool | None = None) -> dict[str, Path]:
     """Each sub-folder, table or .npz file of ``root`` is a site, but for the folder of masks."""
     if not root.is_dir():
         raise InputError(f"{root} is not a folder of sites. For one data set, use data.source.")
+    if mvtec.is_category(root):
+        return {root.resolve().name: root}
     found: dict[str, tuple[str, Path]] = {}
-    paths = [path for entry in children(root) if not _is_own_output(path := Path(entry.path))]
-    if isinstance(masks, str):
-        folder = Path(masks).expanduser().resolve()
-        paths = [
-            path
-            for path in paths
-            if not folder.is_relative_to(path.resolve()) or _is_site_with(path, folder)
-        ]
+    paths = [path for entry in children(root) if not is_own_output(path := Path(entry.path))]
+    paths = [path for path in paths if not _holds_only_masks(path, masks)]
     in_text = _tables_in_text(paths)
     for path in paths:
         if path.is_dir():
@@ -64,16 +61,15 @@ def site_paths(root: Path, masks: str | bool | None = None) -> dict[str, Path]:
     return dict(found[key] for key in in_order(found))
 
 
-def _is_site_with(path: Path, masks: Path) -> bool:
-    """Whether a folder holds examples, beside the folder of masks that lies in it."""
-    return path.resolve() != masks and bool(Listing.of(path, masks).images)
-
-
-def _is_own_output(path: Path) -> bool:
-    return path.is_dir() and (
-        any((path / own).exists() for own in ("run.json", "comparison.json"))
-        or any(path.glob("*/run.json"))
-    )
+def _holds_only_masks(path: Path, masks: str | bool | None) -> bool:
+    if not path.is_dir():
+        return False
+    if isinstance(masks, str):
+        folder = Path(masks).expanduser().resolve()
+        if folder.is_relative_to(path.resolve()):
+            return folder == path.resolve() or not Listing.of(path, folder).images
+    inner = children(path) if path.name.lower() == OWN_MASKS else []
+    return bool(inner) and all((path.parent / entry.name).is_dir() for entry in inner)
 
 
 def _tables_in_text(paths: Sequence[Path]) -> list[Path]:
@@ -128,9 +124,24 @@ def _masks_of(path: Path, root: Path, settings: ReadOptions) -> Path | None:
     return mirror_of(root, Path(settings.masks).expanduser()) / path.relative_to(root)
 
 
+def _refuse_masks_of_no_site(paths: Sequence[Path], root: Path, settings: ReadOptions) -> None:
+    mirror = _masks_of(root, root, settings)
+    if mirror is None or settings.masks is True or root in paths:
+        return
+    sites = {path.name for path in paths}
+    for name in Listing.of(mirror).images:
+        if name.partition("/")[0] not in sites:
+            raise InputError(
+                f"The mask {mirror / name} has no image, since it lies in no site's folder. The "
+                f"sites are {some(sorted(sites))}. Remove it, or set data.masks to the folder that "
+                f"mirrors {root}."
+            )
+
+
 def _read(
     paths: Sequence[Path], root: Path, settings: ReadOptions, size: tuple[int, int] | None
 ) -> list[Records]:
+    _refuse_masks_of_no_site(paths, root, settings)
     read: dict[Path, Records] = {}
     listings = []
     for path in paths:

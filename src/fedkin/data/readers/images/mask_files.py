@@ -30,7 +30,10 @@ def mirror_of(data: Path, folder: Path) -> Path:
     It may mirror a folder further up, as masks/sites/north does for sites/north.
     """
     if not folder.is_dir():
-        raise InputError(f"There is no folder of masks at {folder} (data.masks).")
+        raise InputError(
+            f"There is no folder of masks at {folder}. Name it in data.masks, or set that to true "
+            "for a folder 'masks' inside each site's."
+        )
     steps = data.resolve().parts[1:]
     for start in range(len(steps)):
         if folder.joinpath(*steps[start:]).is_dir() and not (data / steps[start]).exists():
@@ -115,10 +118,15 @@ def read_masks(
 
 def whole_mask(mask: Mask, image: Path, settings: ReadOptions) -> NDArray[np.bool_]:
     """Returns which pixels are marked, at the upright image's own height and width."""
+    if mask.file:
+        return marked_in(mask.file)
     with quiet_decoders():
-        if mask.file is None:
-            return np.zeros(_geometry(image, settings, "an image").size, dtype=bool)
-        return np.asarray(_upright(mask.file)) > 0
+        return np.zeros(_geometry(image, settings, "an image").size, dtype=bool)
+
+
+def marked_in(file: MaskFile) -> NDArray[np.bool_]:
+    with quiet_decoders():
+        return np.asarray(_upright(file)) > 0
 
 
 def _orientations(path: Path, image: Path, of_image: Geometry) -> list[int]:

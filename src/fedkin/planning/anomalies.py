@@ -1,0 +1,74 @@
+"""What `init` makes of images with one class, and of masks."""
+
+import statistics
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedkin.data.names import in_order, some, spellings, value_key
+from fedkin.data.normal import is_normal
+from fedkin.data.readers.images.mask_files import marked_in
+from fedkin.data.readers.records import Records
+from fedkin.errors import InputError
+
+MASKS_MEASURED = 60
+
+
+def only_class(read: Mapping[str, Records]) -> str | None:
+    """Returns the class of all labeled training images, if they have but one."""
+    if not all(records.are_images for records in read.values()):
+        return None
+    trained = [
+        (label, records.masks[at] if records.masks else None)
+        for records in read.values()
+        for at, (label, part) in enumerate(zip(records.labels, records.parts, strict=True))
+        if label and part in (None, "train")
+    ]
+    found = spellings(dict.fromkeys((label for label, _ in trained), 1), value_key)
+    if len(found) != 1:
+        return None
+    [[name, *_]] = found.values()
+    if any(mask and mask.shares().any() for _, mask in trained):
+        raise InputError(
+            f"Every labeled image is {some([name])}, and masks mark regions in them, so they are "
+            "no good parts. Label some images of another class, such as those with nothing to mark."
+        )
+    return name
+
+
+def usual_normal(read: Mapping[str, Records]) -> str | None:
+    """Returns the one class that is normal by its name, such as "good"."""
+    names = {label for records in read.values() for label in records.labels if label}
+    usual = {value_key(name): name for name in in_order(names) if is_normal(name, None)}
+    return next(iter(usual.values())) if len(usual) == 1 else None
+
+
+def region_width(read: Mapping[str, Records]) -> float | None:
+    """Returns how wide a marked region usually is, as a share of its image's side.
+
+    No held-out mask is looked at, so that the scores owe nothing to the choice of a size.
+    """
+    files = [
+        mask.file
+        for records in read.values()
+        for mask, label, part in zip(
+            records.masks or (), records.labels, records.parts, strict=False
+        )
+        if mask and mask.file and label and part in (None, "train")
+    ]
+    drawn = files[:: 1 + len(files) // MASKS_MEASURED]
+    widths = [_width(marked) for marked in map(marked_in, drawn) if marked.any()]
+    return statistics.median(widths) if widths else None
+
+
+def _width(marked: NDArray[np.bool_]) -> float:
+    """Twice the area over the outline: a line's width, or half of a square's.
+
+    >>> line = np.zeros((100, 100), bool)
+    >>> line[40:43] = True
+    >>> round(_width(line), 3)
+    0.03
+    """
+    outline = sum(np.diff(marked, axis=axis).sum() for axis in (0, 1))
+    return min(1.0, float(2 * marked.sum() / max(1, outline) / np.sqrt(marked.size)))
