@@ -43,7 +43,7 @@ class ReadOptions(Settings):
     normal: Annotated[str, Field(min_length=1)] | None = None
     """For anomaly: the class of the good images. Any other class is only scored. Default: one
     named normal, good, ok or 0."""
-    masks: Literal[True] | Annotated[str, Field(min_length=1)] | None = None
+    masks: bool | Annotated[str, Field(min_length=1)] | None = None
     """A folder that mirrors the images, with a PNG of the same stem for some. A pixel that is not
     0 is marked. With true, it is the folder `masks` inside each site's, or the one that a real
     site names."""
