@@ -88,6 +88,7 @@ FROM_SUMS = {
     "table-blend": fedkin.TableBlend(trees=4),
     "class-totals": fedkin.ClassTotals(),
     "dp-blend": fedkin.DPBlend(),
+    "normal-patches": fedkin.NormalPatches(),
     "auto": fedkin.Auto(search=SHORT, exchanges=2, trees=2),
 }
 every_method = pytest.mark.parametrize("method", EVERY_METHOD.values(), ids=EVERY_METHOD)

@@ -11,6 +11,7 @@ import pytest
 import fedkin
 from encoders import TUNED_JOB, WITH_LABELS, save_encoder
 from files import as_text, write_site
+from parts import Parts
 from pretend_gpu import pretend_gpu
 
 RULES = {
@@ -35,7 +36,8 @@ def probabilities(device, settings):
     quick = {"device": device, "report.html": False, "split.folds": 0}
     fedkin.run("fedkin.toml", device, overrides=quick | settings, progress=False)
     source = min(Path("sites").iterdir())
-    rows = fedkin.predict(device, source, site=source.stem, probabilities=True, progress=False)
+    has_classes = fedkin.open_run(device).report["data"].get("task") != "anomaly"
+    rows = fedkin.predict(device, source, site=source.stem, probabilities=has_classes)
     return [value for row in rows for value in row.values() if isinstance(value, float)]
 
 
@@ -59,6 +61,13 @@ def write_images(folder):
 def test_images(tmp_path, rule):
     write_images(tmp_path)
     fedkin.init("sites", encoder="encoder")
+    assert assert_devices_agree(RULES[rule]).products["cuda"]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_anomalies(tmp_path, rule):
+    Parts(tmp_path, defects=2, unlabeled=4)
+    (tmp_path / "job.toml").rename("fedkin.toml")
     assert assert_devices_agree(RULES[rule]).products["cuda"]
 
 

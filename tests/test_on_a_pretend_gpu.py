@@ -38,7 +38,7 @@ inner_steps = 2
 fedavg-finetune.finetune_steps = 1
 """
 DENSE = {"model": {"name": "mlp", "width": 4, "features": 8}}
-ON_PUBLISHED = ("fedsc-linear", "head", "head-blend", "class-totals", "dp-blend")
+ON_PUBLISHED = ("fedsc-linear", "head", "head-blend", "class-totals", "dp-blend", "normal-patches")
 ON_THE_CPU = {name for name, method in PERSONALIZE.items() if issubclass(method, TableMethod)}
 
 
@@ -90,6 +90,8 @@ def ways(methods):
 def suiting(folder, stage, method):
     """The settings that choose a method, with the model and the data that it needs."""
     chosen = {f"{stage}.method": method}
+    if method == "normal-patches":
+        chosen |= {"data.task": "anomaly", "data.normal": "dark"}
     if method in ON_PUBLISHED:
         save_encoder(folder / "encoder")
         return chosen | {"model": {"weights": "encoder", "pooling": "patches"}, "data.size": 16}

@@ -9,19 +9,26 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.config.sections import Runtime
-from fedkin.core import Key, Method
+from fedkin.core import Key, Method, Weights
 from fedkin.core.calls import Call
 from fedkin.core.releases import Common
 from fedkin.core.state import Values, from_bytes, pack, to_bytes
 from fedkin.core.sum_method import SumMethod
 from fedkin.data import Augment, Federation, SiteRows
+from fedkin.data.load_info import LoadInfo
+from fedkin.data.readers.options import ReadOptions
 from fedkin.errors import RunError
 from fedkin.methods.auto import CHOICES, Auto
-from fedkin.models.trained import Standardize
+from fedkin.models import Model
+from fedkin.models.patches import grid_shape
+from fedkin.models.trained import Standardize, Trained
 from fedkin.runs import networks
+from fedkin.runs.features import Features
 from fedkin.runs.stage_plan import inputs_of
 from fedkin.server.backend import Answers
 from fedkin.simulation.stage import Simulation
+from fedkin.site.patches import Patches
+from fedkin.tasks.anomaly import Anomaly
 
 __all__ = ["check_method"]
 
@@ -122,6 +129,9 @@ class _Trial:
             "augment": Augment(preset="digits"),
             "standardize": Standardize(torch.tensor([0.5]), torch.tensor([0.3])),
         }
+        patches = _patches(federation, method)
+        if "classes" not in method.tasks:
+            federation = _with_anomalies(federation)
         if self.encoder == "frozen":  # a row of pixels stands for features, and the next for a view
             rows = federation.inputs[:, 0].double() / 255
             federation = replace(federation, inputs=rows[:, 0], public=None)
@@ -132,7 +142,8 @@ class _Trial:
             }
         if method.protected_by:
             federation = federation.with_common(Common(classes=federation.classes))
-        method = method.suited_to(inputs_of(federation.spec))
+        grid = patches.shape if patches else ()
+        method = method.suited_to(replace(inputs_of(federation.spec), grid=grid))
         with Key("check").seeding_torch():
             dense = nn.Flatten(), nn.Linear(36, 5), nn.ReLU()
             conv = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Tanh(), nn.Dropout(0.2), nn.Flatten()
@@ -146,6 +157,7 @@ class _Trial:
             runtime=Runtime.model_validate(
                 {"device": "cpu", "precision": "float64", "engine": engine}
             ),
+            patches=patches,
             **more,
         )
 
@@ -159,6 +171,24 @@ def _federation() -> Federation:
     images = torch.from_numpy(rng.integers(256, size=(ends[-1] + 10, *SHAPE), dtype=np.uint8))
     labels = torch.from_numpy(rng.integers(CLASSES, size=ends[-1]))
     return Federation(images[:-10], labels, ("a", "b", "c"), tuple(sites), public=images[-10:])
+
+
+def _patches(federation: Federation, method: Method) -> Patches | None:
+    """Gives a method that reads nothing but patches those of a small, untrained network."""
+    if method.reads_features:
+        return None
+    model = Model(name="resnet18", width=1, norm="none", pooling="patches")
+    encoder, spans = networks.new_encoder(model, SHAPE, seed=0), method.patch_spans
+    features = Features(Trained(encoder, Weights.of(encoder), Standardize.nothing()).module())
+    return Patches(features, federation.inputs, spans, grid_shape(encoder, SHAPE, spans))
+
+
+def _with_anomalies(federation: Federation) -> Federation:
+    """Takes the last class for the defects."""
+    labels, info = federation.labels == CLASSES - 1, LoadInfo(ReadOptions(task=Anomaly.name))
+    return replace(
+        federation, labels=labels, targets=labels.double(), classes=Anomaly.strata, load_info=info
+    )
 
 
 def _scrambled(federation: Federation, rows: np.ndarray) -> Federation:

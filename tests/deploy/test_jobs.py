@@ -51,7 +51,7 @@ def test_every_first_stage(sites, method):
 
 
 @pytest.mark.parametrize(
-    "method", sorted(PERSONALIZE.keys() - {"central", "class-totals", "dp-blend"})
+    "method", sorted(PERSONALIZE.keys() - {"central", "class-totals", "dp-blend", "normal-patches"})
 )
 def test_every_second_stage_with_the_same_scores(sites, method):
     (sites / "job.toml").write_text(SECOND_STAGE_ONLY)

@@ -19,6 +19,7 @@ from fedkin.server.rounds import Rounds
 from fedkin.server.selected_sites import SelectedSites
 from fedkin.site import predictions
 from fedkin.site.activations import Activations
+from fedkin.site.patches import Patches
 from fedkin.site.runtime import SiteRuntime
 from fedkin.site.stage_data import StageData
 
@@ -30,6 +31,7 @@ class Simulation(Rounds):
         on_features: Whether the federation's inputs are an encoder's features.
         views: The features of fixed views, as in `StageData`, for a method with `feature_views`.
         activations: What batches hold in place of the images, if the network is of last blocks.
+        patches: For a method with `patch_spans`.
         accounts: Each site's privacy account.
         is_secure: Whether sums are secure ones.
 
@@ -50,6 +52,7 @@ class Simulation(Rounds):
         on_features: bool = False,
         views: Tensor | None = None,
         activations: Activations | None = None,
+        patches: Patches | None = None,
         accounts: Mapping[str, Account] | None = None,
         is_secure: bool = False,
     ) -> None:
@@ -66,7 +69,7 @@ class Simulation(Rounds):
             standardize,
         )
         data = StageData.of(federation, uses_labels, method.uses_unlabeled)
-        data = replace(data, views=views, activations=activations)
+        data = replace(data, views=views, activations=activations, patches=patches)
         require_examples(method, network, list(map(len, data.train)))
         if uses_labels:
             data = data.in_folds(data.dealt(stage.inputs.folds, stage.key))
