@@ -90,8 +90,9 @@ class Site(Protocol):
         Unless ``fresh``, every round gets the same examples in the same order.
         """
 
-    def unlabeled(self) -> Iterator[Batch]:
-        """Yields each unlabeled training example once, in chunks. See `Method.uses_unlabeled`."""
+    def unlabeled(self, limit: int | None = None) -> Iterator[Batch]:
+        """Yields each unlabeled training example once, or an evenly spaced ``limit`` of them, in
+        chunks. See `Method.uses_unlabeled`."""
 
     def label_counts(self, classes: int) -> Tensor:
         """Counts the training examples of each class: [sites, classes]."""
@@ -109,6 +110,9 @@ class Site(Protocol):
         With ``folds``, the training examples are dealt into that many instead, for a choice that a
         method makes within the run's folds. A site with fewer examples or groups has none.
         """
+
+    def only(self, places: Tensor) -> "Site":
+        """Returns one site with just the training examples at those places among its `records`."""
 
     def in_totals(self) -> Tensor:
         """Returns the weight with which the common model holds each example of one site.
