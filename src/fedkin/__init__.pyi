@@ -21,6 +21,7 @@ from .deploy.flare.job import flare_job as flare_job
 from .deploy.site.preview import preview as preview
 from .errors import InputError as InputError, RunError as RunError
 from .inference.exporting import export as export
+from .inference.heatmaps import HeatMap as HeatMap, heatmaps as heatmaps
 from .inference.predicting import embed as embed, predict as predict
 from .inference.suggesting import suggest as suggest
 from .inference.scoring import score as score

@@ -46,6 +46,10 @@ def predict(
     error_rate: Annotated[
         float, typer.Option(metavar="SHARE", help="Of the answers that are not unsure.")
     ] = 0.05,
+    heatmaps: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Show where: write ITEM.png and ITEM.npy for each image."),
+    ] = None,
 ) -> None:
     """Label new examples with a site's model."""
     _refuse_to_replace(source, out)
@@ -59,8 +63,11 @@ def predict(
         keep=keep or (),
         recall=dict(map(_wanted_recall, recall or ())),
         error_rate=error_rate,
+        heatmaps=heatmaps,
     )
     _write_rows(rows, out, "predictions")
+    if out and heatmaps:
+        print(f"Wrote their heat maps to {heatmaps}.")
 
 
 def suggest(

@@ -58,6 +58,12 @@ class InputSpec:
         """Whether images lose their colour. They may then be repeated into three channels."""
         return self.size is not None and 1 in (self.shape[0], self.options.channels)
 
+    @property
+    def answers(self) -> tuple[str, ...]:
+        """The classes as a user knows them: good images keep the name that they came with."""
+        normal = self.options.normal
+        return (normal, *self.classes[1:]) if normal else self.classes
+
     def as_the_server_knows(self) -> "InputSpec":
         """Returns the spec without what only its sites know."""
         if self.common is None or self.options.schema:

@@ -16,24 +16,30 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fedkin.core.state import Values
 from fedkin.errors import InputError, RunError, needing_extra
 from fedkin.inference.decisions import offsets_of
+from fedkin.inference.mappers import Mapper, mapper_of, scale_of
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.opening import OwnModel, PathLike, classifier, open_site
 from fedkin.store import files
 from fedkin.tasks import TASKS
 
-ONNX, ONNX_WEIGHTS = "model.onnx", "model.onnx.data"
-"""One ONNX file holds at most 2 GB, so a large model's weights lie in the second."""
+MODEL, HEAT_MAPS, OVERLAYS = "model.onnx", "heatmaps.onnx", "overlays.py"
 OTHERS = ("model.safetensors", "predict.py", "preprocessing.json")
+AT_TIMES = (HEAT_MAPS, OVERLAYS, f"{MODEL}.data", f"{HEAT_MAPS}.data")
+"""For images; and the weights of a large model, since one ONNX file holds at most 2 GB."""
 
 
-class _Probabilities(nn.Module):
-    def __init__(self, model: nn.Module, offsets: list[float]) -> None:
+class _Exported(nn.Module):
+    """Gives a model's probabilities, or without ``offsets`` its outputs, and then any heat maps."""
+
+    def __init__(self, model: nn.Module, offsets: list[float] | None) -> None:
         super().__init__()
         self.model = model
-        self.offsets = nn.Buffer(torch.tensor(offsets))
+        self.offsets = None if offsets is None else nn.Buffer(torch.tensor(offsets))
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return (self.model(inputs) + self.offsets).softmax(1)
+    def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        found = self.model(inputs)
+        outputs, *maps = found if isinstance(self.model, Mapper) else (found,)
+        return outputs if self.offsets is None else (outputs + self.offsets).softmax(1), *maps
 
 
 def export(
@@ -45,8 +51,8 @@ def export(
     >>> sites = fedkin.split(fedkin.load("digits"), sites=3)
     >>> result = fedkin.train(fedkin.FedAvg(), sites, model="linear", rounds=10, out="run")
     >>> fedkin.export("run", "exported", site="site-00")
-    >>> sorted(os.listdir("exported"))
-    ['model.onnx', 'model.safetensors', 'predict.py', 'preprocessing.json']
+    >>> print(*sorted(os.listdir("exported")))
+    heatmaps.onnx model.onnx model.safetensors overlays.py predict.py preprocessing.json
     """
     with needing_extra("onnx", "Exporting"):
         import onnxscript  # noqa: F401 - torch's exporter needs it
@@ -64,25 +70,42 @@ def export(
     task = TASKS[metadata.spec.options.task]
     found = offsets_of(result, site)
     offsets = [0.0] * len(metadata.classes) if found is None else found.tolist()
-    exported = _Probabilities(module, offsets) if task.has_classes else module
-    program = _as_onnx(exported, tuple(metadata.shape), task.has_classes)
+    about = _description(metadata, site) | {"offsets": offsets}
+    names = ["probabilities" if task.has_classes else "outputs"]
+    mapper = mapper_of(module, metadata.shape, task) if metadata.spec.size else None
+    if mapper:
+        names.append("heatmaps")
+        about["heatmaps"] = scale_of(mapper, task)._asdict()
+    exported = _Exported(mapper or module, offsets if task.has_classes else None)
+    program = _as_onnx(exported, tuple(metadata.shape), names)
     tensors = {name: tensor.clone().contiguous() for name, tensor in module.state_dict().items()}
+    own = package_files(__package__)
     contents = (
         safetensors.torch.save(tensors, {"fedkin_format": str(files.FORMAT)}),
-        (package_files(__package__) / "standalone.py").read_bytes(),
-        files.json_bytes(_description(metadata, site) | {"offsets": offsets}),
+        (own / "standalone.py").read_bytes(),
+        files.json_bytes(about),
     )
     with files.writing(folder):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _save_privately(program, folder)
     for name, content in zip(OTHERS, contents, strict=True):
         files.replace_privately(folder / name, content)
+    if mapper:
+        files.replace_privately(folder / OVERLAYS, (own / OVERLAYS).read_bytes())
 
 
 def _save_privately(program: torch.onnx.ONNXProgram, folder: Path) -> None:
+    """Heat maps get a file of their own, since onnxruntime computes every output of a graph."""
+    from onnxscript.optimizer import remove_unused_nodes
+
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        program.save(Path(scratch, ONNX))
-        (folder / ONNX_WEIGHTS).unlink(missing_ok=True)  # an earlier export's
+        if len(program.model.graph.outputs) > 1:
+            program.save(Path(scratch, HEAT_MAPS))
+            program.model.graph.outputs.pop()
+            remove_unused_nodes(program.model)
+        program.save(Path(scratch, MODEL))
+        for name in AT_TIMES:
+            (folder / name).unlink(missing_ok=True)  # an earlier export's
         for path in list(Path(scratch).iterdir()):
             path.chmod(0o600)
             path.replace(folder / path.name)
@@ -90,7 +113,7 @@ def _save_privately(program: torch.onnx.ONNXProgram, folder: Path) -> None:
 
 def _refuse_to_overwrite(folder: Path) -> None:
     """An earlier export may be replaced; nothing else."""
-    taken = [name for name in (ONNX, ONNX_WEIGHTS, *OTHERS) if (folder / name).exists()]
+    taken = [name for name in (MODEL, *AT_TIMES, *OTHERS) if (folder / name).exists()]
     with contextlib.suppress(OSError, ValueError):
         if "classes" in files.read_json(folder / "preprocessing.json"):
             return
@@ -99,7 +122,7 @@ def _refuse_to_overwrite(folder: Path) -> None:
 
 
 def _as_onnx(
-    module: nn.Module, shape: tuple[int, ...], has_classes: bool
+    module: nn.Module, shape: tuple[int, ...], outputs: list[str]
 ) -> torch.onnx.ONNXProgram:
     # These warn of every optional package that is absent, and of each constant left unfolded.
     noise, logs = io.StringIO(), map(logging.getLogger, ("torch.onnx", "onnxscript"))
@@ -117,7 +140,7 @@ def _as_onnx(
                 module.eval(),
                 (torch.zeros(2, *shape),),
                 input_names=["inputs"],
-                output_names=["probabilities" if has_classes else "outputs"],
+                output_names=outputs,
                 dynamic_shapes=({0: torch.export.Dim("examples")},),
                 dynamo=True,
             )
@@ -139,7 +162,7 @@ def _description(metadata: ModelMetadata, site: str) -> Values:
     spec, task = metadata.spec, TASKS[metadata.spec.options.task]
     return {
         "site": site,
-        "classes": metadata.classes,
+        "classes": list(spec.answers),
         "shape": metadata.shape,
         "task": task.name,
         "answers": dict(task.answer_columns),

@@ -14,8 +14,10 @@ from fedkin.data.modalities.tables import Tables
 from fedkin.data.readers.images.folders import Listing
 from fedkin.data.readers.paths import DATA_FILES
 from fedkin.data.readers.tables.table import Table
+from fedkin.inference.mappers import PatchMapper
 from fedkin.models.adapted import last_depth_of
 from fedkin.models.embedding import embed
+from fedkin.models.patches import OnPatches
 from fedkin.runs.features import Features
 from fedkin.runs.opening import classifier
 from fedkin.runs.progress import counting
@@ -49,7 +51,11 @@ class Outputs:
         for names, inputs in with_progress(chunks, path, features, progress):
             items += names
             rows = np.arange(len(inputs))
-            if on_features:
+            if isinstance(model, OnPatches):
+                found, own = _on_patches(model, features, inputs)
+                outputs.append(own)
+                points.append(found[:, compared].clone())
+            elif on_features:
                 found = features.of_base(inputs, rows)
                 outputs.append(embed(model.get_submodule("head"), features.adapted(found), rows))
                 points.append(found[:, compared].clone())  # so that the rest is freed
@@ -57,6 +63,17 @@ class Outputs:
                 points.append(spec.modality.points(inputs))
                 outputs.append(features.of(inputs, rows))
         return cls(items, torch.cat(outputs), torch.cat(points), table)
+
+
+@torch.no_grad()
+def _on_patches(model: OnPatches, features: Features, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the base's features and the outputs. Only a batch's grids are held at a time."""
+    mapper = PatchMapper(model.to(next(model.encoder.buffers()).device))
+    found, outputs = [], []
+    for pooled, grid in features.through(mapper.encoded, inputs):
+        found.append(pooled.cpu())
+        outputs.append(model.outputs(features.adapter(pooled), grid).cpu())
+    return torch.cat(found), torch.cat(outputs)
 
 
 def features_by(module: nn.Module, result: Result) -> Features:

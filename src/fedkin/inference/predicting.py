@@ -12,6 +12,7 @@ from fedkin.data.inputs import InputSpec
 from fedkin.data.names import column_key
 from fedkin.errors import InputError, suggest
 from fedkin.inference.decisions import Decisions, flags_of
+from fedkin.inference.heatmaps import HeatMaps
 from fedkin.inference.outputs import Outputs, embedded
 from fedkin.runs.opening import OwnModel, PathLike, open_folder, open_site
 from fedkin.tasks import TASKS
@@ -28,11 +29,13 @@ def predict(
     keep: str | Sequence[str] = (),
     recall: Mapping[str, float] | None = None,
     error_rate: float = 0.05,
+    heatmaps: PathLike | None = None,
     progress: bool = True,
 ) -> list[dict[str, Any]]:
     """Returns what ``fedkin predict`` writes: each example's item, label and confidence.
 
     For a number, a value with a 90% interval stands in place of the last two. For survival, a risk.
+    For anomaly, a score stands in place of the confidence, and above 1 is an anomaly.
 
     Args:
         run: The run folder.
@@ -44,6 +47,7 @@ def predict(
         keep: Columns of a table to copy, such as a patient's number.
         recall: For a rare class, the share of its examples to find, as in ``{"defect": 0.9}``.
         error_rate: The share of wrong answers to allow among those that are not unsure.
+        heatmaps: A folder that gets each image's heat map, as ITEM.png and ITEM.npy.
         progress: Whether to show the progress of a slow encoder on standard error.
 
     >>> import fedkin, numpy
@@ -65,7 +69,11 @@ def predict(
         raise InputError(
             f"Probabilities and recall need classes. This predicts {task.description}."
         )
-    found = Outputs.of(result, site, path, progress)
+    if heatmaps is None:
+        found = Outputs.of(result, site, path, progress)
+    else:
+        maps = HeatMaps(result, site, decisions)
+        found = maps.written(path, Path(heatmaps).expanduser(), progress)
 
     columns: dict[str, list[Any]] = {"item": found.items}
     if decisions:

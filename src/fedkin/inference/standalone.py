@@ -1,21 +1,29 @@
 """Runs the model in this folder. It needs numpy and onnxruntime, and Pillow for images.
 
     python predict.py IMAGE...        8-bit images
+    python predict.py IMAGE... --heatmaps DIR
     python predict.py TABLE.csv       UTF-8, with commas between cells and points in numbers
     python predict.py VECTORS.npy
 
 model.onnx takes "inputs", float32 of shape [examples, *shape], and gives "probabilities", one for
 each of the classes in preprocessing.json. For a number it gives "outputs": a mean, a deviation, the
 ends of a 90% interval, and what float32 rounded off the mean and those ends. For survival it gives
-a risk. The functions below make those inputs. A large model needs model.onnx.data beside it.
+a risk, and for anomaly a score, where above 1 is an anomaly. The functions below make those inputs.
+A large model needs model.onnx.data beside it.
+
+With --heatmaps, each image gets DIR/IMAGE.png and DIR/IMAGE.npy. Those come from heatmaps.onnx,
+which is the same model with a second output, "heatmaps", that overlays.py enlarges and draws.
 """
 
+import argparse
 import contextlib
 import csv
+import importlib
 import json
 import re
 import sys
 import unicodedata
+from collections.abc import Iterator
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -27,21 +35,34 @@ HERE = Path(__file__).parent
 ABOUT = json.loads((HERE / "preprocessing.json").read_text(encoding="utf-8"))
 
 
-def image_input(path: str) -> Any:
-    """Upright, opaque, scaled to the model's size, and from 0 to 1."""
+def opened(path: str) -> Any:
+    """Upright and opaque."""
     from PIL import Image, ImageOps
 
     image = ImageOps.exif_transpose(Image.open(path))
     if image.mode.startswith(("I", "F")):
         sys.exit(f"{path} has over 8 bits. Scale it to 8 first, or use fedkin predict.")
-    image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-    (channels, height, width), box = ABOUT["shape"], None
-    if ABOUT["crop"]:  # the shorter side goes to size / crop, and the centre is kept
-        short = int(max(height, width) / ABOUT["crop"])
-        scaled = np.array([short * side // min(image.size) for side in image.size])
-        corner = np.round((scaled - (width, height)) / 2)
-        edges = np.array([corner, np.add(corner, (width, height))]) * image.size / scaled
-        box = tuple(edges.clip(0, image.size).ravel())
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
+
+
+def kept_box(size: tuple[int, int]) -> tuple[float, ...]:
+    """With a crop, the shorter side goes to the model's size / crop, and the centre is kept."""
+    if not ABOUT["crop"]:
+        return 0, 0, *size
+    _, height, width = ABOUT["shape"]
+    short = int(max(height, width) / ABOUT["crop"])
+    scaled = np.array([short * side // min(size) for side in size])
+    corner = np.round((scaled - (width, height)) / 2)
+    edges = np.array([corner, np.add(corner, (width, height))]) * size / scaled
+    return tuple(edges.clip(0, size).ravel())
+
+
+def image_input(path: str) -> Any:
+    """Scaled to the model's size, and from 0 to 1."""
+    from PIL import Image
+
+    image, (channels, height, width) = opened(path), ABOUT["shape"]
+    box = kept_box(image.size)
     method = Image.Resampling[ABOUT["interpolation"].upper()]
     pixels = np.asarray(image.convert("RGB").resize((width, height), method, box), np.float32)
     if ABOUT["grey"]:
@@ -104,6 +125,21 @@ def vector_inputs(path: str) -> Any:
 def probabilities(inputs: Any) -> Any:
     session = onnxruntime.InferenceSession(HERE / "model.onnx")
     return session.run(None, {"inputs": np.asarray(inputs, np.float32)})[0]
+
+
+def with_heatmaps(paths: list[str], folder: Path) -> Iterator[Any]:
+    """Writes each image's heat map, and yields its probabilities."""
+    sys.path.insert(0, str(HERE))
+    overlays = importlib.import_module("overlays")
+    writer, scale = overlays.Folder(folder), overlays.Scale(**ABOUT["heatmaps"])
+    session = onnxruntime.InferenceSession(HERE / "heatmaps.onnx")
+    for path in paths:
+        [outputs], [grid] = session.run(None, {"inputs": image_input(path)[None]})
+        image = opened(path)
+        box = overlays.in_pixels(kept_box(image.size))
+        values = overlays.enlarged(grid, image.size, box, scale)
+        writer.write(path, values, overlays.overlay(image, values, box, scale))
+        yield outputs
 
 
 def _key(text: str) -> str:
@@ -173,6 +209,8 @@ def _as_text(cell: str) -> str:
 
 
 def _answer(outputs: Any) -> dict[str, Any]:
+    if ABOUT["task"] == "anomaly":
+        return {"label": _as_text(ABOUT["classes"][int(outputs[0] > 1)]), "score": outputs[0]}
     if ABOUT["answers"]:
         return {name: outputs.astype(float) @ weights for name, weights in ABOUT["answers"].items()}
     # A class that is rare at the site is the answer before it is the most probable.
@@ -180,16 +218,30 @@ def _answer(outputs: Any) -> dict[str, Any]:
     return {"label": _as_text(ABOUT["classes"][answer]), "confidence": outputs[answer]}
 
 
-def main(paths: list[str]) -> None:
-    if ABOUT["kind"] == "images":
-        inputs = list(map(image_input, paths))
-    elif ABOUT["kind"] == "table":
-        inputs = table_inputs(paths[0])
-    else:
-        inputs = vector_inputs(paths[0])
-    items = paths if ABOUT["kind"] == "images" else map(str, range(1, len(inputs) + 1))
+def _outputs(paths: list[str], heatmaps: Path | None) -> Any:
+    if ABOUT["kind"] != "images":
+        if heatmaps:
+            sys.exit("Heat maps need a model of images. Leave --heatmaps out.")
+        read = table_inputs if ABOUT["kind"] == "table" else vector_inputs
+        return probabilities(read(paths[0]))
+    if not heatmaps:
+        return probabilities(list(map(image_input, paths)))
+    try:
+        return list(with_heatmaps(paths, heatmaps))
+    except (ValueError, OSError) as error:
+        sys.exit(str(error))
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("paths", nargs="+")
+    parser.add_argument("--heatmaps", type=Path, metavar="DIR")
+    given = parser.parse_intermixed_args(arguments)
+    answers = list(map(_answer, _outputs(given.paths, given.heatmaps)))
+    items = given.paths if ABOUT["kind"] == "images" else map(str, range(1, len(answers) + 1))
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    answers = list(map(_answer, probabilities(inputs)))
     writer.writerow(["item", *answers[0]])
     for item, answer in zip(items, answers, strict=True):
         writer.writerow([_as_text(item), *answer.values()])

@@ -37,6 +37,14 @@ class Tokens(NamedTuple):
     """The network's own pooled output, if it has one."""
 
 
+class Source(NamedTuple):
+    """What one depth is pooled from, as `last_depth` takes it."""
+
+    summary: Tensor | None
+    tokens: Tensor
+    leading: int
+
+
 class PoolingEncoder(nn.Module):
     """An encoder whose features are parts, pooled from its last layer and maybe earlier ones."""
 
@@ -46,12 +54,14 @@ class PoolingEncoder(nn.Module):
         """Runs the network. Unless ``every_layer``, it may keep only the last."""
         raise NotImplementedError
 
-    def pooled(self, tokens: Tokens) -> list[Depth]:
-        """Returns the last depth first."""
-        layers, size, summary = tokens
+    def sources(self, tokens: Tokens) -> list[Source]:
+        """Returns the last depth's first."""
+        layers, _, summary = tokens
         earlier = earlier_layers(len(layers)) if self.pooling == "depths" else []
-        last = last_depth(self.pooling, summary, *layers[-1], size)
-        return [last, *(earlier_depth(*layers[number - 1], size) for number in earlier)]
+        return [Source(summary, *layers[-1]), *(_inner(layers[number - 1]) for number in earlier)]
+
+    def pooled(self, tokens: Tokens) -> list[Depth]:
+        return [last_depth(self.pooling, *source, tokens.size) for source in self.sources(tokens)]
 
     def depths(self, images: Tensor) -> list[Depth]:
         return self.pooled(self.tokens(images, every_layer=self.pooling == "depths"))
@@ -79,10 +89,17 @@ def last_depth(
     mean, deviation = _moments(patches)
     if summary is None:
         summary = tokens[:, 0] if leading else mean
+    return as_parts(pooling, leading, summary, mean, deviation, _centre(patches, size))
+
+
+def as_parts(
+    pooling: Pooling, leading: int, summary: Tensor, mean: Tensor, deviation: Tensor, centre: Tensor
+) -> Depth:
+    """Returns those that a pooling keeps, in their order."""
     if pooling == "class":
         return [summary]
     parts = [summary, mean, deviation] if leading else [summary, deviation]
-    return [*parts, _centre(patches, size)] if pooling == "depths" else parts
+    return [*parts, centre] if pooling == "depths" else parts
 
 
 def earlier_layers(layers: int) -> list[int]:
@@ -90,13 +107,9 @@ def earlier_layers(layers: int) -> list[int]:
     return sorted({round(share * layers) for share in EARLIER} - {0, layers}, reverse=True)
 
 
-def earlier_depth(tokens: Tensor, leading: int, size: Sequence[int]) -> Depth:
-    """Pools an inner layer's output as `last_depth` does.
-
-    No norm follows such a layer, and a few of a transformer's tokens grow far larger than the
-    rest. So each token is first standardised.
-    """
-    return last_depth("depths", None, layer_norm(tokens, tokens.shape[2:]), leading, size)
+def _inner(layer: Layer) -> Source:
+    """Standardises each token, since no norm follows an inner layer, and a few grow very large."""
+    return Source(None, layer_norm(layer.tokens, layer.tokens.shape[2:]), layer.leading)
 
 
 def as_tokens(output: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fedkin.errors import InputError
 from fedkin.models.huggingface import HuggingFaceEncoder
-from fedkin.models.pooling import Depth, PoolingEncoder, Tokens, last_depth
+from fedkin.models.pooling import Depth, PoolingEncoder, Source, Tokens, last_depth
 from fedkin.models.trained import Trained
 
 TUNABLE = (
@@ -78,14 +78,14 @@ class LastBlocks(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Takes any of the patches, in any order. So its pooling has no centre."""
-        parts = last_depth("patches", None, self._outputs(tokens), self.leading, self.size)
+        parts = last_depth("patches", None, self.outputs(tokens), self.leading, self.size)
         return self.standardize(torch.cat(parts, 1))
 
     def depth(self, tokens: Tensor) -> Depth:
         """Takes all of an image's tokens, and pools them as the published encoder does."""
-        return last_depth(self.pooling, None, self._outputs(tokens), self.leading, self.size)
+        return last_depth(self.pooling, None, self.outputs(tokens), self.leading, self.size)
 
-    def _outputs(self, tokens: Tensor) -> Tensor:
+    def outputs(self, tokens: Tensor) -> Tensor:
         tokens = tokens.to(self.norm.weight.dtype)
         for block in self.blocks:
             tokens = block(tokens, **self.options)
@@ -112,9 +112,10 @@ class Tuned(PoolingEncoder):
     def tokens(self, images: Tensor, every_layer: bool = True) -> Tokens:
         return self.published.tokens(images)
 
-    def pooled(self, tokens: Tokens) -> list[Depth]:
+    def sources(self, tokens: Tokens) -> list[Source]:
         last_frozen = tokens.layers[-len(self.tuned.blocks) - 1]
-        return [self.tuned.depth(_as_cached(last_frozen.tokens)), *self.published.pooled(tokens)]
+        tuned = self.tuned.outputs(_as_cached(last_frozen.tokens))
+        return [Source(None, tuned, self.tuned.leading), *self.published.sources(tokens)]
 
     def trunk(self) -> Trunk:
         return Trunk(self.published, len(self.tuned.blocks))

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -101,6 +101,17 @@ class Features:
                 self._cache.write(_as_bytes(keys, features))
         features, grids = map(torch.cat, zip(*found, strict=True))
         return features, grids
+
+    @torch.no_grad()
+    def through(
+        self, encode: Callable[[Tensor], list[Tensor]], inputs: Tensor
+    ) -> Iterator[list[Tensor]]:
+        """Runs a function of the encoder in its batches and precision. Nothing is cached."""
+        size = self._batch_size(inputs)
+        for batch in inputs.split(size):
+            with self._autocast():
+                found = encode(as_input(self.encoder, _padded(batch, size)))
+            yield [each[: len(batch)].to(self._dtype) for each in found]
 
     def activations(self, inputs: Tensor, rows: Rows, augment: Augment, count: int) -> Tensor:
         """Returns what a `Tuned` encoder's last blocks read: [rows, 1 + count, tokens, width]."""

@@ -131,8 +131,8 @@ class Result:
 
     @property
     def classes(self) -> list[str]:
-        """The names of a model's outputs, in order."""
-        return list(self._run.metadata.classes)
+        """The names of a model's outputs, in order. For anomaly, those of its two answers."""
+        return list(self._run.metadata.spec.answers)
 
     def scores(self) -> list[dict[str, Any]]:
         """A table: one row a site, or after pretraining alone, one row a probe."""

@@ -17,7 +17,7 @@ from fedkin.data.dataset import UNLABELED, Dataset
 from fedkin.data.findings import Finding
 from fedkin.data.names import column_key, some
 from fedkin.data.readers.images.cache import FILES_AT_ONCE, describe, in_threads
-from fedkin.data.readers.images.decoding import Picture, decode, is_image
+from fedkin.data.readers.images.decoding import Picture, decode, is_image, quiet_decoders
 from fedkin.data.readers.images.findings import about_decoding, about_files
 from fedkin.data.readers.images.samples import TooLarge
 from fedkin.data.readers.locations import reading
@@ -75,6 +75,17 @@ def read_parquet(path: Path, settings: ReadOptions) -> tuple[Dataset, list[Findi
     reason = "image Parquet is read only from files or folders named train or test"
     findings += about_files("left out", [file.name for file in unread], reason)
     return replace(data, test_size=len(data) - train_size), findings
+
+
+def unframed(path: Path, settings: ReadOptions) -> Iterator[Picture]:
+    """Yields the images of one file that has been read, each at its own size."""
+    with reading(path, "image Parquet"), pq.ParquetFile(path) as parquet:
+        [column] = _image_columns(parquet, settings.ignore if settings.infers_layout else ())
+        for batch in parquet.iter_batches(SAMPLE_ROWS, columns=[column]):
+            for encoded in _bytes_in(batch):
+                with quiet_decoders():
+                    picture = decode(encoded, settings, None)
+                yield picture
 
 
 def _files(folder: Path, part: str) -> list[Path]:
