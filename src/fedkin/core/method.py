@@ -85,6 +85,8 @@ class Method(Settings):
     """False for a protected method that also serves an exact run, which has no `Inputs.common`."""
     reads_features: ClassVar[bool] = True
     """False for a method that reads nothing but `Batch.patches`."""
+    reads_masks: ClassVar[bool] = False
+    """True for a method that learns from `Batch.masks`, where `Inputs.has_masks`."""
     tunable: ClassVar[tuple[str, ...]] = ("lr",)
     """The positive settings that ``fedkin compare --tune`` searches over."""
 

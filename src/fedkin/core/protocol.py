@@ -42,6 +42,10 @@ class Batch(Protocol):
         """
 
     @property
+    def masks(self) -> Tensor:
+        """Each pixel's marked share, in a chunk of `Site.with_masks`: [sites, examples, H, W]."""
+
+    @property
     def shares(self) -> Tensor:
         """In a chunk of `Site.records`: each example's weight in a mean over the whole pass.
 
@@ -125,6 +129,9 @@ class Site(Protocol):
 
         The examples are in the order of `records`. One without a group is a group of its own.
         """
+
+    def with_masks(self) -> "Site":
+        """Returns the part of the site whose labeled images have masks, which may be empty."""
 
     def with_state(self, state: Values) -> "Site":
         """Returns one site with another private state, whose changes are not kept."""

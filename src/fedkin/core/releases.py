@@ -140,6 +140,8 @@ class Inputs:
     """Whether the first of the `depths` is from tuned blocks, and the second its untuned twin."""
     grid: Shape = ()
     """The rows, columns and width of an image's patches, if the stage's method reads them."""
+    has_masks: bool = False
+    """Whether the run learns from masks. A site may still have none."""
 
     @property
     def features(self) -> int:
@@ -164,6 +166,8 @@ class Release:
     """See `statistic` for both. Without either, a field is public or exact."""
     is_public: bool = False
     """Whether the privacy guarantee takes it as known, as it does a site's size."""
+    is_of_masks: bool = False
+    """Whether only a run with masks asks for it."""
 
     def protection(self, rule: Rule, has_noise: bool) -> str:
         """Returns the way in which it leaves: public, noise, crowd or exact."""

@@ -30,8 +30,10 @@ from fedkin.local.backend import run_locally
 from fedkin.local.federating import Terms, federate
 from fedkin.methods.auto import Auto
 from fedkin.methods.personalize.search import Search
+from fedkin.methods.sums.masks.regions import Regions
 from fedkin.methods.sums.tables.base import TableMethod
 from fedkin.models.embedding import embed
+from fedkin.models.patches import PATCHES
 from fedkin.models.trained import Trained
 from fedkin.models.users.frozen import frozen_names
 from fedkin.privacy import Policy
@@ -246,6 +248,8 @@ def _plan(federation: Federation, result: Result, config: Config) -> tuple[int, 
         if not isinstance(getattr(given, "head", None), nn.Linear):
             raise InputError(f"The model has no output for the class '{federation.classes[-1]}'.")
         given.head = _with_more_classes(given.get_submodule("head"), classes)
+        if isinstance(regions := getattr(given, PATCHES, None), Regions):
+            given.add_module(PATCHES, regions.with_classes(classes))
     late = StagePlan(
         method,
         (copy.deepcopy(fresh) if starts_afresh else given).to(device, runtime.dtype),

@@ -299,6 +299,8 @@ class RunPlan:
                 f"{method.name} cannot predict {TASKS[inputs.task].description}. Set "
                 f"personalize.method to one of {', '.join(able)}."
             )
+        if inputs.has_masks and TASKS[inputs.task].needs_labels:  # otherwise they are for scoring
+            self._require_masks_read(method, is_frozen)
         self._require_common_inputs(method, is_frozen)
         if not method.reads_features:
             self._require_patches(method, is_frozen)
@@ -314,6 +316,18 @@ class RunPlan:
             inputs = self._features_for(method, self.encoder) if is_frozen else inputs
             encoder = nn.Identity() if is_frozen else self.encoder
             method.suited_to(inputs).network(encoder, inputs.features, inputs.classes)
+
+    def _require_masks_read(self, method: Method, is_frozen: bool) -> None:
+        first = self.config.pretrain
+        is_shared = is_frozen and (not first or first.method.ends_with_one_model)
+        if not (method.reads_masks and is_shared):
+            able = [name for name, kind in PERSONALIZE.items() if kind.reads_masks]
+            raise InputError(
+                f"This run cannot learn from masks with {method.name}. Only {' and '.join(able)} "
+                "do, for classes, on one frozen encoder for all sites. Give model.weights with "
+                'personalize.method = "auto", or remove data.masks.'
+            )
+        with_patches(self.encoder)
 
     def _require_patches(self, method: Method, is_frozen: bool) -> None:
         with_patches(self.encoder)

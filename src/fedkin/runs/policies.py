@@ -78,7 +78,12 @@ def _declared(config: Config, stage: str, method: Method) -> list[Planned]:
         has_noise |= bool(release.sensitivity) and not (release.crowd or config.is_exact)
         return release.protection(config.privacy.rule, has_noise)
 
-    return [Planned(stage, n, each.kind, protection(n, each)) for n, each in releases_of(method)]
+    has_masks = bool(config.data and config.data.masks)
+    return [
+        Planned(stage, field, release.kind, protection(field, release))
+        for field, release in releases_of(method)
+        if has_masks or not release.is_of_masks
+    ]
 
 
 def policies_for(config: Config, sites: Sequence[str]) -> dict[str, Policy]:

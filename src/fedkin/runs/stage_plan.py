@@ -95,6 +95,7 @@ def inputs_of(spec: InputSpec, is_published: bool = False) -> Inputs:
         columns=spec.columns.layout() if spec.columns else (),
         common=spec.common,
         positions=positions_among(common, spec.classes, spec.options.decoder),
+        has_masks=bool(spec.options.masks),
     )
 
 

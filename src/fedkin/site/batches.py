@@ -177,6 +177,14 @@ class RowBatch:
         grids = self._loader.data.patches.of(self._rows.flatten().cpu().numpy())
         return self._in_the_runs_type(grids.unflatten(0, self._rows.shape))
 
+    @cached_property
+    def masks(self) -> Tensor:
+        masks, rows = self._loader.data.masks, self._rows.flatten().tolist()
+        if any(row not in masks for row in rows):
+            raise TypeError("Not every image has a mask. Read those of site.with_masks().")
+        shares = torch.stack([masks[row].shares() for row in rows])
+        return self._in_the_runs_type(shares.unflatten(0, self._rows.shape))
+
     def views(self, count: int) -> Tensor:
         loader = self._loader
         if stored := loader.data.activations:

@@ -122,6 +122,7 @@ def _only(data: StageData, used: Rows) -> StageData:
         unlabeled=data.unlabeled and moved(data.unlabeled),
         groups=None if data.groups is None else data.groups[used],
         units=None if data.units is None else data.units[used],
+        masks={at: data.masks[row] for at, row in enumerate(used.tolist()) if row in data.masks},
         cells=None,
         contents=None,
     )

@@ -381,6 +381,8 @@ class SiteRun:
         stage = self.stage_plan("personalize")
         patches = self._embedding(self.encoders).patches(self.federation.inputs, stage)
         data = StageData.of(self.federation, labeled=True, unlabeled=True)
+        if stage.method.reads_masks:  # these are read most often
+            patches.keep(np.intersect1d(np.concatenate(data.train), list(data.masks)).astype(int))
         patches.keep(replace(data, unlabeled=None).used)
         if not stage.method.reads_features:
             patches.keep(data.used)

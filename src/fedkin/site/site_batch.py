@@ -125,12 +125,15 @@ class SiteBatch:
         shares = 1 / (sizes[units] * min(limit or len(sizes), len(sizes)))
         return self._chunks(rows, "records", shares)
 
-    def unlabeled(self) -> Iterator[Batch]:
+    def unlabeled(self, limit: int | None = None) -> Iterator[Batch]:
         self._refuse_if_protected("unlabeled")
         by_site = self._loader.data.unlabeled
         if by_site is None:
             raise TypeError("A method that reads unlabeled examples must set uses_unlabeled.")
-        return self._chunks(by_site[self._only_member()], "unlabeled", has_labels=False)
+        rows = by_site[self._only_member()]
+        if limit is not None and limit < len(rows):
+            rows = rows[np.linspace(0, len(rows) - 1, limit).round().astype(int)]
+        return self._chunks(rows, "unlabeled", has_labels=False)
 
     def label_counts(self, classes: int) -> Tensor:
         counts = [np.bincount(self._loader.labels[rows], minlength=classes) for rows in self._rows]
@@ -149,6 +152,16 @@ class SiteBatch:
             rest.append(rows[~is_held])
             held.append(rows[is_held])
         return replace(self, _part=rest), replace(self, _part=held)
+
+    def with_masks(self) -> "SiteBatch":
+        self._refuse_if_protected("with_masks")
+        masked = list(self._loader.data.masks)
+        return replace(self, _part=[rows[np.isin(rows, masked)] for rows in self._rows])
+
+    def only(self, places: Tensor) -> "SiteBatch":
+        self._refuse_if_protected("only")
+        self._only_member()
+        return replace(self, _part=[self._rows[0][places.cpu().numpy()]])
 
     def with_state(self, state: Values) -> "SiteBatch":
         self._only_member()

@@ -1,7 +1,7 @@
 """The data that sites can reach in one stage."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from fedkin.core import Key, Method
 from fedkin.data import Federation
 from fedkin.data.augment import Marginals
 from fedkin.data.dataset import Rows
+from fedkin.data.masks import Mask
 from fedkin.data.splits.holdout import scoring_folds
 from fedkin.runs.stage_plan import how_many, learning_rows, marginals_of
 from fedkin.site.activations import Activations
@@ -49,6 +50,8 @@ class StageData:
     """In tuning, what batches hold in place of the images."""
 
     patches: Patches | None = None
+    masks: Mapping[int, Mask] = field(default_factory=dict)
+    """By row, for the images that have one."""
 
     folds: Rows | None = None
     """For personalization: the fold of each training example, wherever it is in the store. One
@@ -90,6 +93,7 @@ class StageData:
             cells=federation.cells,
             contents=federation.cells,
             unlabeled=others if unlabeled else None,
+            masks=federation.masks,
         )
 
     def parts_of(self, site: int) -> list[Rows]:

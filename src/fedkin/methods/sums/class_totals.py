@@ -26,7 +26,6 @@ from fedkin.core.state import Values, digest
 from fedkin.core.sum_method import CommonPart
 from fedkin.methods import priors
 from fedkin.methods.sums.heads.base import (
-    HeadMethod,
     evenly_spaced,
     head_of,
     with_head,
@@ -37,6 +36,7 @@ from fedkin.methods.sums.heads.class_means import is_known
 from fedkin.methods.sums.heads.site_head import Examples, SiteHead, without_examples
 from fedkin.methods.sums.heads.site_space import SiteSpace
 from fedkin.methods.sums.in_contexts import SKETCH, ContextMethod, Contexts, class_sketch
+from fedkin.methods.sums.masks.base import MaskMethod
 
 SENSITIVITY = 2.0
 """Two terms are furthest apart if they are opposite in one class, or are in two classes."""
@@ -66,7 +66,7 @@ class Terms(nn.Module):
         return torch.cat(terms, 1)
 
 
-class ClassTotals(HeadMethod, ContextMethod):
+class ClassTotals(MaskMethod, ContextMethod):
     """fedkin's own method for frozen features, and `auto`'s choice there unless sums are exact.
 
     An example's term is its features at unit length. One exchange sums the terms of each class, as
@@ -92,8 +92,8 @@ class ClassTotals(HeadMethod, ContextMethod):
 
     Leaves a site: for each common class, the total of its labeled examples' terms, and their count;
     and any sketch.
-    Stays: all earlier depths, its map, its heads, its losses, its prior, and every class that is
-    not common.
+    Stays: all earlier depths, its map, its heads, its losses, its prior, every class that is not
+    common, and all that it learns from masks.
     """
 
     name: ClassVar[str] = "class-totals"
@@ -132,7 +132,7 @@ class ClassTotals(HeadMethod, ContextMethod):
             "common": CommonPart(**totals, noise=torch.zeros(())),
             "terms": self.whole_terms,
             "head": zero_head(features - sum(self.learnt), classes),
-        }
+        } | self.patch_layers(classes)
 
     def start(self, model: Weights, sites: Sites) -> State:
         return State(model=model, **self.settled(sites).as_state())
@@ -197,19 +197,24 @@ class ClassTotals(HeadMethod, ContextMethod):
         return self._with_head(model, without_examples(totals[classes], self.penalty), classes)
 
     def personal(self, site: Site, model: Weights) -> Weights:
-        fit, classes = self._fit(site, model)
-        return self._with_head(model.clone(), fit.head(), classes)
+        return self._model(site, model, *self._fit(site, model))
 
     def alone(self, site: Site, model: Weights) -> Weights:
-        fit, classes = self._fit_alone(site)
-        return self._with_head(model.clone(), fit.head(), classes)
+        return self._model(site, model, *self._fit_alone(site))
 
     def out_of_fold(self, site: Site, model: Weights) -> dict[str, Tensor]:
         fits = {"own": self._fit(site, model), "alone": self._fit_alone(site)}
         return {
-            name: self._in_all_classes(fit.held_out_logits(), classes).to(head_of(model))
-            for name, (fit, classes) in fits.items()
+            name: self.out_of_fold_with_regions(site, model, self._logits(*fit).to(head_of(model)))
+            for name, fit in fits.items()
         }
+
+    def _model(self, site: Site, model: Weights, fit: SiteHead, classes: Tensor) -> Weights:
+        own = self._with_head(model.clone(), fit.head(), classes)
+        return self.with_regions(site, own, lambda: self._logits(fit, classes))
+
+    def _logits(self, fit: SiteHead, classes: Tensor) -> Tensor:
+        return self._in_all_classes(fit.held_out_logits(), classes)
 
     def _fit(self, site: Site, model: Weights) -> tuple[SiteHead, Tensor]:
         """Returns the site's fit, and which classes it is to: the common ones and its own."""

@@ -25,6 +25,7 @@ from fedkin.methods.sums.heads.base import (
 from fedkin.methods.sums.heads.depths import USUAL_FRACTION
 from fedkin.methods.sums.heads.mixtures import Mixtures, mixed
 from fedkin.methods.sums.in_contexts import SKETCH, ContextMethod, Contexts, class_sketch
+from fedkin.methods.sums.masks.base import ExactMaskMethod
 
 SHARED_OR_OWN, CORRECTIONS = Mixtures(heads=2), Mixtures(heads=3)
 # The shares to take without any evidence.
@@ -86,7 +87,7 @@ class Offer(NamedTuple):
         return {name: self.contexts.each_its_own(each) for name, each in self.moments.items()}
 
 
-class HeadBlend(FrozenHead, ContextMethod):
+class HeadBlend(FrozenHead, ExactMaskMethod, ContextMethod):
     """fedkin's own method for the features of a published encoder, and `auto`'s choice there.
 
     1. Summed moments give a ridge head for each part of the features: that of the pooled labels.
@@ -104,7 +105,8 @@ class HeadBlend(FrozenHead, ContextMethod):
     that the site's other folds favour.
 
     Leaves a site, for sums only: its label counts, its features' sum and moments, and tables of
-    losses. Every site gets the summed moments. With six sites or more, a sketch leaves openly.
+    losses; with masks, also the moments of those images' patches. Every site gets the summed
+    moments. With six sites or more, a sketch leaves openly.
     Stays: its corrections, its own blend, its prior, and the head without each of its folds.
     """
 
@@ -137,16 +139,17 @@ class HeadBlend(FrozenHead, ContextMethod):
         usual = sources, list(USUAL_CORRECTIONS.values()), scale, scale
         for name, value in zip(Recipe._fields, usual, strict=True):
             layers["unit"].register_buffer(name, torch.tensor(value))
-        return layers
+        return layers | self.patch_layers(classes)
 
     def site_state(self, model: Weights) -> Values:
         head, folds = head_of(model), self.inputs.folds
-        return {
+        return super().site_state(model) | {
             "fold_losses": head.new_zeros(1, folds, *CORRECTIONS.shape),
             "fold_heads": head.new_zeros(1, folds, CORRECTIONS.heads, *head.shape),
         }
 
     def solve(self, model: Weights, counts: Tensor, sites: Sites) -> Values:
+        self.sum_masks(model, sites)
         sources, corrections, scale, guessing_scale = Recipe.of(model)
         moments = sites.sum(self.moments, model=model, counts=counts).fields
         losses = sites.sum(self.judge_sources, model=model, counts=counts, **moments).losses
@@ -207,6 +210,10 @@ class HeadBlend(FrozenHead, ContextMethod):
         sites.sum(self.judge_late, model=state.model)
         return state
 
+    def personal(self, site: Site, model: Weights) -> Weights:
+        own = super().personal(site, model)
+        return self.with_regions(site, own, lambda: self.held_out_logits(site, model))
+
     def adapted(self, site: Site, model: Weights, head: Tensor) -> Tensor:
         head = head / Recipe.of(model).scale
         heads = self.corrected(head, site, model, unlabeled_features(site, model))
@@ -216,9 +223,12 @@ class HeadBlend(FrozenHead, ContextMethod):
         return self.personal(*self._fitted_alone(site, model))
 
     def out_of_fold(self, site: Site, model: Weights) -> OnDemand:
+        def logits(site: Site, model: Weights) -> Tensor:
+            return self.out_of_fold_with_regions(site, model, self.held_out_logits(site, model))
+
         return OnDemand(
-            own=lambda: self.held_out_logits(site, model),
-            alone=lambda: self.held_out_logits(*self._fitted_alone(site, model)),
+            own=lambda: logits(site, model),
+            alone=lambda: logits(*self._fitted_alone(site, model)),
         )
 
     def held_out_logits(self, site: Site, model: Weights) -> Tensor:
@@ -246,7 +256,7 @@ class HeadBlend(FrozenHead, ContextMethod):
     @on_site(releases=MOMENTS, batched=False)
     def moments(self, site: Site, model: Weights, counts: Tensor) -> Values:
         sums = [ridge.sums(*own) for own in self.by_part(Labeled.of(site, model, counts[0]))]
-        products = torch.cat([own[_upper(len(own), own)] for own, _ in sums])
+        products = torch.cat([ridge.triangle(own) for own, _ in sums])
         return {"products": products[None], "cross": torch.cat([own for _, own in sums])[None]}
 
     @on_site(releases={"losses": SOURCE_LOSSES}, batched=False)
@@ -319,8 +329,7 @@ class HeadBlend(FrozenHead, ContextMethod):
         sides = [width + 1 for width in self.widths]
         triangles = products.split([side * (side + 1) // 2 for side in sides])
         for side, triangle, own in zip(sides, triangles, cross.split(sides), strict=True):
-            upper = products.new_zeros(side, side).masked_scatter(_upper(side, own), triangle)
-            yield upper + upper.triu(1).T, own
+            yield ridge.symmetric(triangle, side), own
 
     def by_source(self, by_part: Sequence[Tensor]) -> Tensor:
         """Returns the mean of each source's parts' heads: [sources, features + 1, classes]."""
@@ -394,7 +403,3 @@ def _summed_losses(
 def _held_out_folds(site: Site) -> list[int]:
     """Labels in no fold, such as those that tuned the encoder, only ever train."""
     return [fold for fold in site.folds().unique().tolist() if fold >= 0]
-
-
-def _upper(side: int, like: Tensor) -> Tensor:
-    return like.new_ones(side, side, dtype=torch.bool).triu()

@@ -32,6 +32,18 @@ def sums(features: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Te
     return weighted @ features, weighted @ targets
 
 
+def triangle(products: Tensor) -> Tensor:
+    """Returns the upper triangle, row by row, which is all that has to travel."""
+    return products[torch.ones_like(products, dtype=torch.bool).triu()]
+
+
+def symmetric(upper: Tensor, side: int) -> Tensor:
+    """Returns the products that have that `triangle`."""
+    blank = upper.new_zeros(side, side)
+    filled = blank.masked_scatter(torch.ones_like(blank, dtype=torch.bool).triu(), upper)
+    return filled + filled.triu(1).T
+
+
 def penalties(products: Tensor, penalty: float) -> Tensor:
     """Returns the penalty of each row of a head."""
     by_row = products.new_full(products.shape[-1:], penalty)

@@ -1,0 +1,1 @@
+"""A head on patches that learns from a few masks, beside a method's head on whole images."""
