@@ -116,7 +116,9 @@ def test_masks_are_found_from_the_config_and_a_resumed_run_notices_a_change(comm
     [
         (100, 1000, None, 1, 448),
         (100, 340, None, 1, 336),
-        (100, 64, None, 1, 224),
+        (100, 64, None, 1, 112),
+        (100, 224, 0.02, 1, 336),
+        (100, 112, 0.3, 1, 112),
         (1200, 1000, None, 1, 336),
         (100_000, 1000, None, 2, 224),
         (100, 1000, 0.01, 1, 448),

@@ -25,12 +25,14 @@ from fedkin.runs.plan import RunPlan
 from fedkin.runs.policies import planned_releases
 from fedkin.runs.secure_sums import open_warning
 from fedkin.simulation import loading
-from fedkin.simulation.estimate import frozen_encoder, in_words, training_seconds
+from fedkin.simulation.estimate import frozen_encoder, in_words, rows_with_grids, training_seconds
 from fedkin.simulation.tuning_estimate import activation_bytes
+from fedkin.site.patches import MOST_KEPT
 
 MOST_SITES, MOST_COPIES = 100, 20
 LIBRARIES = 400_000_000  # bytes that Python and PyTorch take before any work
 ENCODER_COPIES, FEATURE_COPIES = 10, 3  # alive at once, at the worst moment
+BYTES_A_PATCH = 400_000  # of one image: every layer's tokens for a batch, and their copies
 SUMS_ONLY = "After the handshake, the server sees only sums over the sites."
 TIMES = {
     "embed": "embedding what is not yet cached",
@@ -151,6 +153,9 @@ def _training_bytes(start: RunPlan) -> float:
             vectors = len(federation.inputs) * (1 + stage.method.feature_views)
             need += FEATURE_COPIES * vectors * stage.inputs.features * 4
             need += ENCODER_COPIES * size_of(encoders.weights)
+        if stage.inputs.grid:
+            grids = 2 * math.prod(stage.inputs.grid) * len(rows_with_grids(stage, federation))
+            need += min(grids, MOST_KEPT) + BYTES_A_PATCH * math.prod(stage.inputs.grid[:2])
         needs.append(need)
     return max(needs) + (2 * activation_bytes(start) if config.tunes else 0)
 
@@ -165,8 +170,9 @@ def _stage_bytes(
         saved.append(tensor)
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        network.eval()(torch.zeros(7, *shape).to(next(network.parameters())))
+    if parameters := list(network.parameters()):
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            network.eval()(torch.zeros(7, *shape).to(parameters[0]))
     per_example = sum(tensor.nbytes / 7 for tensor in saved if tensor.shape[:1] == (7,))
     # A checkpoint holds two more copies of the private state while it is written.
     return (

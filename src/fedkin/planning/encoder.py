@@ -19,9 +19,10 @@ LARGEST_FROM_SCRATCH_ON_GPU = 64
 PATCH = 14
 SIDES = (84, 112, 140, 168, 196, 224)
 """The sizes on offer. DINOv2 was trained at several, and takes any whole number of patches."""
-PATCH_SIDES = (224, 280, 336, 392, 448)
-"""Those for anomalies and masks, where a patch is the least that can be seen. Even small images get
-16 patches a side."""
+LARGER_SIDES = (280, 336, 392, 448)
+"""Those for anomalies and masks, where a patch is the least that can be seen."""
+MOST_ENLARGED = 1.5
+"""Thin marks gain from more patches, even where those bring no more pixels."""
 USUAL_SIDE = 112
 """Smaller images are enlarged to this, so that they are cut into enough patches."""
 VIEWS = 2
@@ -150,14 +151,15 @@ def _published(model: Model, images: Images, has_gpu: bool, is_named: bool) -> C
 
 def _useful_sides(images: Images) -> tuple[list[int], str]:
     """Returns the sizes up to the one that suits best, and any reason beside the images' own."""
+    usual = [side for side in SIDES if side <= max(images.side + PATCH, USUAL_SIDE)]
     if not images.need_patches:
-        return [side for side in SIDES if side <= max(images.side + PATCH, USUAL_SIDE)], ""
+        return usual, ""
     best, need = float(images.side), "small defects need pixels, "
     if images.region_width:
-        best = min(best, PATCH / images.region_width)  # a patch is then as wide as a region
+        best = min(MOST_ENLARGED * best, PATCH / images.region_width)  # a patch a region's width
         need = f"a marked region is about {images.region_width * images.side:.0f} wide, "
-    step = PATCH_SIDES[1] - PATCH_SIDES[0]
-    return [side for side in PATCH_SIDES if side <= max(best + step / 2, PATCH_SIDES[0])], need
+    larger = [side for side in (*SIDES, *LARGER_SIDES) if usual[-1] < side <= best + 2 * PATCH]
+    return [usual[-1], *larger], need
 
 
 def _work(side: int) -> float:

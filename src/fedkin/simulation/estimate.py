@@ -18,6 +18,8 @@ from fedkin.runs.plan import RunPlan
 from fedkin.runs.stage_plan import StagePlan
 from fedkin.simulation.stage import Simulation
 from fedkin.simulation.tuning_estimate import tuned_encoder, tuning_seconds
+from fedkin.site.patches import Patches
+from fedkin.site.stage_data import StageData
 
 LONGEST_TRIAL_ROUND, ENOUGH_SECONDS = 3.0, 0.5
 
@@ -32,7 +34,7 @@ def training_seconds(plan: RunPlan) -> dict[str, float]:
         seconds |= tuning_seconds(plan)
     elif config.pretrain:
         seconds["pretrain"] = _time(plan.pretraining(), federation)
-    needed = federation.rows("train")[:0]
+    needed = with_grids = federation.rows("train")[:0]
     if own := config.personalize:
         stage = plan.personalization(encoders, bool(own.train_encoder))
         if stage.inputs.kind == "features":
@@ -40,7 +42,11 @@ def training_seconds(plan: RunPlan) -> dict[str, float]:
             parts: list[Part] = [learnt_from, "validation", "test"]
             needed = np.concatenate([federation.rows(part) for part in parts])
             seconds.setdefault("embed", 0.0)
-        seconds["personalize"] = _time(stage, federation)
+        patches = None
+        if encoders and stage.inputs.grid:
+            patches = _MadeUp(Features(encoders.module()), federation.inputs, (), stage.inputs.grid)
+            with_grids = rows_with_grids(stage, federation)
+        seconds["personalize"] = _time(stage, federation, patches)
         labeled = [len(site.labeled) for site in federation.sites]
         tested = [len(site.test) for site in federation.sites]
         if count := folds.how_many(plan, stage, labeled, tested):
@@ -50,7 +56,7 @@ def training_seconds(plan: RunPlan) -> dict[str, float]:
             times = 1 + count * folds.are_scored(labeled, tested)
             seconds["alone"] = times * _time(replace(stage, method=own.alone()), federation)
     if encoders and "embed" in seconds and not config.tunes:
-        seconds["embed"] = _embedding_seconds(plan, encoders, needed)
+        seconds["embed"] = _embedding_seconds(plan, encoders, needed, with_grids)
     return seconds
 
 
@@ -68,18 +74,35 @@ def frozen_encoder(plan: RunPlan) -> Trained | None:
     return untrained.to(runtime.find_device(), runtime.dtype)
 
 
-def _embedding_seconds(plan: RunPlan, encoders: Trained, needed: Rows) -> float:
-    """Times one batch, and counts the images and views that are not in the cache."""
+def rows_with_grids(stage: StagePlan, federation: Federation) -> Rows:
+    """Returns the images whose patches a stage reads. Beside features, those with labels."""
+    method = stage.method
+    return StageData.of(federation, True, method.uses_unlabeled and not method.reads_features).used
+
+
+class _MadeUp(Patches):
+    """Any grids take as long to fit as the real ones."""
+
+    def of(self, rows: Rows) -> torch.Tensor:
+        grid = Key("estimate").generator().standard_normal(self.shape, np.float32)
+        return torch.from_numpy(grid).half().expand(len(rows), *self.shape)
+
+
+def _embedding_seconds(plan: RunPlan, encoders: Trained, needed: Rows, with_grids: Rows) -> float:
+    """Times one batch, and counts the images and views that are not in the cache. No grid is."""
     config, inputs, train = plan.config, plan.federation.inputs, plan.federation.rows("train")
     features = Features(encoders.module(), config.runtime.precision == "bfloat16")
     if config.pretrain and plan.features:
-        count = features.count_missing(inputs, np.union1d(needed, train), None, 0)
+        count = features.count_missing(
+            inputs, np.setdiff1d(np.union1d(needed, train), with_grids), None, 0
+        )
         for view in range(1, 1 + config.pretrain.method.feature_views):
             count += features.count_missing(inputs, train, config.augment, view)
     elif config.pretrain:  # the encoder will have changed
-        count = len(needed)
+        count = len(np.setdiff1d(needed, with_grids))
     else:
-        count = features.count_missing(inputs, needed, None, 0)
+        count = features.count_missing(inputs, np.setdiff1d(needed, with_grids), None, 0)
+    count += len(with_grids)
     return count * features.seconds_an_example(inputs) if count else 0.0
 
 
@@ -91,7 +114,7 @@ def in_words(seconds: float) -> str:
     return f"{seconds / 60:.0f} minutes" if seconds >= 120 else f"{max(2, seconds):.0f} seconds"
 
 
-def _time(stage: StagePlan, federation: Federation) -> float:
+def _time(stage: StagePlan, federation: Federation, patches: Patches | None = None) -> float:
     method, views = stage.method, None
     if stage.inputs.kind == "features":  # any numbers take as long as the real ones
         shape = (len(federation.inputs), 1 + method.feature_views, *stage.inputs.shape)
@@ -113,6 +136,7 @@ def _time(stage: StagePlan, federation: Federation) -> float:
             standardize=Standardize.nothing(),
             on_features=stage.inputs.kind == "features",
             views=views,
+            patches=patches,
         )
 
     def round_seconds(simulation: Simulation) -> float:
