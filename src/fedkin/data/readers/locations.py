@@ -30,6 +30,9 @@ LITTER = frozenset(
     }
 )
 
+HEAT_MAPS = ".fedkin-heatmaps"
+"""A file that marks a folder of heat maps, which are no data. `inference.overlays` writes it."""
+
 COPY = re.compile(r"^copy of |( - \w+|[ _-](copy|old|backup))?( ?\(\d+\)| copy \d+)?$")
 UNREAD = "it is not read: a site is a folder, or a .csv, .tsv, .xlsx, .parquet or .npz file"
 
@@ -49,7 +52,9 @@ def children(folder: Path | str, passed_over: list[str] | None = None) -> list[o
         raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from error
     kept = []
     for entry in entries:
-        if not entry.name.startswith((".", "~$")) and entry.name.lower() not in LITTER:
+        is_litter = entry.name.startswith((".", "~$")) or entry.name.lower() in LITTER
+        is_folder = entry.is_dir(follow_symlinks=False)
+        if not (is_litter or (is_folder and os.path.exists(Path(entry.path, HEAT_MAPS)))):  # noqa: PTH110
             kept.append(entry)
         elif passed_over is not None:
             passed_over.append(entry.name)
