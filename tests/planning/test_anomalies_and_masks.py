@@ -127,7 +127,13 @@ def test_masks_are_found_from_the_config_and_a_resumed_run_notices_a_change(comm
 )
 def test_small_defects_get_pixels(monkeypatch, count, side, region, cores, expected):
     monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
-    assert choose_encoder(None, Images(count, side, True, True, region), False).size == expected
+    assert choose_encoder(None, Images(count, side, True, count, region), False).size == expected
+
+
+def test_on_a_processor_all_the_grids_fit_in_memory(monkeypatch):
+    monkeypatch.setattr("fedkin.planning.encoder.MOST_KEPT", 100 * 24**2 * 8 * 2)
+    images = Images(100, 1000, True, grids=100)
+    assert [choose_encoder(None, images, gpu).size for gpu in (False, True)] == [24 * 14, 448]
 
 
 @pytest.mark.parametrize(("width", "expected"), [(4, 448), (20, 336), (200, 224)])

@@ -13,6 +13,7 @@ from fedkin.models import Model, hub
 from fedkin.models.catalog import TRANSFORMERS, count_features
 from fedkin.models.published import RunsEncoder
 from fedkin.simulation.estimate import in_words
+from fedkin.site.patches import MOST_KEPT
 
 DEFAULT, FROM_SCRATCH = "facebook/dinov2-small", "none"
 LARGEST_FROM_SCRATCH_ON_GPU = 64
@@ -48,8 +49,8 @@ class Images:
     side: int
     """The usual length of the shorter side, in pixels."""
     has_colour: bool
-    need_patches: bool = False
-    """Whether the run reads each patch, as it does for anomalies and with masks."""
+    grids: int = 0
+    """How many grids of patches the run reads, if it is for anomalies or has masks."""
     region_width: float | None = None
     """How wide a marked region usually is, as a share of the side."""
 
@@ -74,7 +75,7 @@ class Choice:
 
 def choose_encoder(named: str | None, images: Images, has_gpu: bool) -> Choice:
     """Takes the encoder that the user named, or else the default if it suits and can be had."""
-    if images.need_patches:
+    if images.grids:
         return _with_patches(named, images, has_gpu)
     if named == FROM_SCRATCH:
         return _new(images, has_gpu, "A new encoder is trained, as asked.")
@@ -122,7 +123,7 @@ def _published(model: Model, images: Images, has_gpu: bool, is_named: bool) -> C
         shape = (3 if model.is_for_colour else 1, own_side, own_side)
         count_features(model.build(shape), shape)
     why = "as asked" if is_named else "since with few labels it is far better than a new one"
-    if images.need_patches and not is_named:
+    if images.grids and not is_named:
         why = "whose patches show where an image is unusual"
     reason = f"The encoder is {model.weights}, {why}."
     if is_named and own.get("crop") and not isinstance(published, RunsEncoder):
@@ -133,11 +134,17 @@ def _published(model: Model, images: Images, has_gpu: bool, is_named: bool) -> C
     cost = SECONDS_A_PIXEL * times_the_default(model) / cores(has_gpu)
 
     def seconds(side: int) -> float:
-        views = 1 if images.need_patches else VIEWS
+        views = 1 if images.grids else VIEWS
         return views * images.count * side**2 * cost * max(1, _work(side) / _work(SIDES[-1]))
 
     useful, need = _useful_sides(images)
-    side = max((side for side in useful if seconds(side) <= PATIENCE_SECONDS), default=useful[0])
+    quick = [side for side in useful if seconds(side) <= PATIENCE_SECONDS]
+    if images.grids and not has_gpu:  # a grid that memory cannot keep is computed again and again
+        width = json.loads(model.architecture or "{}")["hidden_size"]
+        quick = [
+            side for side in quick if 2 * width * (side // PATCH) ** 2 * images.grids <= MOST_KEPT
+        ]
+    side = max(quick, default=useful[0])
     limit = "more would add little" if side == useful[-1] else "more would be slow here"
     return Choice(
         model,
@@ -152,7 +159,7 @@ def _published(model: Model, images: Images, has_gpu: bool, is_named: bool) -> C
 def _useful_sides(images: Images) -> tuple[list[int], str]:
     """Returns the sizes up to the one that suits best, and any reason beside the images' own."""
     usual = [side for side in SIDES if side <= max(images.side + PATCH, USUAL_SIDE)]
-    if not images.need_patches:
+    if not images.grids:
         return usual, ""
     best, need = float(images.side), "small defects need pixels, "
     if images.region_width:

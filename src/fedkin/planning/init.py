@@ -26,6 +26,7 @@ from fedkin.data.readers.records import Records
 from fedkin.data.readers.sources import read_sites
 from fedkin.errors import InputError
 from fedkin.local.federating import Terms, federate
+from fedkin.methods.sums.masks.base import HALVES
 from fedkin.planning.advice import advising
 from fedkin.planning.anomalies import only_class, region_width, usual_normal
 from fedkin.planning.columns import (
@@ -181,10 +182,11 @@ def _first_files(
 
     examples, choice, views, weights = sum(map(len, read.values())), None, None, None
     sides = [records.usual_side for records in read.values() if records.usual_side]
-    tuning = None
+    labeled, tuning = len(federation.rows("labeled")) + len(federation.rows("test")), None
     if federation.spec.size:
         side = int(statistics.median(sides or [min(federation.shape[1:])]))
-        images = Images(examples, side, federation.shape[0] > 1, reads_patches, region_width(read))
+        grids = examples if is_anomaly else max(examples, len(HALVES) * labeled) * reads_patches
+        images = Images(examples, side, federation.shape[0] > 1, grids, region_width(read))
         choice = choose_encoder(encoder, images, has_gpu)
         tuning = choose_tuning(federation, choice, given, has_gpu) if tune else None
         log.info("%s", choice.reason)
@@ -215,7 +217,7 @@ def _first_files(
         task=task,
         federation=federation,
         examples=examples,
-        labeled=len(federation.rows("labeled")) + len(federation.rows("test")),
+        labeled=labeled,
         is_table=federation.load_info.columns is not None,
         has_no_encoder=bool(federation.classes) and not federation.spec.size,
         images=choice,
