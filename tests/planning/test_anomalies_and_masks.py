@@ -6,7 +6,7 @@ import tomllib
 import numpy as np
 import pytest
 import torch
-from spots import write_mvtec, write_parts
+from marked_parts import write_mvtec, write_parts
 
 import fedkin
 from fedkin.planning.encoder import DEFAULT, Images, choose_encoder

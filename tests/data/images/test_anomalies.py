@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from spots import part, write_mvtec, write_parts
+from marked_parts import part, write_mvtec, write_parts
 
 import fedkin
 from fedkin.data.findings import with_places

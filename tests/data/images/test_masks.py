@@ -7,7 +7,7 @@ import pytest
 import tifffile
 import torch
 from PIL import ExifTags, Image, ImageOps
-from spots import part, write_parts
+from marked_parts import part, write_parts
 
 import fedkin
 from fedkin.config import read_config
