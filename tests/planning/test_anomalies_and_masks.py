@@ -44,6 +44,7 @@ def test_init_writes_a_config_for_anomalies_that_check_accepts(
     assert not config.keys() & {"pretrain", "augment"}
     status, out, err = command("check", "fedkin.toml", *SMALL)
     assert status == 0 and "2 classes" not in out and "Warnings" not in out, err
+    assert ("only scored, are 'spot'" in out) == ("spot" in sites["north"])
 
 
 def test_classes_with_one_class_are_refused_with_the_way_out(command, tmp_path):

@@ -14,7 +14,7 @@ from fedkin.core.text import printable
 from fedkin.data import Federation
 from fedkin.data.findings import with_places
 from fedkin.data.names import some
-from fedkin.data.normal import ANOMALY
+from fedkin.data.normal import ANOMALY, is_normal
 from fedkin.data.readers.locations import cache_folder
 from fedkin.privacy.guarantee import CROWDS, FROM_THE_SEED
 from fedkin.privacy.statement import EXACT, NOT_COVERED, described
@@ -81,7 +81,11 @@ def _data(federation: Federation) -> Iterator[str]:
         more = f", and {len(classes) - 20} more classes" * (len(classes) > 20)
         yield printable(f"  {name}: {', '.join(classes[:20]) or 'none'}{more}")
     if options.task == ANOMALY:
-        yield "  Anomalies are only scored. A site without labels learns from all its images."
+        kinds = {kind for records, _ in load_info.files for kind in records.kinds}
+        if others := sorted(kind for kind in kinds if not is_normal(kind, options.normal)):
+            yield printable(f"  The anomalies, which are only scored, are {some(others, 20)}.")
+        if not all(site["labeled"] for _, site in sites):
+            yield "  A site without labels takes most of its images to be good."
     if load_info.columns:
         yield "\nColumns"
         for title, is_category in (("numbers", False), ("categories", True)):

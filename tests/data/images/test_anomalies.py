@@ -47,6 +47,12 @@ def test_classes_become_targets_at_every_kind_of_site_and_none_is_held_out(tmp_p
     assert line.startswith("defects-only: Check 3 files ('spot'): none has the class")
 
 
+def test_a_slip_in_the_normal_class_is_pointed_out(tmp_path):
+    sites = write_parts(tmp_path, {"a": {"fine": 3, "fine_": 2, "spot": 1}})
+    [(_, line)] = with_places(fedkin.load_sites(sites, **ANOMALY).load_info.findings)
+    assert line.startswith("a: Check 2 files ('fine_'): their class is spelt almost like")
+
+
 @pytest.mark.parametrize("normal", [None, "fine"])
 def test_no_label_is_needed(tmp_path, normal):
     sites = write_parts(tmp_path, {"a": {"unlabeled": 3}, "b": {"": 3}})

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from PIL import ExifTags, Image, ImageOps
 from marked_parts import part, write_parts
+from PIL import ExifTags, Image, ImageOps
 
 import fedkin
 from fedkin.config import read_config

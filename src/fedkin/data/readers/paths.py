@@ -1,6 +1,7 @@
 """What kind of data a path holds, and reading it."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Literal
 from fedkin.core.state import digest
 from fedkin.data.dataset import records_of
 from fedkin.data.findings import Finding
-from fedkin.data.names import PARTS, column_key, in_order, name_key, some
+from fedkin.data.names import PARTS, column_key, in_order, name_key, nearly_alike, some, value_key
 from fedkin.data.normal import ANOMALY, is_normal, not_images, require_normal
 from fedkin.data.readers.arrays import in_frame, read_npz
 from fedkin.data.readers.groups import with_groups
@@ -101,19 +102,27 @@ def read_paths(
     for path, records in zip(paths, read, strict=True):
         if not records.are_images:
             raise not_images(path)
-    read = [_about_normal(own.as_anomalies(settings.normal), settings) for own in read]
+    read = [_about_normal(own, settings).as_anomalies(settings.normal) for own in read]
     if not settings.normal:
         require_normal((name for own in read for name in own.kinds), None)
     return read
 
 
 def _about_normal(records: Records, settings: ReadOptions) -> Records:
-    """A site may have only defects. It may also have its own word for the good images."""
-    if not records.kinds or any(is_normal(name, settings.normal) for name in records.kinds):
-        return records
+    """Warns of classes that may be other words for the good images. These records have classes."""
+    counts = Counter(label for label in records.labels if label)
+    doubtful = [name for name in sorted(counts) if not is_normal(name, settings.normal)]
     reason = "none has the class that data.normal names, so all count as anomalies"
-    count = sum(label is not None for label in records.labels)
-    finding = Finding("warning", "file", reason, some(records.kinds), count)
+    if len(doubtful) < len(counts):
+        good = {value_key(name) for name in counts.keys() - doubtful}
+        alike = [keys for keys in nearly_alike(set(map(value_key, counts))) if good & set(keys)]
+        doubtful = [name for name in doubtful if any(value_key(name) in keys for keys in alike)]
+        reason = "their class is spelt almost like the normal one, but counts as an anomaly"
+    if not doubtful:
+        return records
+    finding = Finding(
+        "warning", "file", reason, some(doubtful), sum(map(counts.__getitem__, doubtful))
+    )
     return replace(records, findings=[*records.findings, finding])
 
 
