@@ -6,11 +6,11 @@ import tomllib
 import numpy as np
 import pytest
 import torch
-from marked_parts import write_mvtec, write_parts
 
 import fedkin
 from fedkin.planning.encoder import DEFAULT, Images, choose_encoder
 from files import save, write_plants
+from marked_parts import write_mvtec, write_parts
 
 pytestmark = pytest.mark.usefixtures("default")
 GOOD = {"north": {"fine": 8, "unlabeled": 2}, "south": {"Fine": 8}}

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from marked_parts import part, write_mvtec, write_parts
 
 import fedkin
 from fedkin.data.findings import with_places
 from fedkin.errors import InputError
 from files import encoded, write_plants
+from marked_parts import part, write_mvtec, write_parts
 
 SITES = {
     "good-only": {"Fine": 5},

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from marked_parts import part, write_parts
 from PIL import ExifTags, Image, ImageOps
 
 import fedkin
@@ -20,6 +19,7 @@ from fedkin.deploy.site.folder import SiteDirectory
 from fedkin.deploy.site.own_files import read_own
 from fedkin.errors import InputError, Refusal
 from files import save
+from marked_parts import part, write_parts
 
 SITES = {"north": {"fine": 4, "spot": 4}, "south": {"fine": 4, "spot": 3}}
 IMAGE, MASK = part(0, has_spot=True)

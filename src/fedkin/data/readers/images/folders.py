@@ -71,6 +71,8 @@ class Listing:
             own |= {name: folder / name for name in masks_among(listing.images.keys() - truth)}
         elif masks and masks.is_dir() and not (is_mvtec and masks.name == mvtec.GROUND_TRUTH):
             own |= {name: masks / name for name in cls._of_files(masks).images}
+        if not own:
+            return listing
         top = folder.resolve()
         inside = {path.parent.resolve() / path.name for path in own.values()}
         images = {name: s for name, s in listing.images.items() if top / name not in inside}

@@ -168,7 +168,7 @@ def _marked(path: Path) -> NDArray[np.bool_]:
         values = imagecodecs.png_decode(encoded)
     values = np.atleast_3d(values)
     if values.shape[2] in (1, 3):
-        return values.any(2)
+        return np.asarray(values.any(2))
     has_colour, is_visible = values[..., :-1].any(2), values[..., -1] > 0
     # Black paint on a clear layer is a mark too.
     is_black_paint = not (has_colour & is_visible).any() and not is_visible.all()
