@@ -17,7 +17,7 @@ from fedkin.core.text import printable
 from fedkin.data.inputs import InputSpec
 from fedkin.data.readers.arrays import read_npz
 from fedkin.data.readers.images import parquet
-from fedkin.data.readers.images.decoding import decode, quiet_decoders
+from fedkin.data.readers.images.decoding import decode, kept_box, quiet_decoders
 from fedkin.data.readers.images.folders import Listing
 from fedkin.data.readers.locations import reading
 from fedkin.data.readers.paths import DATA_FILES, kind_of
@@ -180,19 +180,3 @@ def _writing(folder: Path) -> Iterator[None]:
         raise InputError(printable(str(error))) from None
     except OSError as error:
         raise RunError(f"Cannot write heat maps to {folder}: {error.strerror or error}.") from error
-
-
-def kept_box(
-    own: tuple[int, int], size: tuple[int, int], crop: float | None
-) -> tuple[float, float, float, float]:
-    """The left, top, right and bottom that `framed` keeps of an image of that width and height."""
-    if not crop:
-        return 0, 0, *own
-    # As published encoders do: the shorter side to size / crop, and then the centre.
-    (height, width), short = size, int(max(size) / crop)
-    long = int(short * max(own) / min(own))
-    wide, high = (long, short) if own[0] >= own[1] else (short, long)
-    left, top = round((wide - width) / 2), round((high - height) / 2)
-    across, down = own[0] / wide, own[1] / high
-    right, bottom = min((left + width) * across, own[0]), min((top + height) * down, own[1])
-    return left * across, top * down, right, bottom

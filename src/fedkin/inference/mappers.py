@@ -29,14 +29,16 @@ from fedkin.tasks.base import Task
 
 SHARE = 0.1
 """The part of an image's pooled weight that an emphasised place is given."""
+NEIGHBOUR = 0.25
+"""What the next place gets of that, along each side, for 1 that the place itself gets."""
 MOST_PLACES = 256
 """An earlier layer's grid is the map's only if it has no more."""
 WINDOWS_A_SIDE, FOR_A_LARGE_MODEL = 16, 8
 VALUES_AT_ONCE = 1 << 20
 
-OF_EVIDENCE = Scale(calm=0.0, full=2.0, interpolation="bicubic")
-OF_SCORES = Scale(calm=0.8, full=1.5, interpolation="bilinear")
-OF_PROBABILITIES = Scale(calm=0.1, full=0.9, interpolation="bilinear")
+OF_EVIDENCE = Scale(calm=0.25, full=1.25, is_evidence=True)
+OF_SCORES = Scale(calm=0.8, full=1.5, is_evidence=False)
+OF_PROBABILITIES = Scale(calm=0.1, full=0.9, is_evidence=False)
 
 Answering = Callable[[Tensor], Tensor]
 """Gives each example's class, from the logits."""
@@ -98,7 +100,7 @@ class PatchMapper(Mapper):
 
 
 class Emphasis(Mapper):
-    """Pools the patches again with `SHARE` of the weight on one place, and runs only the head.
+    """Pools the patches again with `SHARE` of the weight around one place, and runs only the head.
 
     That moves their mean and deviation, at every depth. A class token stays as it is. So does the
     centre's mean, or the middle of every image would count twice.
@@ -122,7 +124,7 @@ class Emphasis(Mapper):
         self.is_mean = [self._summary_is_mean(source) for source in sources]
         grids = [as_grid(each[:, leading:], self.size).shape[1:3] for _, each, leading in sources]
         self.grid = max([grids[0], *(grid for grid in grids if grid.numel() <= MOST_PLACES)])
-        self.resizing = nn.ModuleList(_Resize(grid, self.grid) for grid in grids)
+        self.around = nn.ModuleList(_Around(grid, self.grid) for grid in grids)
 
     @property
     def moves_features(self) -> bool:
@@ -144,17 +146,16 @@ class Emphasis(Mapper):
         """Returns how each part of one depth moves: [images, places, width]."""
         centred = patches - patches.mean(1, keepdim=True)
         variance = centred.square().mean(1, keepdim=True) + LEAST_VARIANCE
-        grid, resized = as_grid(centred, self.size), self.resizing[depth]
-        mean = SHARE * resized(grid)
-        squares = (1 - SHARE) * variance + SHARE * (resized(grid.square()) + LEAST_VARIANCE)
+        grid, around = as_grid(centred, self.size), self.around[depth]
+        mean = SHARE * around(grid)
+        squares = (1 - SHARE) * variance + SHARE * (around(grid.square()) + LEAST_VARIANCE)
         deviation = (squares - mean.square()).sqrt() - variance.sqrt()
         still = torch.zeros_like(mean)
         summary = mean if self.is_mean[depth] else still
         return as_parts(self.encoder.pooling, self.leading[depth], summary, mean, deviation, still)
 
     def _sources(self, images: Tensor) -> list[Source]:
-        every_layer = self.encoder.pooling == "depths"
-        return self.encoder.sources(self.encoder.tokens(self.before(images), every_layer))
+        return self.encoder.sources(self.encoder.tokens(self.before(images)))
 
     def _summary_is_mean(self, source: Source) -> bool:
         """It is for most convolutional networks, though their library does not say so."""
@@ -223,21 +224,24 @@ def scale_of(mapper: Mapper, task: Task) -> Scale:
     return OF_SCORES if task.name == ANOMALY else OF_PROBABILITIES
 
 
-class _Resize(nn.Module):
-    """Averages a grid's patches over each place of another grid: [images, places, width]."""
+class _Around(nn.Module):
+    """Averages a grid's patches around each place of the map: [images, places, width]."""
 
-    def __init__(self, own: Sequence[int], wanted: Sequence[int]) -> None:
+    def __init__(self, own: Sequence[int], places: Sequence[int]) -> None:
         super().__init__()
-        self.is_needed = tuple(own) != tuple(wanted)
-        # As matrices, since ONNX pools only sizes that the output's divide.
-        self.down = nn.Buffer(adaptive_avg_pool1d(torch.eye(own[0]), wanted[0]).T.contiguous())
-        self.across = nn.Buffer(adaptive_avg_pool1d(torch.eye(own[1]), wanted[1]).T.contiguous())
+        self.down = nn.Buffer(_weights_around(own[0], places[0]))
+        self.across = nn.Buffer(_weights_around(own[1], places[1]))
 
     def forward(self, grid: Tensor) -> Tensor:
-        if self.is_needed:
-            grid = self.across.to(grid) @ grid
-            grid = (self.down.to(grid) @ grid.flatten(2)).unflatten(2, grid.shape[2:])
-        return grid.flatten(1, 2)
+        grid = self.across.to(grid) @ grid
+        return (self.down.to(grid) @ grid.flatten(2)).unflatten(2, grid.shape[2:]).flatten(1, 2)
+
+
+def _weights_around(patches: int, places: int) -> Tensor:
+    """Returns [places, patches] along one side. Each row adds up to 1."""
+    apart = (torch.arange(places)[:, None] - torch.arange(places)).abs()
+    near = (apart == 0) + NEIGHBOUR * (apart == 1)
+    return near / near.sum(1, keepdim=True) @ adaptive_avg_pool1d(torch.eye(patches), places).T
 
 
 def _steps(module: nn.Module) -> list[nn.Module]:

@@ -15,6 +15,7 @@ MARKER = ".fedkin-heatmaps"
 """Marks a folder of heat maps. They may be replaced, and fedkin does not read them as data."""
 RED, YELLOW, BLUE = (255, 0, 0), (255, 230, 0), (0, 90, 255)
 MOST_OPAQUE = 0.65
+LANCZOS_REACH = 3
 
 Box = tuple[int, int, int, int]
 """The part of an image that the model saw: left, top, right and bottom."""
@@ -26,8 +27,8 @@ class Scale(NamedTuple):
     calm: float
     """Values up to this size have no colour."""
     full: float
-    interpolation: str
-    """Bicubic puts a peak between two places. Bilinear keeps within the values that there are."""
+    is_evidence: bool
+    """If not, the values are scores or probabilities."""
 
 
 def in_pixels(box: Sequence[float]) -> Box:
@@ -37,12 +38,21 @@ def in_pixels(box: Sequence[float]) -> Box:
 
 
 def enlarged(grid: Any, size: tuple[int, int], box: Box, scale: Scale) -> Any:
-    """Returns float32 for an image of that width and height, with 0 where the model saw nothing."""
-    left, top, right, bottom = box
-    method = Image.Resampling[scale.interpolation.upper()]
-    coarse = Image.fromarray(np.asarray(grid, np.float32))
+    """Returns float32 for an image of that width and height, with 0 where the model saw nothing.
+
+    Evidence is enlarged by Lanczos's filter, which can put a peak between two places, as a thin
+    crack needs. It is 0 beyond the edges. Other maps are bilinear, and so keep within their range.
+    """
+    (left, top, right, bottom), (rows, columns) = box, grid.shape
+    method, rim = Image.Resampling.BILINEAR, 0
+    if scale.is_evidence:
+        method, rim = Image.Resampling.LANCZOS, LANCZOS_REACH
+    coarse = Image.fromarray(np.pad(np.asarray(grid, np.float32), rim))
+    fine = coarse.resize(
+        (right - left, bottom - top), method, (rim, rim, rim + columns, rim + rows)
+    )
     values = np.zeros(size[::-1], np.float32)
-    values[top:bottom, left:right] = np.asarray(coarse.resize((right - left, bottom - top), method))
+    values[top:bottom, left:right] = np.asarray(fine)
     return values
 
 

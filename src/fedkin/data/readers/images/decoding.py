@@ -194,16 +194,21 @@ def _opaque(image: Image.Image) -> Image.Image:
 
 
 def framed(image: Image.Image, size: tuple[int, int], settings: ReadOptions) -> Image.Image:
-    height, width = size
-    method = FILTERS[settings.interpolation]
-    if not settings.crop:
-        return image.resize((width, height), method)
+    box = kept_box(image.size, size, settings.crop)
+    return image.resize(size[::-1], FILTERS[settings.interpolation], box)
+
+
+def kept_box(
+    own: tuple[int, int], size: tuple[int, int], crop: float | None
+) -> tuple[float, float, float, float]:
+    """The left, top, right and bottom that `framed` keeps of an image of that width and height."""
+    if not crop:
+        return 0, 0, *own
     # As published encoders do: the shorter side to size / crop, and then the centre.
-    shorter, longer = min(image.size), max(image.size)
-    short = int(max(size) / settings.crop)
-    long = int(short * longer / shorter)
-    wide, high = (long, short) if image.width >= image.height else (short, long)
+    (height, width), short = size, int(max(size) / crop)
+    long = int(short * max(own) / min(own))
+    wide, high = (long, short) if own[0] >= own[1] else (short, long)
     left, top = round((wide - width) / 2), round((high - height) / 2)
-    across, down = image.width / wide, image.height / high
-    box = left * across, top * down, (left + width) * across, (top + height) * down
-    return image.resize((width, height), method, tuple(map(min, box, image.size * 2)))  # type: ignore[arg-type]
+    across, down = own[0] / wide, own[1] / high
+    right, bottom = min((left + width) * across, own[0]), min((top + height) * down, own[1])
+    return left * across, top * down, right, bottom
