@@ -1,12 +1,13 @@
 """Anomalies as distances from the good images' patches."""
 
+import logging
 import math
-from collections.abc import Container, Sequence
-from typing import ClassVar, Literal
+from collections.abc import Container
+from typing import Annotated, ClassVar, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import normalize, pad
 
 from fedkin.core import (
     ANY_FIELD,
@@ -19,43 +20,51 @@ from fedkin.core import (
     on_site,
     statistic,
 )
-from fedkin.core.settings import BelowOne
-from fedkin.core.state import Values
+from fedkin.core.settings import Count, NonNegative, Positive
+from fedkin.core.state import Values, digest
 from fedkin.core.sum_method import CommonPart, SumMethod
-from fedkin.models.patches import PATCHES, PatchHead, Span
+from fedkin.methods.sums.patches import thresholds
+from fedkin.methods.sums.patches.gaussian import Distances, Gaussian, image_moments
+from fedkin.methods.sums.patches.site_fit import Recipe, SiteFit, fit_site
+from fedkin.models.patches import PATCHES, Span
 from fedkin.objectives import Supervised
 
+log = logging.getLogger("fedkin")
+
+SENSITIVITY = math.sqrt(2)
+"""Two images' terms are positive semi-definite, each with a norm of at most 1."""
 MOMENTS = statistic(
     sized=lambda method, inputs: (1 + inputs.grid[-1],) * 2,
-    sensitivity=math.sqrt(2),
+    sensitivity=SENSITIVITY,
     crowd="products",
 )
-
-
-class Distances(PatchHead):
-    """Scores a patch by its Mahalanobis distance, and an image by its worst patches."""
-
-    mean: Tensor
-    whitening: Tensor
-
-    def __init__(self, spans: Sequence[Span], width: int) -> None:
-        super().__init__()
-        self.spans = spans
-        self.register_buffer("mean", torch.zeros(width))
-        self.register_buffer("whitening", torch.zeros(width, width))
-
-    def map(self, grid: Tensor) -> Tensor:
-        return ((normalize(grid, dim=3) - self.mean) @ self.whitening).norm(dim=3)
-
-    def outputs(self, grid: Tensor, outputs: Tensor) -> Tensor:
-        distances = self.map(grid).flatten(1)
-        return distances.topk(math.ceil(distances.shape[1] / 20)).values.mean(1, keepdim=True)
+USUAL_VARIANCE = 0.4
+"""That of patches of length 1, summed over their width."""
 
 
 class NormalPatches(SumMethod):
-    """fedkin's own method for anomalies.
+    """fedkin's own method for anomalies, and `auto`'s choice for that task.
 
-    Leaves a site: the mean over its good images of their patches' products.
+    A patch x is the mean of the later half of the encoder's layers, at unit length. Good patches
+    are Gaussian, with a mean for each place as in PaDiM (Defard et al., 2021), and one covariance
+    C for all places as in SubspaceAD (CVPR 2026). With m the mean at x's place::
+
+        distance(x)^2 = (x - m)' (C + ridge mean(diag C) I)^-1 (x - m)
+
+    An image's score is the mean distance of its worst patches, over a threshold. One exchange sums
+    the patches' moments. The rest is done at each site:
+
+    1. It fits to its good images. With under 30, it adds the better half of some unlabeled ones,
+       without their worst patches. With no label, it does that with all its images.
+    2. It takes the other sites' covariance as a prior for its own.
+    3. It does both again without each fold, and sets the threshold by the held-out scores.
+
+    Departures: the means of the places are shrunk toward one mean by the evidence, and a ridge
+    stands in for cutting off the leading directions.
+
+    Leaves a site: the mean over its good images, or over all if it has no label, of their patches'
+    products. With noise, only if there are so many images that the noise is less than the ridge.
+    Stays: its means, its covariance, which unlabeled images it trusts, and its threshold.
     """
 
     name: ClassVar[str] = "normal-patches"
@@ -64,29 +73,45 @@ class NormalPatches(SumMethod):
     needs_common: ClassVar[bool] = False
     reads_features: ClassVar[bool] = False
     uses_unlabeled: ClassVar[bool] = True
-    tunable: ClassVar[tuple[str, ...]] = ()
+    tunable: ClassVar[tuple[str, ...]] = ("ridge",)
 
     objective: Supervised = Supervised()
     """It is not used."""
-    false_alarms: BelowOne = 0.05
-    """The share of good images that may be called anomalies."""
+    false_alarms: Annotated[float, Field(gt=0, le=0.5)] = 0.05
+    """The share of new good images that the threshold calls anomalies."""
+    worst_patches: Count = 10
+    """How many patches an image's score is the mean of, and at most an eighth of them."""
+    ridge: Positive = 5.0
+    """What is added to the covariance's diagonal, as a multiple of its mean."""
+    others_weight: NonNegative = 2.0
+    """How many of a site's own images the other sites' covariance counts for."""
 
     @property
     def patch_spans(self) -> tuple[Span, ...]:
-        return ((1 / 2, 3 / 4),)
+        return ((1 / 2, 1),)
+
+    @property
+    def recipe(self) -> Recipe:
+        worst = min(self.worst_patches, math.ceil(math.prod(self.inputs.grid[:2]) / 8))
+        return Recipe(self.false_alarms, self.ridge, worst, self.others_weight)
 
     def allowances(self) -> dict[str, Allowance]:
         return {ANY_FIELD: Allowance(1.0, PORTIONS)}
 
     def layers(self, features: int, classes: int) -> dict[str, nn.Module]:
-        width = self.inputs.grid[-1]
-        common = CommonPart(moments=torch.zeros(width + 1, width + 1))
-        return {"common": common, PATCHES: Distances(self.patch_spans, width)}
+        grid, width = self.inputs.grid, self.inputs.grid[-1]
+        unfitted = torch.zeros(grid), torch.zeros(width, width)
+        return {
+            "common": CommonPart(moments=torch.zeros(width + 1, width + 1)),
+            PATCHES: Distances(*unfitted, self.recipe.worst, self.patch_spans),
+        }
 
     def fit(self, state: State, sites: Sites) -> State:
         """Adds this run's total to that of any parent run."""
-        model = state.model.clone()
-        if not sites.noise(math.sqrt(2), PORTIONS):
+        model, width = state.model.clone(), self.inputs.grid[-1]
+        # The largest eigenvalue of the noise on the covariance, by Wigner's law.
+        noise = 2 * math.sqrt(2 * width) * sites.noise(SENSITIVITY, PORTIONS)
+        if noise < self.ridge * USUAL_VARIANCE / width:
             found = sites.mean(self.share, sites.sizes, portions=PORTIONS)
             if len(found.sites):
                 total = model.buffers["common.moments"]
@@ -95,55 +120,67 @@ class NormalPatches(SumMethod):
 
     @on_site(releases={"patch_moments": MOMENTS}, batched=False)
     def share(self, site: Site) -> Values:
+        """The mean of the images' terms, in which a labeled defect's is zero."""
         total = torch.zeros((1 + self.inputs.grid[-1],) * 2, device=site.sizes.device)
         for batch in site.records():
-            total = total + _moments(batch.patches[0], batch.shares[0] * (batch.labels[0] != 1))
+            is_good = (batch.labels[0] != 1).to(batch.shares)
+            total = total + image_moments(batch.patches[0], batch.shares[0] * is_good)
         return {"patch_moments": total[None]}
 
     def received(self, model: Weights) -> Weights:
-        return self._with(model, model.buffers["common.moments"][0])
+        gaussian = Gaussian.from_moments(_moments_of(model), model.buffers["patches.mean"][0])
+        if gaussian is None:
+            return model
+        return self._with(model, gaussian, thresholds.guessed(gaussian.images, self.false_alarms))
 
     def personal(self, site: Site, model: Weights) -> Weights:
-        return self._fit(site, model)[0]
+        fit = self._fits(site, model)["own"]
+        if "has_warned" not in site.cache:
+            site.cache["has_warned"] = True
+            self._warn_of_the_threshold(fit)
+        return self._with(model, fit.gaussian, fit.threshold)
 
     def alone(self, site: Site, model: Weights) -> Weights:
-        return self._fit(site, model.map(torch.zeros_like))[0]
+        fit = site.cache.get("alone") or self._fits(site, model.map(torch.zeros_like))["alone"]
+        return self._with(model, fit.gaussian, fit.threshold)
 
     def out_of_fold(self, site: Site, model: Weights) -> dict[str, Tensor]:
-        return {
-            "own": self._fit(site, model)[1],
-            "alone": self._fit(site, model.map(torch.zeros_like))[1],
-        }
+        fits, like = self._fits(site, model), model.buffers["patches.mean"]
+        return {name: fits[name].held_out.to(like) for name in ("own", "alone")}
 
-    def _fit(self, site: Site, model: Weights) -> tuple[Weights, Tensor]:
-        grids = torch.cat([batch.patches[0] for batch in site.records()])
-        targets = torch.cat([batch.labels[0] for batch in site.records()]).to(grids)
-        is_good, folds = (targets != 1).to(grids), site.folds().to(grids.device)
-        others = model.buffers["common.moments"][0] - _moments(grids, is_good * site.in_totals())
-        others = others / 10 * model.buffers["common.moments"].any()
-        scores = grids.new_zeros(len(grids), 1)
-        for fold in folds.unique():
-            fitted = self._with(model, others + _moments(grids, is_good * (folds != fold)))
-            head = Distances(self.patch_spans, grids.shape[-1]).to(grids)
-            fitted.inside(PATCHES).load_into(head)
-            scores[folds == fold] = head.outputs(grids[folds == fold], scores)
-        threshold = scores[is_good > 0].quantile(1 - self.false_alarms)
-        fitted = self._with(model, others + _moments(grids, is_good))
-        fitted.buffers["patches.whitening"] /= threshold
-        return fitted, (scores / threshold).masked_fill(targets.isnan()[:, None], math.nan)
+    def _fits(self, site: Site, model: Weights) -> Values:
+        """Returns the site's cache, with the fits "own" and "alone"."""
+        moments = _moments_of(model)
+        name = digest({"moments": moments}, self.model_dump(mode="json"))
+        if site.cache.get("fitted_to") != name:
+            shared = moments if moments.any() else None
+            site.cache.update(fit_site(site, self.recipe, self.inputs.grid, shared), fitted_to=name)
+        return site.cache
 
-    def _with(self, model: Weights, moments: Tensor) -> Weights:
+    def _with(self, model: Weights, gaussian: Gaussian | None, threshold: float) -> Weights:
+        """Without a Gaussian, every score is 0."""
         model = model.clone()
-        if moments[-1, -1] > 0:
-            moments = moments.cpu().double() / float(moments[-1, -1])
-            mean = moments[-1, :-1]
-            values, vectors = torch.linalg.eigh(moments[:-1, :-1] - mean[:, None] * mean)
-            model.buffers["patches.mean"][0] = mean
-            model.buffers["patches.whitening"][0] = vectors / (values + values.mean()).sqrt()
+        head = gaussian and self.recipe.distances(gaussian)
+        model.buffers["patches.mean"][0] = head.mean if head else 0
+        model.buffers["patches.whitening"][0] = head.whitening / threshold if head else 0
         return model
 
+    def _warn_of_the_threshold(self, fit: SiteFit) -> None:
+        fewest = thresholds.fewest_to_vouch(self.false_alarms)
+        if fit.gaussian is None:
+            log.warning(
+                "A site has only labeled defects, and the others shared nothing, so its model "
+                "finds no anomaly. Give it good or unlabeled images."
+            )
+        elif fit.vouching < fewest:
+            log.warning(
+                "A site's threshold rests on %d held-out good parts, so its %g%% of false alarms "
+                "is an estimate that cannot be vouched for. Label at least %d different ones.",
+                fit.vouching,
+                100 * self.false_alarms,
+                fewest,
+            )
 
-def _moments(grids: Tensor, weights: Tensor) -> Tensor:
-    rows = pad(normalize(grids.flatten(1, 2), dim=2), (0, 1), value=1.0)
-    weighted = rows * weights.to(rows)[:, None, None] / (2 * rows.shape[1])
-    return weighted.flatten(0, 1).T @ rows.flatten(0, 1)
+
+def _moments_of(model: Weights) -> Tensor:
+    return model.buffers["common.moments"][0]
