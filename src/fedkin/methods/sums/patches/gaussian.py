@@ -120,7 +120,7 @@ class Gaussian:
     def distances(self, ridge: float, worst: int) -> Distances:
         """Returns them in units of the root mean square over the Gaussian's own patches."""
         identity = torch.eye(len(self.covariance)).double()
-        added = ridge * self.covariance.diagonal().mean()
+        added = ridge * self.covariance.trace()
         root = torch.linalg.cholesky(self.covariance + added * identity)
         whitening = torch.linalg.solve_triangular(root, identity, upper=False).T
         usual = math.sqrt(len(identity) - added * whitening.square().sum())

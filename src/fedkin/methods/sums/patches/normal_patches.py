@@ -49,7 +49,7 @@ class NormalPatches(SumMethod):
     are Gaussian, with a mean for each place as in PaDiM (Defard et al., 2021), and one covariance
     C for all places as in SubspaceAD (CVPR 2026). With m the mean at x's place::
 
-        distance(x)^2 = (x - m)' (C + ridge mean(diag C) I)^-1 (x - m)
+        distance(x)^2 = (x - m)' (C + ridge trace(C) I)^-1 (x - m)
 
     An image's score is the mean distance of its worst patches, over a threshold. One exchange sums
     the patches' moments. The rest is done at each site:
@@ -80,9 +80,9 @@ class NormalPatches(SumMethod):
     false_alarms: Annotated[float, Field(gt=0, le=0.5)] = 0.05
     """The share of new good images that the threshold calls anomalies."""
     worst_patches: Count = 10
-    """How many patches an image's score is the mean of, and at most an eighth of them."""
-    ridge: Positive = 5.0
-    """What is added to the covariance's diagonal, as a multiple of its mean."""
+    """How many patches an image's score is the mean of, and at most a sixteenth of them."""
+    ridge: Positive = 0.0125
+    """What is added to the covariance's diagonal, as a share of its trace."""
     others_weight: NonNegative = 2.0
     """How many of a site's own images the other sites' covariance counts for."""
 
@@ -92,7 +92,7 @@ class NormalPatches(SumMethod):
 
     @property
     def recipe(self) -> Recipe:
-        worst = min(self.worst_patches, math.ceil(math.prod(self.inputs.grid[:2]) / 8))
+        worst = min(self.worst_patches, math.ceil(math.prod(self.inputs.grid[:2]) / 16))
         return Recipe(self.false_alarms, self.ridge, worst, self.others_weight)
 
     def allowances(self) -> dict[str, Allowance]:
@@ -111,7 +111,7 @@ class NormalPatches(SumMethod):
         model, width = state.model.clone(), self.inputs.grid[-1]
         # The largest eigenvalue of the noise on the covariance, by Wigner's law.
         noise = 2 * math.sqrt(2 * width) * sites.noise(SENSITIVITY, PORTIONS)
-        if noise < self.ridge * USUAL_VARIANCE / width:
+        if noise < self.ridge * USUAL_VARIANCE:
             found = sites.mean(self.share, sites.sizes, portions=PORTIONS)
             if len(found.sites):
                 total = model.buffers["common.moments"]

@@ -199,7 +199,7 @@ def _of_others(site: Site, images: Images, moments: Tensor, grid: Sequence[int])
 
 
 def _across(groups: Tensor) -> Tensor:
-    """Orders images so that each group has one before any has two. Groups are numbered at random."""
+    """Orders images so that each group has one before any has two. Their numbers are random."""
     ordered, order = groups.sort(stable=True)
     ranks = torch.arange(len(groups)) - torch.searchsorted(ordered, ordered)
     return order[ranks.argsort(stable=True)]
