@@ -25,6 +25,7 @@ from fedkin.runs.features import Features
 from fedkin.scoring.sums import metrics_of
 from fedkin.site import likeness
 from fedkin.site.stage_data import StageData
+from fedkin.tasks import TASKS
 
 FEWEST, MOST = 30, 20_000
 
@@ -106,6 +107,8 @@ class Together:
         sites = list(federation.sites)
         units = np.arange(len(federation.inputs)) if groups is None else groups.copy()
         for at, site in enumerate(federation.sites):
+            if groups is None and not len(site.labeled):  # anomalies are then learnt from these
+                units[site.train] = np.arange(len(site.train))
             own = _SiteExamples(federation, at, inputs, encoder, embeds_unlabeled)
             if len(own.rows) < 2:
                 continue
@@ -163,10 +166,14 @@ class _SiteExamples:
         """Returns those of examples that are alike, where their labels show that it matters."""
         if self.are_images:
             found = [(points, self._near(points, ALIKE)) for points in self.image_points]
+            # Where one class is learnt, a second picture of a part lowers the threshold, whatever
+            # the labels show. Those are told by their texture.
+            sure = None if TASKS[self.inputs.task].needs_labels else self.image_points[1]
             return [
                 sets
                 for points, sets in found
-                if self._tell_labels(
+                if points is sure
+                or self._tell_labels(
                     points, sets, groups, sets.argsort(kind="stable")[: likeness.BLOCK]
                 )
             ]

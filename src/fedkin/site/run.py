@@ -384,8 +384,6 @@ class SiteRun:
         if stage.method.reads_masks:  # these are read most often
             patches.keep(np.intersect1d(np.concatenate(data.train), list(data.masks)).astype(int))
         patches.keep(replace(data, unlabeled=None).used)
-        if not stage.method.reads_features:
-            patches.keep(data.used)
         return patches
 
     def _features(self, data: StageData, encoders: Trained, with_unlabeled: bool) -> StageData:
@@ -424,6 +422,8 @@ class SiteRun:
         assert config.personalize
         # Only an encoder that no site's data has changed gives every site the same answer.
         given = self.plan.inputs.is_published and self.encoders
+        if not config.personalize.method.reads_features:  # it would run on each image once more
+            given = None
         encoder = given and (base_of(given) or (not config.pretrain and given))
         return Together.of(
             self.federation,

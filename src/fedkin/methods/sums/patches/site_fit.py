@@ -23,7 +23,7 @@ UNLABELED_FOR_EACH = 4
 """How many are read for each good image that is lacking."""
 WORST_LEFT_OUT = 0.25
 """The share of an unlabeled image's patches that is not fitted to."""
-ALARMS_TO_SEE = 15
+ALARMS_TO_SEE = 10
 """More good images are scored than are fitted to, until this many false alarms are expected."""
 FOLDS = 5
 """Of the images beside a site's records, which the run's folds do not cover."""
