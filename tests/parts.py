@@ -18,9 +18,9 @@ report.html = false
 class Parts:
     """Each site's folder has `good`, and any `defect` and `unlabeled`."""
 
-    def __init__(self, folder, good=16, defects=0, unlabeled=0, sites=SITES):
+    def __init__(self, folder, good=16, defects=0, unlabeled=0, sites=SITES, width=8):
         self.folder, self.rng, self.count = folder, np.random.default_rng(0), 0
-        encoders.save_encoder(folder / "encoder", num_hidden_layers=2)
+        encoders.save_encoder(folder / "encoder", num_hidden_layers=2, hidden_size=width)
         (folder / "job.toml").write_text(JOB)
         for site in sites:
             self.add(f"sites/{site}/good", good)

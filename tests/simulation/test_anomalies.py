@@ -22,7 +22,7 @@ def alarms(parts, run, site):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_a_late_site_learns_its_own_good_parts(tmp_path, rule):
-    parts = Parts(tmp_path, good=20)
+    parts = Parts(tmp_path, good=20, width=32)
     simulated(tmp_path, rule)
     parts.add("late/good", 25), parts.add("late/defect", 3, is_defect=True)
     late = fedkin.join(tmp_path / "simulated", tmp_path / "late", site="late", progress=False)
