@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import layer_norm
+from torch.nn.functional import adaptive_avg_pool2d, layer_norm
 
 from encoders import SETTINGS
 from fedkin.inference.mappers import Emphasis, Evidence, Occlusion, mapper_of
 from fedkin.models import huggingface
+from fedkin.models.pooling import as_grid
 from fedkin.models.resnet import resnet
 from fedkin.models.small import small_conv
 from fedkin.models.trained import Standardize
@@ -141,6 +142,18 @@ def test_every_family_has_a_map_and_keeps_its_answer(kind):
     outputs, maps = mapper_of(model, SHAPE, TASKS["classes"])(images)
     torch.testing.assert_close(outputs, model(images))
     assert maps.ndim == 3 and (maps.flatten(1).std(1) > 0).all()
+
+
+@pytest.mark.parametrize("kind", ["hiera", "swin", "vit_mae", "dinov3_convnext"])
+def test_a_family_that_reorders_or_adds_tokens_has_each_patch_in_its_place(kind):
+    mapper = mapper_of(classifier(published(kind, "depths")), SHAPE, TASKS["classes"])
+    images = torch.rand(8, *SHAPE) / 4
+    changed = images.clone()
+    changed[:, 0, :4, 12:] = 4
+    for before, after in zip(mapper.encoded(images)[1:], mapper.encoded(changed)[1:], strict=True):
+        moved = as_grid((after - before).abs(), SHAPE[1:]).mean((0, 3))
+        first, top_right, *others = adaptive_avg_pool2d(moved[None], 2).flatten()
+        assert top_right > 2 * max(first, *others)
 
 
 @pytest.mark.parametrize("kind", ["small-conv", "class token"])

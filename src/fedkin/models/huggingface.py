@@ -51,7 +51,10 @@ class HuggingFaceEncoder(PoolingEncoder):
             options["noise"] = order.expand(images.shape[0], -1)
         output = self.network(pixel_values=images, **options)
         # The first hidden state is the first layer's input, and the last lacks the final norm.
-        outputs = [*(output.hidden_states[1:-1] if every_layer else ()), output.last_hidden_state]
+        inner = output.hidden_states[1:-1] if every_layer else ()
+        if every_layer and self.network.config.model_type == "hiera":  # whose own are not by row
+            inner = [grid.flatten(1, 2) for grid in output.reshaped_hidden_states[1:-1]]
+        outputs = [*inner, output.last_hidden_state]
         pooled = getattr(output, "pooler_output", None)
         summary = None if pooled is None else pooled.flatten(1)
         return Tokens([self._layer(each, images) for each in outputs], images.shape[2:], summary)

@@ -150,7 +150,7 @@ def _rendered(encoded: bytes, settings: ReadOptions) -> Rendered:
 
 def _orientation(image: Image.Image) -> int:
     stated = image.getexif().get(ExifTags.Base.Orientation)
-    return stated if stated in range(1, 9) else 1
+    return int(stated or 1) if stated in range(1, 9) else 1
 
 
 def _opened(encoded: bytes) -> Image.Image:
