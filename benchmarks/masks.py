@@ -83,10 +83,12 @@ class MaskedSet(ImageSet):
     def embedded(self, result: fedkin.Result, paths: list[Path]) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the encoder's features, the grids that the run reads, and the last layer's."""
         encoder, spans = Features(result.encoder()), result.model(self.sites[0]).patches.spans
-        for path in (path for path in paths if path not in self._embedded):
-            [(_, pixels)] = result._run.metadata.spec.read_new(path)
-            self._embedded[path] = encoder.with_grids(pixels, np.arange(1), [*spans, LAST_LAYER])
-        features, grids = map(torch.cat, zip(*map(self._embedded.get, paths), strict=True))
+        if new := [path for path in paths if path not in self._embedded]:
+            spec = result._run.metadata.spec
+            pixels = torch.cat([own for path in new for _, own in spec.read_new(path)])
+            found = encoder.with_grids(pixels, np.arange(len(new)), [*spans, LAST_LAYER])
+            self._embedded |= zip(new, zip(*found, strict=True), strict=True)
+        features, grids = map(torch.stack, zip(*map(self._embedded.get, paths), strict=True))
         width = result._run.metadata.grid[-1]
         return features, grids[..., :width].float(), normalize(grids[..., width:].float(), dim=3)
 
@@ -101,8 +103,8 @@ class MaskedSet(ImageSet):
 
     def label(self, site: str, logits: Tensor, classes: list[str]) -> Figures:
         labels = np.array([classes.index(path.parent.name) for path in self.tests(site)])
-        log_odds = logits.double().softmax(1)
-        aucs = [roc_auc_score(labels == own, log_odds[:, own]) for own in np.unique(labels)]
+        chances = logits.double().softmax(1)
+        aucs = [roc_auc_score(labels == own, chances[:, own]) for own in np.unique(labels)]
         balanced = balanced_accuracy_score(labels, logits.argmax(1))
         return {"auc": 100 * fmean(aucs), "balanced": 100 * balanced}
 

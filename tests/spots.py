@@ -24,7 +24,7 @@ class Spots:
         self.folder, self.rng, self.count = folder, np.random.default_rng(0), 0
         square = {"height": SIDE, "width": SIDE}
         processor = encoders.PROCESSOR | {"size": square, "crop_size": square}
-        sizes = {"num_hidden_layers": 2, "hidden_size": 16, "image_size": SIDE}
+        sizes = {"num_hidden_layers": 2, "hidden_size": 32, "image_size": SIDE}
         encoders.save_encoder(folder / "encoder", processor=processor, **sizes)
         (folder / "job.toml").write_text(JOB)
         (folder / "masks/sites").mkdir(parents=True)
@@ -35,7 +35,7 @@ class Spots:
         """Returns the images' paths. The background changes far more than a spot changes it."""
         paths = []
         for name in np.repeat(classes, each):
-            pixels = self.rng.integers(0, 100, (SIDE, SIDE, 1)) + self.rng.integers(40, 120, 3)
+            pixels = self.rng.integers(0, 30, (SIDE, SIDE, 1)) + self.rng.integers(60, 160, 3)
             mask = np.zeros((SIDE, SIDE), np.uint8)
             if name != "ok":
                 top, left = self.rng.integers(SIDE - 6, size=2)

@@ -13,6 +13,7 @@ from encoders import TUNED_JOB, WITH_LABELS, save_encoder
 from files import as_text, write_site
 from parts import Parts
 from pretend_gpu import pretend_gpu
+from spots import Spots
 
 RULES = {
     "default": {},
@@ -67,6 +68,13 @@ def test_images(tmp_path, rule):
 @pytest.mark.parametrize("rule", RULES)
 def test_anomalies(tmp_path, rule):
     Parts(tmp_path, defects=2, unlabeled=4)
+    (tmp_path / "job.toml").rename("fedkin.toml")
+    assert assert_devices_agree(RULES[rule]).products["cuda"]
+
+
+@pytest.mark.parametrize("rule", ["default", "exact"])
+def test_masks(tmp_path, rule):
+    Spots(tmp_path, each=4)
     (tmp_path / "job.toml").rename("fedkin.toml")
     assert assert_devices_agree(RULES[rule]).products["cuda"]
 

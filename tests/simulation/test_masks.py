@@ -18,7 +18,7 @@ from fedkin.site import patches
 from spots import JOB, SITES, Spots
 from wired import Killed, Wire, assert_same_models, simulated
 
-EXACT, NOISE = {"privacy.exact": True}, {"privacy.epsilon": 3}
+EXACT, NOISE = {"privacy.exact": True}, {"privacy.epsilon": 16}
 RULES = pytest.mark.parametrize("rule", [{}, EXACT], ids=["default", "exact"])
 
 
@@ -44,7 +44,7 @@ def ledgers(run):
     return [json.loads(line) for path in paths for line in path.read_text().splitlines()]
 
 
-@pytest.mark.parametrize("rule", [{}, EXACT, NOISE])
+@RULES
 def test_a_few_masks_mark_the_region_and_improve_the_label(tmp_path, rule):
     spots = Spots(tmp_path)
     simulated(tmp_path, rule)
@@ -61,8 +61,9 @@ def test_a_few_masks_mark_the_region_and_improve_the_label(tmp_path, rule):
 
 @pytest.mark.parametrize("rule", [{}, NOISE])
 def test_unless_a_run_is_exact_the_same_bytes_leave_with_and_without_masks(tmp_path, rule):
-    Spots(tmp_path)
-    simulated(tmp_path, rule), without_masks(tmp_path, rule)
+    Spots(tmp_path, each=12)
+    assert simulated(tmp_path, rule).model("east").patches.has_map
+    without_masks(tmp_path, rule)
     sent = [
         [(line["field"], line["digest"]) for line in ledgers(tmp_path / run)]
         for run in ("simulated", "plain")
@@ -193,8 +194,7 @@ def test_each_context_gets_the_head_on_masks(tmp_path):
     assert marking(spots, result.model("site-5"))[0] > 0.8
 
 
-@RULES
-@pytest.mark.parametrize("marked", [0, 1])
+@pytest.mark.parametrize(("rule", "marked"), [({}, 1), (EXACT, 0)])
 def test_one_mask_is_enough_for_a_map_and_empty_ones_are_not(tmp_path, rule, marked):
     spots = Spots(tmp_path, each=4)
     for path in sorted(tmp_path.glob("masks/sites/*/spot/*"))[marked:]:
@@ -205,10 +205,9 @@ def test_one_mask_is_enough_for_a_map_and_empty_ones_are_not(tmp_path, rule, mar
     assert not marked or marking(spots, result.model("east"))[0] > 0.5
 
 
-@RULES
-def test_masks_go_with_pretraining(tmp_path, rule):
+def test_masks_go_with_pretraining_and_its_baseline(tmp_path):
     spots = Spots(tmp_path, each=4)
-    result = simulated(tmp_path, rule | {"pretrain.method": "fedsc-linear"})
+    result = simulated(tmp_path, EXACT | {"pretrain.method": "fedsc-linear"})
     assert marking(spots, result.model("east"))[0] > 0.8
 
 

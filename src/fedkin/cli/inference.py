@@ -20,6 +20,10 @@ from fedkin.report import text
 Input = Annotated[
     Path, typer.Argument(metavar="INPUT", help="An image, a folder of them, or a table.")
 ]
+Masks = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Mirrors DATA with masks. Default: masks in or beside DATA."),
+]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="The site's folder or table.")]
 Csv = Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Default: print it.")]
 
@@ -121,10 +125,11 @@ def join(
     data: Data,
     site: Annotated[str | None, typer.Option(metavar="NAME", help="Default: DATA's name.")] = None,
     model: options.Model = None,
+    masks: Masks = None,
 ) -> None:
     """Give a late site a context and its own model. The others' do not change."""
     name = site if site is not None else data.resolve().name if data.is_dir() else data.stem
-    print(f"\n{fedkin.join(run, data, site=name, model=model)}")
+    print(f"\n{fedkin.join(run, data, site=name, model=model, masks=masks)}")
 
 
 def report(run: options.Run) -> None:
@@ -199,10 +204,11 @@ def score(
     data: Annotated[Path, typer.Argument(metavar="DATA", help="A labeled folder or table.")],
     site: options.Site = None,
     model: options.Model = None,
+    masks: Masks = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Score a site's model on labeled examples."""
+    """Score a site's model on labeled examples, and its heat maps on any masks."""
     from fedkin.runs import summary
 
-    scores = fedkin.score(run, data, site=site, model=model)
+    scores = fedkin.score(run, data, site=site, model=model, masks=masks)
     print(json.dumps(scores, indent=2) if as_json else summary.of_new_labels(scores))

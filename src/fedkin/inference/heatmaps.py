@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fedkin.core.text import printable
 from fedkin.data.inputs import InputSpec
+from fedkin.data.modalities.base import Chunk
 from fedkin.data.readers.arrays import read_npz
 from fedkin.data.readers.images import parquet
 from fedkin.data.readers.images.decoding import decode, kept_box, quiet_decoders
@@ -102,6 +103,10 @@ class HeatMaps:
     def of(self, path: Path, progress: bool) -> Iterator[HeatMap]:
         return (heat for heat, _ in self._with_points(path, progress))
 
+    def among(self, folder: Path, images: Chunk) -> Iterator[HeatMap]:
+        """Yields those of some of a folder's images, which are already prepared."""
+        return (heat for heat, _ in self._with_points(folder, False, images))
+
     def written(self, path: Path, folder: Path, progress: bool) -> Outputs:
         """Writes each map as it comes, and returns what `Outputs.of` would."""
         with _writing(folder):
@@ -115,21 +120,25 @@ class HeatMaps:
             points.append(point)
         return Outputs(items, torch.stack(outputs), torch.stack(points), None)
 
-    def _with_points(self, path: Path, progress: bool) -> Iterator[tuple[HeatMap, Tensor]]:
+    def _with_points(
+        self, path: Path, progress: bool, only: Chunk | None = None
+    ) -> Iterator[tuple[HeatMap, Tensor]]:
         spec, is_one_file = self.spec, path.is_file() and path.name.lower().endswith(DATA_FILES)
         assert spec.size
         rows = _rows_of(path, spec) if is_one_file else None
         is_whole = is_one_file and spec.options.decoder.reframed and kind_of(path) == "arrays"
-        for item, outputs, grid, point in self._mapped(path, progress):
+        for item, outputs, grid, point in self._mapped(path, progress, only):
             image = next(rows) if rows else _file(path / item if path.is_dir() else path, spec)
             kept = kept_box(image.size, spec.size, None if is_whole else spec.options.crop)
             box = overlays.in_pixels(kept)
             values = overlays.enlarged(grid.numpy(), image.size, box, self.scale)
             yield HeatMap(item, outputs, values, image, box, self.scale), point
 
-    def _mapped(self, path: Path, progress: bool) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
+    def _mapped(
+        self, path: Path, progress: bool, only: Chunk | None
+    ) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
         """Yields each image's item, outputs, coarse map, and point as in `Outputs`."""
-        chunks = self.spec.read_new(path)
+        chunks = iter([only]) if only else self.spec.read_new(path)
         first = next(chunks)
         total = len(Listing.of(path).images) if path.is_dir() else len(first[0])
         title = "heat maps" if progress and total > FEW_IMAGES else None

@@ -2,28 +2,39 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedkin.config.sections import Runtime
+from fedkin.core.state import Values
 from fedkin.core.text import printable
 from fedkin.data.classes import class_indices
 from fedkin.data.dataset import UNLABELED, Rows, numbered
 from fedkin.data.inputs import InputSpec
+from fedkin.data.masks import Mask
 from fedkin.data.modalities import modality_in
 from fedkin.data.names import column_key, some
+from fedkin.data.readers.images import mvtec
+from fedkin.data.readers.images.mask_files import whole_mask
+from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import read_paths
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.table import Table
 from fedkin.errors import InputError
 from fedkin.inference.decisions import offsets_of
+from fedkin.inference.heatmaps import HeatMaps
+from fedkin.inference.mappers import OF_PROBABILITIES, PatchMapper
 from fedkin.inference.outputs import features_by
+from fedkin.metrics.pixels import PixelCounts
 from fedkin.models.embedding import embed
+from fedkin.models.patches import OnPatches
 from fedkin.report.scores import metrics_in
+from fedkin.runs.finding_masks import reading_with_masks
 from fedkin.runs.opening import OwnModel, PathLike, classifier, open_site
+from fedkin.runs.result import Result
 from fedkin.scoring.sums import Predictions
 from fedkin.site.likeness import equal_rows, joined
 from fedkin.store import files
@@ -31,8 +42,24 @@ from fedkin.store import files
 log = logging.getLogger("fedkin")
 
 
+class LabeledData(NamedTuple):
+    """The examples that have a label, as a model takes them."""
+
+    inputs: Tensor
+    targets: Tensor
+    groups: Tensor
+    files: list[str]
+    masks: dict[int, Mask]
+    """By row, for the images that have one."""
+
+
 def score(
-    run: PathLike, data: PathLike, *, site: str | None = None, model: OwnModel = None
+    run: PathLike,
+    data: PathLike,
+    *,
+    site: str | None = None,
+    model: OwnModel = None,
+    masks: PathLike | None = None,
 ) -> dict[str, Any]:
     """Returns what ``fedkin score --json`` prints: the metrics of a site's model on labeled data.
 
@@ -41,6 +68,8 @@ def score(
         data: A folder or a table, labeled as a site's is. All its labeled examples are scored.
         site: Whose model to use.
         model: As for `predict`.
+        masks: A folder that mirrors ``data`` with masks, against which the heat maps are scored.
+            After a run with masks or for anomalies, it is looked for in and beside ``data``.
 
     >>> import fedkin, numpy
     >>> digits = fedkin.load("digits")
@@ -52,19 +81,22 @@ def score(
     (50, True)
     """
     result, site = open_site(run, site, model)
-    module = classifier(result, site)
-    inputs, targets, groups = read_labeled(Path(data).expanduser(), result._run.metadata.spec)
-    rows = np.arange(len(inputs))
-    if result._run.metadata.on_features:
-        inputs = features_by(module.get_submodule("encoder"), result).of(inputs, rows)
-        module = module.get_submodule("head")
-    outputs = embed(module.to(Runtime().find_device()), inputs, rows)
-    predictions = Predictions.of(outputs, targets, groups)
+    path, spec = Path(data).expanduser(), result._run.metadata.spec
+    options = reading_with_masks(spec.options, Path(run).expanduser(), path, masks)
+    new = read_labeled(path, spec, options)
+    if masks and not new.masks:
+        raise InputError(f"{masks} has no mask of a labeled image in {path}. It must mirror that.")
+    outputs, of_pixels = _against_masks(result, site, path, new) if new.masks else ({}, {})
+    if rest := [row for row in range(len(new.inputs)) if row not in outputs]:
+        inputs = new.inputs[rest] if outputs else new.inputs
+        outputs |= dict(zip(rest, _outputs(result, site, inputs), strict=True))
+    in_order = torch.stack([outputs[row] for row in range(len(new.inputs))])
+    predictions = Predictions.of(in_order, new.targets, new.groups)
 
     metrics = metrics_in(result.report["data"]).with_offsets(offsets_of(result, site))
     sums = predictions.sums(metrics) | predictions.details(metrics)
     sums |= predictions.dependence(metrics)
-    scores = metrics.summary(sums) | metrics.curves(sums) | {"test": len(targets)}
+    scores = metrics.summary(sums) | metrics.curves(sums) | {"test": len(new.targets)} | of_pixels
     warnings = list(metrics.warnings(scores))
     for warning in warnings:
         log.warning("%s", printable(warning))
@@ -73,12 +105,38 @@ def score(
     return metadata | scores | {"warnings": warnings}
 
 
-def read_labeled(path: Path, spec: InputSpec) -> tuple[Tensor, Tensor, Tensor]:
-    """The prepared inputs of the examples that have a label, their targets, and their groups."""
+@torch.no_grad()
+def _outputs(result: Result, site: str, inputs: Tensor) -> Tensor:
+    module, rows = classifier(result, site), np.arange(len(inputs))
+    if isinstance(module, OnPatches):
+        mapper = PatchMapper(module.to(Runtime().find_device()))
+        batches = features_by(module.encoder, result).through(mapper.encoded, inputs)
+        return torch.cat([mapper.mapped(*batch)[0].cpu() for batch in batches])
+    if result._run.metadata.on_features:
+        inputs = features_by(module.get_submodule("encoder"), result).of(inputs, rows)
+        module = module.get_submodule("head")
+    return embed(module.to(Runtime().find_device()), inputs, rows)
+
+
+def _against_masks(
+    result: Result, site: str, path: Path, new: LabeledData
+) -> tuple[dict[int, Tensor], Values]:
+    """Returns the outputs for the images that have masks, and the scores of their heat maps."""
+    maps, counts, outputs = HeatMaps(result, site), PixelCounts(), {}
+    rows = list(new.masks)
+    found = maps.among(path, ([new.files[row] for row in rows], new.inputs[rows]))
+    for row, heat in zip(rows, found, strict=True):
+        counts.add(heat.values, whole_mask(new.masks[row], path / heat.item, maps.spec.options))
+        outputs[row] = heat.outputs
+    return outputs, counts.scores(0.5 if maps.scale is OF_PROBABILITIES else None)
+
+
+def read_labeled(path: Path, spec: InputSpec, options: ReadOptions) -> LabeledData:
     if not path.exists():
         raise InputError(f"There is nothing at {path}.")
-    options = spec.options.model_copy(update={"group": None})
-    [records] = read_paths([path], path, options, spec.size)
+    [records] = read_paths([path], path, options.model_copy(update={"group": None}), spec.size)
+    if mvtec.is_category(path):  # its train/good is what a model learns from
+        records = records.take(np.flatnonzero([part == "test" for part in records.parts]))
     for file, reason in records.skipped.items():
         log.warning("Skipped %s: %s.", printable(file), reason)
     if modality_in(records) is not spec.modality:
@@ -111,7 +169,10 @@ def read_labeled(path: Path, spec: InputSpec) -> tuple[Tensor, Tensor, Tensor]:
     if inputs.ndim == 2:
         equal = equal_rows(inputs.numpy(), spec.columns.layout() if spec.columns else ())
     units = joined(len(inputs), groups[is_labeled], equal)
-    return inputs, torch.from_numpy(targets[is_labeled]), torch.from_numpy(units)
+    labeled = records.take(np.flatnonzero(is_labeled))
+    masks = {row: mask for row, mask in enumerate(labeled.masks or ()) if mask}
+    truth = torch.from_numpy(targets[is_labeled]), torch.from_numpy(units)
+    return LabeledData(inputs, *truth, labeled.files, masks)
 
 
 def _groups(records: Records, column: str | None) -> Rows:

@@ -23,6 +23,7 @@ from fedkin.core.sum_method import SumMethod, made_whole
 from fedkin.data import Augment, Federation
 from fedkin.data.inputs import InputSpec
 from fedkin.data.names import name_key, tidy
+from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import read_paths
 from fedkin.data.splits.holdout import HoldOut
 from fedkin.errors import InputError
@@ -41,6 +42,7 @@ from fedkin.privacy.settings import Privacy
 from fedkin.report.settings import Report
 from fedkin.runs import inputs, networks, own_code
 from fedkin.runs.deciding import decided
+from fedkin.runs.finding_masks import reading_with_masks
 from fedkin.runs.finishing import report_of, write_result
 from fedkin.runs.opening import OwnModel, PathLike, open_folder
 from fedkin.runs.plan import RunPlan, augment_for
@@ -57,7 +59,13 @@ log = logging.getLogger("fedkin")
 
 
 def join(
-    run: PathLike, data: PathLike, *, site: str, model: OwnModel = None, progress: bool = True
+    run: PathLike,
+    data: PathLike,
+    *,
+    site: str,
+    model: OwnModel = None,
+    masks: PathLike | None = None,
+    progress: bool = True,
 ) -> Result:
     """Gives a late site its own model, as ``fedkin join`` does, and returns its result.
 
@@ -67,6 +75,7 @@ def join(
     Args:
         data: The site's folder or table.
         model: As for `predict`.
+        masks: For a run with masks: the folder that mirrors ``data``. See `score`.
 
     >>> import fedkin, numpy
     >>> digits = fedkin.load("digits")
@@ -87,7 +96,12 @@ def join(
         raise InputError(f"A late site needs a new name, and '{site}' is not one.")
     out = joined_folder(folder, site)
     config = decided(_settings(folder), plan_to_resume(out))
-    federation = _read(Path(data).expanduser(), site, metadata.spec, config)
+    path, options = Path(data).expanduser(), metadata.spec.options
+    if options.masks:
+        options = reading_with_masks(options, folder, path, masks)
+    elif masks:
+        raise InputError("This run did not learn from masks, so a late site cannot. Omit them.")
+    federation = _read(path, site, metadata.spec, options, config)
     inputs.announce(federation)
     late = LateSite(result, config, federation)
     origin = {"the run that it joins": result.report["weights_digest"][:12]}
@@ -174,10 +188,12 @@ def _settings(run: Path) -> Config:
     return for_one_site(config)
 
 
-def _read(path: Path, site: str, spec: InputSpec, config: Config) -> Federation:
+def _read(
+    path: Path, site: str, spec: InputSpec, options: ReadOptions, config: Config
+) -> Federation:
     if not path.exists():
         raise InputError(f"There is no data at {path}.")
-    [records] = read_paths([path], path, spec.options, spec.size)
+    [records] = read_paths([path], path, options, spec.size)
     assert config.split
     return federate(
         {site: records}, config.split, spec.options, config.runtime.seed, terms_for(config, spec)

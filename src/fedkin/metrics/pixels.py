@@ -39,7 +39,7 @@ class PixelCounts:
         return scores | {"dice_cut": cut, "masks": self.images}
 
 
-def _bins(values: NDArray[np.floating]) -> NDArray[np.uint32]:
+def _bins(values: NDArray[np.floating]) -> NDArray[np.integer]:
     """Numbers them in order. Floats are ordered as their bits are, and negative ones in reverse."""
     bits = (values.astype(np.float32) + 0).view(np.uint32)  # the sum turns -0 into 0
     return np.where(bits < SIGN, bits + SIGN, ~bits) >> DROPPED

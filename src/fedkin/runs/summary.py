@@ -63,7 +63,20 @@ def text(report: Values) -> str:
 def of_new_labels(scores: Values) -> str:
     """Returns what `fedkin score` prints."""
     lines = "\n".join(first_lines(metrics_in(scores), scores))
-    return "\n\n".join(filter(None, [lines, classes_table(scores)]))
+    return "\n\n".join(filter(None, [lines, _of_pixels(scores), classes_table(scores)]))
+
+
+def _of_pixels(scores: Values) -> str | None:
+    if "masks" not in scores:
+        return None
+    start = f"Heat maps, against {scores['masks']:,} {'mask' if scores['masks'] == 1 else 'masks'}:"
+    if scores["dice"] is None:
+        return f"{start} no pixel is marked, so there is nothing to find."
+    cut = f"a probability of {scores['dice_cut']}" if scores["dice_cut"] else "the best cut"
+    return (
+        f"{start} pixel average precision {scores['pixel_average_precision']:.1f}%, where chance "
+        f"is {scores['pixel_chance']:.1f}%. Dice {scores['dice']:.1f}%, at {cut}."
+    )
 
 
 def _of_the_noise(section: Values) -> str:

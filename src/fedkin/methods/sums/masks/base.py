@@ -33,18 +33,19 @@ class SiteRegions:
     marker: SiteMarker
 
     @cached_property
-    def outer(self) -> list[int | None]:
-        return [None, *(fold for fold in self.site.folds().unique().tolist() if fold >= 0)]
+    def outer(self) -> list[int]:
+        """The folds that are scored."""
+        return [fold for fold in self.site.folds().unique().tolist() if fold >= 0]
 
     @cached_property
     def regions(self) -> Tensor:
         """Each image's is from a head that saw neither its fold nor the outer one.
 
-        That gives [outer folds, examples, width + 1].
+        That gives [1 + outer folds, examples, width + 1], first with no outer fold.
         """
         folds, found = self.site.folds(), []
         for fold in folds.unique().tolist():
-            heads = self.marker.heads(fold, self.outer)
+            heads = self.marker.heads(fold, [None, *self.outer])
             for batch in self.site.fold(fold)[1].records():
                 rows = unit_rows(batch.patches[0])
                 found.append(described(rows, scores_of(rows, heads.to(rows))).cpu())
@@ -90,7 +91,7 @@ class MaskMethod(HeadMethod):
         if regions is None:
             return logits
         corrected = logits.cpu().double().clone()
-        for fold, own in zip(regions.outer[1:], regions.regions[1:], strict=True):
+        for fold, own in zip(regions.outer, regions.regions[1:], strict=True):
             shown = self._shown(site, own, logits)
             is_held = shown.folds == fold
             if regions.marker.heads(fold, [fold]).any():

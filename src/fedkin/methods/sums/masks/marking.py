@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
@@ -55,6 +55,9 @@ class Moments(NamedTuple):
     def has_marks(self) -> bool:
         return bool(self.cross[-1].sum() > 0)
 
+    def plus(self, part: "Moments") -> "Moments":
+        return Moments(self.products + part.products, self.cross + part.cross)
+
     def less(self, part: "Moments") -> "Moments":
         return Moments(self.products - part.products, self.cross - part.cross)
 
@@ -93,7 +96,7 @@ def heads_without_folds(site: Site, width: int) -> dict[Folds, Tensor]:
     none, heads = Moments.none(width), {}
     for without in map(frozenset[int], [(), *combinations_with_replacement(folds, 2)]):
         rest = [own for fold, own in by_fold.items() if fold not in without]
-        heads[without] = Moments(*map(sum, zip(none, *rest, strict=True))).head().float()
+        heads[without] = reduce(Moments.plus, rest, none).head().float()
     return heads
 
 
