@@ -9,6 +9,8 @@ import torch
 
 import fedkin
 from fedkin.planning.encoder import DEFAULT, Images, choose_encoder
+from fedkin.runs.features import Features
+from fedkin.simulation.estimate import in_words
 from files import save, write_plants
 from marked_parts import write_mvtec, write_parts
 
@@ -45,6 +47,27 @@ def test_init_writes_a_config_for_anomalies_that_check_accepts(
     status, out, err = command("check", "fedkin.toml", *SMALL)
     assert status == 0 and "2 classes" not in out and "Warnings" not in out, err
     assert ("only scored, are 'spot'" in out) == ("spot" in sites["north"])
+
+
+@pytest.mark.parametrize("kept", [1 << 30, 5 * 2 * 2 * 8 * 2], ids=["all kept", "five kept"])
+def test_the_estimates_count_the_images_that_a_run_embeds(command, tmp_path, monkeypatch, kept):
+    sites = {"north": {"fine": 31, "unlabeled": 9}, "south": {"fine": 28, "unlabeled": 12}}
+    write_parts(tmp_path / "sites", sites)
+    assert "Embedding 67 images" in command("init", "sites")[2]
+    embedded, plain = [], Features.with_grids
+
+    def counted(self, inputs, rows, spans):
+        embedded.extend(rows)
+        return plain(self, inputs, rows, spans)
+
+    monkeypatch.setattr(Features, "with_grids", counted)
+    monkeypatch.setattr(Features, "seconds_an_example", lambda self, inputs: 60)
+    monkeypatch.setattr("fedkin.site.patches.MOST_KEPT", kept)
+    exact = ("--set", "privacy.exact=true")
+    out = command("check", "fedkin.toml", *SMALL, *exact)[1]
+    assert command(*RUN, *exact)[0] == 0
+    assert f"cached: about {in_words(60 * len(embedded))}" in out
+    assert (len(embedded) == 67) == (kept == 1 << 30)
 
 
 def test_classes_with_one_class_are_refused_with_the_way_out(command, tmp_path):

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from fedkin.data import Federation
 from fedkin.data.names import in_order, some, spellings, value_key
 from fedkin.data.normal import is_normal
 from fedkin.data.readers.images.mask_files import marked_in
 from fedkin.data.readers.records import Records
 from fedkin.errors import InputError
+from fedkin.methods.sums.patches.site_fit import ENOUGH_GOOD, UNLABELED_FOR_EACH
 
 MASKS_MEASURED = 60
 
@@ -42,6 +44,16 @@ def usual_normal(read: Mapping[str, Records]) -> str | None:
     names = {label for records in read.values() for label in records.labels if label}
     usual = {value_key(name): name for name in in_order(names) if is_normal(name, None)}
     return next(iter(usual.values())) if len(usual) == 1 else None
+
+
+def read_for_anomalies(federation: Federation) -> int:
+    """Returns about how many images a run embeds. Unlabeled ones only make up for few good ones."""
+    count = len(federation.rows("validation")) + len(federation.rows("test"))
+    for site in federation.sites:
+        lacking = max(0, ENOUGH_GOOD - int((federation.labels[site.labeled] == 0).sum()))
+        wanted = len(site.labeled) + UNLABELED_FOR_EACH * lacking
+        count += min(wanted, len(site.train)) if len(site.labeled) else len(site.train)
+    return count
 
 
 def region_width(read: Mapping[str, Records]) -> float | None:

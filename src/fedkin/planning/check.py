@@ -25,9 +25,10 @@ from fedkin.runs.plan import RunPlan
 from fedkin.runs.policies import planned_releases
 from fedkin.runs.secure_sums import open_warning
 from fedkin.simulation import loading
-from fedkin.simulation.estimate import frozen_encoder, in_words, rows_with_grids, training_seconds
+from fedkin.simulation.estimate import frozen_encoder, in_words, training_seconds
 from fedkin.simulation.tuning_estimate import activation_bytes
 from fedkin.site.patches import MOST_KEPT
+from fedkin.site.stage_data import StageData
 
 MOST_SITES, MOST_COPIES = 100, 20
 LIBRARIES = 400_000_000  # bytes that Python and PyTorch take before any work
@@ -158,7 +159,8 @@ def _training_bytes(start: RunPlan) -> float:
             need += FEATURE_COPIES * vectors * stage.inputs.features * 4
             need += ENCODER_COPIES * size_of(encoders.weights)
         if stage.inputs.grid:
-            grids = 2 * math.prod(stage.inputs.grid) * len(rows_with_grids(stage, federation))
+            read = StageData.of(federation, True, unlabeled=not stage.method.reads_features).used
+            grids = 2 * math.prod(stage.inputs.grid) * len(read)
             need += min(grids, MOST_KEPT) + BYTES_A_PATCH * math.prod(stage.inputs.grid[:2])
         needs.append(need)
     return max(needs) + (2 * activation_bytes(start) if config.tunes else 0)

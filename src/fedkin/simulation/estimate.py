@@ -1,7 +1,9 @@
 """How long a run will take, from timing a little of it."""
 
-from dataclasses import replace
+import time
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -45,8 +47,10 @@ def training_seconds(plan: RunPlan) -> dict[str, float]:
         patches = None
         if encoders and stage.inputs.grid:
             patches = _MadeUp(Features(encoders.module()), federation.inputs, (), stage.inputs.grid)
-            with_grids = rows_with_grids(stage, federation)
         seconds["personalize"] = _time(stage, federation, patches)
+        if patches:
+            with_grids = patches.embedded(StageData.of(federation, labeled=True).used)
+            needed = needed if stage.method.reads_features else needed[:0]
         labeled = [len(site.labeled) for site in federation.sites]
         tested = [len(site.test) for site in federation.sites]
         if count := folds.how_many(plan, stage, labeled, tested):
@@ -74,35 +78,42 @@ def frozen_encoder(plan: RunPlan) -> Trained | None:
     return untrained.to(runtime.find_device(), runtime.dtype)
 
 
-def rows_with_grids(stage: StagePlan, federation: Federation) -> Rows:
-    """Returns the images whose patches a stage reads. Beside features, those with labels."""
-    method = stage.method
-    return StageData.of(federation, True, method.uses_unlabeled and not method.reads_features).used
-
-
+@dataclass(frozen=True)
 class _MadeUp(Patches):
-    """Any grids take as long to fit as the real ones."""
+    """Any grids take as long to fit as the real ones. These also note which images are read."""
+
+    reads: list[int] = field(default_factory=list)
 
     def of(self, rows: Rows) -> torch.Tensor:
-        grid = Key("estimate").generator().standard_normal(self.shape, np.float32)
-        return torch.from_numpy(grid).half().expand(len(rows), *self.shape)
+        self.reads.extend(rows.tolist())
+        return self._some[rows % len(self._some)]
+
+    @cached_property
+    def _some(self) -> torch.Tensor:
+        drawn = Key("estimate").generator().standard_normal((16, *self.shape), np.float32)
+        return torch.from_numpy(drawn).half()
+
+    def embedded(self, first: Rows) -> Rows:
+        """Lists an image each time that it is embedded, if memory keeps the ``first`` and more."""
+        distinct = list(dict.fromkeys([*first.tolist(), *self.reads]))
+        kept = set(distinct[: self._room])
+        again = [row for row in self.reads if row not in kept]
+        return np.array([*kept, *again, *(set(distinct) - kept - set(again))], dtype=np.int64)
 
 
 def _embedding_seconds(plan: RunPlan, encoders: Trained, needed: Rows, with_grids: Rows) -> float:
     """Times one batch, and counts the images and views that are not in the cache. No grid is."""
     config, inputs, train = plan.config, plan.federation.inputs, plan.federation.rows("train")
     features = Features(encoders.module(), config.runtime.precision == "bfloat16")
+    needed, count = np.setdiff1d(needed, with_grids), len(with_grids)
     if config.pretrain and plan.features:
-        count = features.count_missing(
-            inputs, np.setdiff1d(np.union1d(needed, train), with_grids), None, 0
-        )
+        count += features.count_missing(inputs, np.union1d(needed, train), None, 0)
         for view in range(1, 1 + config.pretrain.method.feature_views):
             count += features.count_missing(inputs, train, config.augment, view)
     elif config.pretrain:  # the encoder will have changed
-        count = len(np.setdiff1d(needed, with_grids))
+        count += len(needed)
     else:
-        count = features.count_missing(inputs, np.setdiff1d(needed, with_grids), None, 0)
-    count += len(with_grids)
+        count += features.count_missing(inputs, needed, None, 0)
     return count * features.seconds_an_example(inputs) if count else 0.0
 
 
@@ -149,6 +160,11 @@ def _time(stage: StagePlan, federation: Federation, patches: Patches | None = No
                 break
         return min(times)  # the first round has one-off work
 
+    if not method.reads_features:  # most of its work, and of its reading, follows the rounds
+        simulation = start(method, federation)
+        seconds, started = round_seconds(simulation) * stage.rounds, time.perf_counter()
+        simulation.trained()
+        return seconds + time.perf_counter() - started
     if stage.inputs.kind == "features":
         return round_seconds(start(method, federation)) * stage.rounds
     # One step at one site first, since a whole round of a large model can take hours.
