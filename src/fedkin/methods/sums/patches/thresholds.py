@@ -11,6 +11,8 @@ SPREAD, SPREAD_WEIGHT = 0.07, 3
 """The prior for the deviation of good images' log scores, and its degrees of freedom."""
 STEADY = 5
 """A quantile is used by itself once this many scores are expected above it."""
+PLAINLY_ODD = 2.5
+"""Unlabeled images that lie this many deviations above the median are taken for defects."""
 LEAST_SCORE = 0.5
 """Copies of a blank image score 0. Other good images score about 1."""
 
@@ -40,8 +42,8 @@ def from_unlabeled(scores: Tensor, groups: int, false_alarms: float) -> float:
     Defects can only raise the threshold `from_good`, so that is an upper bound.
     """
     logs = _logs(scores)
-    spread = scipy.stats.median_abs_deviation(logs, scale="normal")
-    predicted = math.exp(np.median(logs) + _reach(spread, groups, false_alarms))
+    logs = logs[logs <= np.median(logs) + PLAINLY_ODD * _spread(logs)]
+    predicted = math.exp(np.median(logs) + _reach(_spread(logs), groups, false_alarms))
     return min(predicted, from_good(scores, groups, false_alarms))
 
 
@@ -58,6 +60,10 @@ def _reach(deviation: float, count: int, false_alarms: float) -> float:
     freedom = SPREAD_WEIGHT + count - 1
     variance = (SPREAD_WEIGHT * SPREAD**2 + count * deviation**2) / freedom
     return float(scipy.stats.t.isf(false_alarms, freedom)) * math.sqrt(variance * (1 + 1 / count))
+
+
+def _spread(logs: NDArray[np.float64]) -> float:
+    return float(scipy.stats.median_abs_deviation(logs, scale="normal"))
 
 
 def _logs(scores: Tensor) -> NDArray[np.float64]:
