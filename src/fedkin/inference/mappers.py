@@ -37,7 +37,7 @@ WINDOWS_A_SIDE, FOR_A_LARGE_MODEL = 16, 8
 VALUES_AT_ONCE = 1 << 20
 
 OF_EVIDENCE = Scale(calm=0.25, full=1.25, is_evidence=True)
-OF_SCORES = Scale(calm=0.8, full=1.5, is_evidence=False)
+OF_SCORES = Scale(calm=0.85, full=1.15, is_evidence=False)
 OF_PROBABILITIES = Scale(calm=0.1, full=0.9, is_evidence=False)
 
 Answering = Callable[[Tensor], Tensor]
