@@ -140,7 +140,7 @@ def test_masks_are_found_from_the_config_and_a_resumed_run_notices_a_change(comm
     [
         (100, 1000, None, 1, 448),
         (100, 340, None, 1, 336),
-        (100, 64, None, 1, 112),
+        (100, 64, None, 1, 224),
         (100, 224, 0.02, 1, 336),
         (100, 112, 0.3, 1, 112),
         (1200, 1000, None, 1, 336),
@@ -155,9 +155,14 @@ def test_small_defects_get_pixels(monkeypatch, count, side, region, cores, expec
 
 
 def test_on_a_processor_all_the_grids_fit_in_memory(monkeypatch):
-    monkeypatch.setattr("fedkin.planning.encoder.MOST_KEPT", 100 * 24**2 * 8 * 2)
+    monkeypatch.setattr("fedkin.planning.encoder.MOST_KEPT", 100 * 24**2 * (8 * 2 + 14 * 14 * 3))
     images = Images(100, 1000, True, grids=100)
     assert [choose_encoder(None, images, gpu).size for gpu in (False, True)] == [24 * 14, 448]
+
+
+def test_a_long_image_keeps_the_pixels_of_its_longer_side(tmp_path):
+    sites = write_parts(tmp_path / "sites", GOOD, size=(60, 390))
+    assert written(fedkin.init(sites, tmp_path / "a.toml"))["data"]["size"] == 392
 
 
 @pytest.mark.parametrize(("width", "expected"), [(4, 448), (20, 336), (200, 224)])

@@ -2,6 +2,8 @@
 
 import statistics
 from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,12 +11,16 @@ from numpy.typing import NDArray
 from fedkin.data import Federation
 from fedkin.data.names import in_order, some, spellings, value_key
 from fedkin.data.normal import is_normal
+from fedkin.data.readers.images.decoding import geometry_of, quiet_decoders
 from fedkin.data.readers.images.mask_files import marked_in
+from fedkin.data.readers.options import ReadOptions
+from fedkin.data.readers.paths import site_paths
 from fedkin.data.readers.records import Records
 from fedkin.errors import InputError
 from fedkin.methods.sums.patches.site_fit import ENOUGH_GOOD, UNLABELED_FOR_EACH
 
-MASKS_MEASURED = 60
+MOST_MEASURED = 60
+T = TypeVar("T")
 
 
 def only_class(read: Mapping[str, Records]) -> str | None:
@@ -56,6 +62,15 @@ def read_for_anomalies(federation: Federation) -> int:
     return count
 
 
+def longer_side(root: Path, read: Mapping[str, Records], settings: ReadOptions) -> int | None:
+    """Returns that of a usual image file. Stretched to any less, an image would lose pixels."""
+    paths = site_paths(root, settings.masks)
+    files = [paths[site] / name for site, records in read.items() for name in records.files]
+    with quiet_decoders():
+        sides = [max(geometry_of(file.read_bytes(), settings).size) for file in _some(files)]
+    return int(statistics.median(sides)) if sides else None
+
+
 def region_width(read: Mapping[str, Records]) -> float | None:
     """Returns how wide a marked region usually is, as a share of its image's side.
 
@@ -69,9 +84,12 @@ def region_width(read: Mapping[str, Records]) -> float | None:
         )
         if mask and mask.file and label and part in (None, "train")
     ]
-    drawn = files[:: 1 + len(files) // MASKS_MEASURED]
-    widths = [_width(marked) for marked in map(marked_in, drawn) if marked.any()]
+    widths = [_width(marked) for marked in map(marked_in, _some(files)) if marked.any()]
     return statistics.median(widths) if widths else None
+
+
+def _some(files: list[T]) -> list[T]:
+    return files[:: 1 + len(files) // MOST_MEASURED]
 
 
 def _width(marked: NDArray[np.bool_]) -> float:

@@ -33,7 +33,7 @@ from fedkin.site.stage_data import StageData
 MOST_SITES, MOST_COPIES = 100, 20
 LIBRARIES = 400_000_000  # bytes that Python and PyTorch take before any work
 ENCODER_COPIES, FEATURE_COPIES = 10, 3  # alive at once, at the worst moment
-BYTES_A_PATCH = 400_000  # of one image: every layer's tokens for a batch, and their copies
+EVERY_LAYER = 150_000_000  # bytes that a batch's tokens take while a grid is computed
 SUMS_ONLY = "After the handshake, the server sees only sums over the sites."
 TIMES = {
     "embed": "embedding what is not yet cached",
@@ -161,7 +161,7 @@ def _training_bytes(start: RunPlan) -> float:
         if stage.inputs.grid:
             read = StageData.of(federation, True, unlabeled=not stage.method.reads_features).used
             grids = 2 * math.prod(stage.inputs.grid) * len(read)
-            need += min(grids, MOST_KEPT) + BYTES_A_PATCH * math.prod(stage.inputs.grid[:2])
+            need += min(grids, MOST_KEPT) + EVERY_LAYER
         needs.append(need)
     return max(needs) + (2 * activation_bytes(start) if config.tunes else 0)
 

@@ -47,7 +47,7 @@ class Images:
 
     count: int
     side: int
-    """The usual length of the shorter side, in pixels."""
+    """The usual length of the shorter side in pixels, or of the longer if there are `grids`."""
     has_colour: bool
     grids: int = 0
     """How many grids of patches the run reads, if it is for anomalies or has masks."""
@@ -139,11 +139,10 @@ def _published(model: Model, images: Images, has_gpu: bool, is_named: bool) -> C
 
     useful, need = _useful_sides(images)
     quick = [side for side in useful if seconds(side) <= PATIENCE_SECONDS]
-    if images.grids and not has_gpu:  # a grid that memory cannot keep is computed again and again
-        width = json.loads(model.architecture or "{}")["hidden_size"]
-        quick = [
-            side for side in quick if 2 * width * (side // PATCH) ** 2 * images.grids <= MOST_KEPT
-        ]
+    if images.grids and not has_gpu:  # a grid that memory cannot keep is computed again
+        a_patch = 2 * json.loads(model.architecture or "{}")["hidden_size"] + 3 * PATCH**2
+        most = MOST_KEPT / (a_patch * images.grids)  # in bytes, with its pixels
+        quick = [side for side in quick if (side // PATCH) ** 2 <= most]
     side = max(quick, default=useful[0])
     limit = "more would add little" if side == useful[-1] else "more would be slow here"
     return Choice(
@@ -165,8 +164,9 @@ def _useful_sides(images: Images) -> tuple[list[int], str]:
     if images.region_width:
         best = min(MOST_ENLARGED * best, PATCH / images.region_width)  # a patch a region's width
         need = f"a marked region is about {images.region_width * images.side:.0f} wide, "
-    larger = [side for side in (*SIDES, *LARGER_SIDES) if usual[-1] < side <= best + 2 * PATCH]
-    return [usual[-1], *larger], need
+    least = usual[-1] if images.region_width else SIDES[-1]
+    larger = [side for side in (*SIDES, *LARGER_SIDES) if least < side <= best + 2 * PATCH]
+    return [least, *larger], need
 
 
 def _work(side: int) -> float:

@@ -28,7 +28,13 @@ from fedkin.errors import InputError
 from fedkin.local.federating import Terms, federate
 from fedkin.methods.sums.masks.base import HALVES
 from fedkin.planning.advice import advising
-from fedkin.planning.anomalies import only_class, read_for_anomalies, region_width, usual_normal
+from fedkin.planning.anomalies import (
+    longer_side,
+    only_class,
+    read_for_anomalies,
+    region_width,
+    usual_normal,
+)
 from fedkin.planning.columns import (
     LABEL_NAMES,
     guess_label,
@@ -185,6 +191,8 @@ def _first_files(
     labeled, tuning = len(federation.rows("labeled")) + len(federation.rows("test")), None
     if federation.spec.size:
         side = int(statistics.median(sides or [min(federation.shape[1:])]))
+        if reads_patches:
+            side = longer_side(root, read, settings) or max(federation.shape[1:])
         embedded = read_for_anomalies(federation) if is_anomaly else examples
         grids = embedded if is_anomaly else max(examples, len(HALVES) * labeled) * reads_patches
         images = Images(embedded, side, federation.shape[0] > 1, grids, region_width(read))

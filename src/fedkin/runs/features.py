@@ -25,6 +25,7 @@ from fedkin.store.features import FeatureCache
 
 # The fewest images in a batch, the most, and the pixel values that it may otherwise hold.
 BATCHES = {"cpu": (8, 32, 1 << 18), "gpu": (32, 256, 1 << 23)}
+USUAL_PIXELS = 224 * 224
 
 
 class Features:
@@ -154,6 +155,10 @@ class Features:
 
     def _batch_size(self, inputs: Tensor) -> int:
         fewest, most, values = BATCHES["cpu" if self._like.device.type == "cpu" else "gpu"]
+        if (
+            self._like.device.type == "cpu"
+        ):  # larger images would fill the memory, and gain no speed
+            fewest = int(np.clip(fewest * USUAL_PIXELS // math.prod(inputs.shape[2:]), 1, fewest))
         return int(np.clip(values // math.prod(inputs.shape[1:]), fewest, most))
 
     def _computed(self, inputs: Tensor, rows: Rows, augment: Augment | None, view: int) -> Tensor:
