@@ -31,6 +31,8 @@ FEWEST, MOST = 30, 20_000
 
 COPY, ALIKE, ALIKE_ROWS = 0.4, 0.8, 0.5
 """Ratios for `likeness.near_copies`. Only a `COPY` is taken for one whatever the labels say."""
+MOST_PICTURES = 3
+"""More images with a like texture are a kind of part, of which new ones will come."""
 BYSTANDERS, STRETCHES = 500, 10
 LEAST_SHARE_OF_ROWS, FEWEST_ALIKE_ROWS = 0.05, 30
 """Any table has a few rows that are equal or alike. They change no score, and are left apart."""
@@ -166,17 +168,19 @@ class _SiteExamples:
         """Returns those of examples that are alike, where their labels show that it matters."""
         if self.are_images:
             found = [(points, self._near(points, ALIKE)) for points in self.image_points]
-            # Where one class is learnt, a second picture of a part lowers the threshold, whatever
-            # the labels show. Those are told by their texture.
-            sure = None if TASKS[self.inputs.task].needs_labels else self.image_points[1]
-            return [
+            telling = [
                 sets
                 for points, sets in found
-                if points is sure
-                or self._tell_labels(
+                if self._tell_labels(
                     points, sets, groups, sets.argsort(kind="stable")[: likeness.BLOCK]
                 )
             ]
+            if TASKS[self.inputs.task].needs_labels:
+                return telling
+            # A second picture of a good part lowers the threshold, whatever the labels show.
+            _, sets = found[1]
+            alone = sets.max() + 1 + np.arange(len(sets))
+            return [*telling, np.where(_sizes(sets) <= MOST_PICTURES, sets, alone)]
         if len(self.inputs.shape) > 1 or (points := self.measurements) is None:
             return []
         # Most tables have no such rows, which one block of neighbours shows as well as all.

@@ -9,8 +9,8 @@ from torch import Tensor
 
 SPREAD, SPREAD_WEIGHT = 0.07, 3
 """The prior for the deviation of good images' log scores, and its degrees of freedom."""
-STEADY = 5
-"""A quantile is used by itself once this many scores are expected above it."""
+TAKING_OVER = (0.5, 2.5)
+"""How many scores are expected above a quantile when it starts to count, and when it alone does."""
 PLAINLY_ODD = 2.5
 """Unlabeled images that lie this many deviations above the median are taken for defects."""
 LEAST_SCORE = 0.5
@@ -33,7 +33,7 @@ def from_good(scores: Tensor, groups: int, false_alarms: float) -> float:
     predicted = logs.mean() + _reach(logs.std(), groups, false_alarms)
     rank = (1 - false_alarms) * (groups + 1) / groups * len(logs)
     seen = np.interp(rank, 1 + np.arange(len(logs)), np.sort(logs))
-    return math.exp(np.interp(groups * false_alarms, (1, STEADY), (predicted, seen)))
+    return math.exp(np.interp(groups * false_alarms, TAKING_OVER, (predicted, seen)))
 
 
 def from_unlabeled(scores: Tensor, groups: int, false_alarms: float) -> float:
