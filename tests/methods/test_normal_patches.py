@@ -207,16 +207,25 @@ def test_sites_with_next_to_nothing_get_a_model_and_are_told(tmp_path, caplog, e
     for copy in range(3):
         save(tmp_path / f"sites/blank/good/{copy}.png", Image.new("RGB", (16, 16), (9, 90, 9)))
     parts.add("new", 20), parts.add("new", 10, is_defect=True)
-    simulated(tmp_path, {"privacy.exact": exact})
-    assert "cannot be vouched for. Label at least 19" in caplog.text
-    assert ("finds no anomaly" in caplog.text) != exact
+    parts.add("sites/unsorted/unlabeled", 8)
+    report = simulated(tmp_path, {"privacy.exact": exact}).report
+    told = {each.split(": ")[0]: each for each in report["warnings"]}
+    few = next(text for at, text in told.items() if "'blank'" in at and "'one'" in at)
+    assert "cannot be vouched for. Label at least 19" in few and few in caplog.text
+    assert "assumes that defects are rare" in told["At 'unsorted'"]
+    assert ("there is no model" in told.get("At 'broken'", "")) != exact
+    assert report["personalize"]["defects"] == 2 * exact
 
     def predicted(site, folder="new"):
         rows = fedkin.predict(tmp_path / "simulated", tmp_path / folder, site=site)
         return np.array([row["score"] for row in rows])
 
     assert roc_auc_score(np.arange(30) >= 20, predicted("one")) > 0.8
-    assert predicted("broken").all() if exact else not predicted("broken").any()
+    if exact:
+        assert roc_auc_score(np.arange(30) >= 20, predicted("broken")) > 0.8
+    else:
+        with pytest.raises(fedkin.InputError, match="broken has no model"):
+            predicted("broken")
     assert predicted("blank", "sites/blank").max() < 1 < predicted("blank").min()
 
 

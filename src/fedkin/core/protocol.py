@@ -140,6 +140,9 @@ class Site(Protocol):
     def cache(self) -> Values:
         """Where one site may keep what it could compute again. It is lost on a restart."""
 
+    def warn(self, message: str) -> None:
+        """Tells one site's user of a doubt about its `Method.personal` model. It is no release."""
+
     def held_out(self, part: str) -> Iterator[Batch]:
         """Yields each "validation" or "test" example once. Only scoring functions may call it."""
 

@@ -8,9 +8,11 @@ from torch import nn
 
 from fedkin.data.names import name_key
 from fedkin.errors import InputError, suggest
+from fedkin.models.patches import OnPatches
 from fedkin.runs import own_code
 from fedkin.runs.result import Result, read_result
 from fedkin.store.folder import joined_runs
+from fedkin.tasks import TASKS
 
 PathLike = str | os.PathLike[str]
 OwnModel = str | nn.Module | None
@@ -41,6 +43,12 @@ def open_site(run: PathLike, site: str | None, model: OwnModel) -> tuple[Result,
 
 def classifier(result: Result, site: str) -> nn.Module:
     model, section = result.model(site), result.report["personalize"]
+    learns_good_parts = not TASKS[result._run.metadata.spec.options.task].needs_labels
+    if learns_good_parts and isinstance(model, OnPatches) and not model.patches.has_map:
+        raise InputError(
+            f"{site} has no model: it had no good or unlabeled image to learn from, and the other "
+            "sites shared nothing. Give it some, and run again."
+        )
     if site in section["left_out"]:
         if section["method"] == "local":
             raise InputError(f"{site} has no model: {section['left_out'][site]}.")

@@ -75,6 +75,8 @@ class BatchLoader:
     """All inputs as the network takes them, where that is worth the memory."""
     caches: dict[tuple[int, bool, bool], Values] = field(default_factory=dict)
     """Each site's `Site.cache`."""
+    warnings: dict[str, set[int]] = field(default_factory=dict)
+    """The sites that gave each `Site.warn`."""
     _protected: dict[int, ProtectedRecords] = field(default_factory=dict)
 
     @property

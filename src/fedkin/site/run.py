@@ -226,7 +226,11 @@ class SiteRun:
     @cached_property
     def models(self) -> Trained:
         """Each site's own model, once personalization has ended."""
-        return self.final_models("personalize")
+        models = self.final_models("personalize")
+        if self._took_part("personalize"):
+            for warning in self.runtime("personalize").warnings():
+                self.recorder.warn(warning)
+        return models
 
     @property
     def fold_stages(self) -> list[str]:

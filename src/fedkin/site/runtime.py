@@ -136,6 +136,15 @@ class SiteRuntime:
         counts = self.processes.exchange({"views": self.loader.views_trained}, self.device)
         return sum(each["views"] for each in counts)
 
+    def warnings(self) -> list[str]:
+        """Each distinct `Site.warn` so far, after the names of the sites that gave it."""
+        own = [[message, sorted(sites)] for message, sites in self.loader.warnings.items()]
+        names: dict[str, list[str]] = {}
+        for each in self.processes.exchange({"warnings": own}, self.device):
+            for message, sites in each["warnings"]:
+                names.setdefault(message, []).extend(repr(self.names[site]) for site in sites)
+        return [f"At {', '.join(sites)}: {message}" for message, sites in names.items()]
+
     def releases(self) -> Values:
         """For each of the stage's shares of each site's budget: its releases and its portions."""
         for counted in self.processes.exchange(self._counts(), self.device):

@@ -187,6 +187,9 @@ class SiteBatch:
         view = self._only_member(), bool(self._secret), self._is_in_a_crowd
         return {} if self._part else self._loader.caches.setdefault(view, {})
 
+    def warn(self, message: str) -> None:
+        self._loader.warnings.setdefault(message, set()).add(self._only_member())
+
     def held_out(self, part: str) -> Iterator[Batch]:
         held_out = self._loader.data.held_out
         if not (self._scoring and held_out):

@@ -34,6 +34,10 @@ class Distances(PatchHead):
         self.register_buffer("mean", mean)
         self.register_buffer("whitening", whitening)
 
+    @property
+    def has_map(self) -> bool:
+        return bool(self.whitening.any())
+
     def map(self, grid: Tensor) -> Tensor:
         distances: Tensor = ((normalize(grid, dim=3) - self.mean) @ self.whitening).norm(dim=3)
         return distances

@@ -1,6 +1,5 @@
 """Anomalies as distances from the good images' patches."""
 
-import logging
 import math
 from collections.abc import Container
 from typing import Annotated, ClassVar, Literal
@@ -28,8 +27,6 @@ from fedkin.methods.sums.patches.gaussian import Distances, Gaussian, image_mome
 from fedkin.methods.sums.patches.site_fit import Recipe, SiteFit, fit_site
 from fedkin.models.patches import PATCHES, Span
 from fedkin.objectives import Supervised
-
-log = logging.getLogger("fedkin")
 
 SENSITIVITY = math.sqrt(2)
 """Two images' terms are positive semi-definite, each with a norm of at most 1."""
@@ -135,9 +132,8 @@ class NormalPatches(SumMethod):
 
     def personal(self, site: Site, model: Weights) -> Weights:
         fit = self._fits(site, model)["own"]
-        if "has_warned" not in site.cache:
-            site.cache["has_warned"] = True
-            self._warn_of_the_threshold(fit)
+        if doubt := self._doubt(fit):
+            site.warn(doubt)
         return self._with(model, fit.gaussian, fit.threshold)
 
     def alone(self, site: Site, model: Weights) -> Weights:
@@ -158,28 +154,32 @@ class NormalPatches(SumMethod):
         return site.cache
 
     def _with(self, model: Weights, gaussian: Gaussian | None, threshold: float) -> Weights:
-        """Without a Gaussian, every score is 0."""
+        """Without a Gaussian, the model is one that `predict` refuses."""
         model = model.clone()
         head = gaussian and self.recipe.distances(gaussian)
         model.buffers["patches.mean"][0] = head.mean if head else 0
         model.buffers["patches.whitening"][0] = head.whitening / threshold if head else 0
         return model
 
-    def _warn_of_the_threshold(self, fit: SiteFit) -> None:
+    def _doubt(self, fit: SiteFit) -> str | None:
         fewest = thresholds.fewest_to_vouch(self.false_alarms)
         if fit.gaussian is None:
-            log.warning(
-                "A site has only labeled defects, and the others shared nothing, so its model "
-                "finds no anomaly. Give it good or unlabeled images."
+            return (
+                "there is no model, since every image is a labeled defect and the other sites "
+                "shared nothing. Add good or unlabeled images."
             )
-        elif fit.vouching < fewest:
-            log.warning(
-                "A site's threshold rests on %d held-out good parts, so its %g%% of false alarms "
-                "is an estimate that cannot be vouched for. Label at least %d different ones.",
-                fit.vouching,
-                100 * self.false_alarms,
-                fewest,
-            )
+        if fit.vouching >= fewest:
+            return None
+        cause = (
+            "no image is labeled as good, so the threshold assumes that defects are rare, and no "
+            "false alarm could be counted"
+            if fit.assumes_rare_defects
+            else "too few different good parts are labeled, so the threshold is an estimate"
+        )
+        return (
+            f"{cause}. The rate of {100 * self.false_alarms:g}% cannot be vouched for. Label at "
+            f"least {fewest} good parts."
+        )
 
 
 def _moments_of(model: Weights) -> Tensor:

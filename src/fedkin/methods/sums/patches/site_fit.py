@@ -73,6 +73,8 @@ class SiteFit:
     """Each record's score over a threshold from the other folds, or NaN: [records, 1]."""
     vouching: int
     """How many independent good images the threshold rests on."""
+    assumes_rare_defects: bool
+    """Whether it rests on unlabeled images instead."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,8 @@ def fit_site(
             done += len(grids)
 
     fits = {name: _calibrated(finals[name], scores[name], images, recipe) for name in finals}
+    if others and not finals["alone"]:  # staying out finds none, and NaN would hide "own" too
+        fits["alone"].held_out.zero_()
     return {"own": fits["alone"]} | fits
 
 
@@ -168,7 +172,7 @@ def _calibrated(
     gaussian: Gaussian | None, scores: Tensor, images: Images, recipe: Recipe
 ) -> SiteFit:
     if gaussian is None:
-        return SiteFit(None, 1.0, scores.new_zeros(images.records, 1), 0)
+        return SiteFit(None, 1.0, scores[: images.records, None], 0, False)
     is_good, is_known = (
         kind & scores.isfinite() for kind in (images.targets == 0, images.targets != 1)
     )
@@ -182,8 +186,9 @@ def _calibrated(
     held_out = scores.masked_fill(images.targets.isnan(), math.nan)
     for fold in images.folds.unique():
         held_out[images.folds == fold] /= threshold(is_known & (images.folds != fold))
-    vouching = len(images.groups[is_good].unique())
-    return SiteFit(gaussian, threshold(is_known), held_out[: images.records, None], vouching)
+    vouching, held_out = len(images.groups[is_good].unique()), held_out[: images.records, None]
+    is_unlabeled = bool(is_known.any()) and not vouching
+    return SiteFit(gaussian, threshold(is_known), held_out, vouching, is_unlabeled)
 
 
 def _of_others(site: Site, images: Images, moments: Tensor, grid: Sequence[int]) -> Gaussian | None:
