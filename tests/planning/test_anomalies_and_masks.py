@@ -1,5 +1,6 @@
 """`init`, `check` and `run` on good parts alone, and on masks."""
 
+import json
 import shutil
 import tomllib
 
@@ -68,6 +69,16 @@ def test_the_estimates_count_the_images_that_a_run_embeds(command, tmp_path, mon
     assert command(*RUN, *exact)[0] == 0
     assert f"cached: about {in_words(60 * len(embedded))}" in out
     assert (len(embedded) == 67) == (kept == 1 << 30)
+
+
+def test_the_report_embeds_no_image_that_the_run_has_passed_over(command, tmp_path, monkeypatch):
+    write_parts(tmp_path / "sites", {"north": {"fine": 31, "unlabeled": 9}})
+    assert command("init", "sites")[0] == 0
+    monkeypatch.setattr("fedkin.runs.features.is_costly", lambda encoder: True)
+    monkeypatch.setattr("fedkin.report.run.write_report", lambda folder: None)
+    assert command("run", "fedkin.toml", "--out", "run", *SMALL)[0] == 0
+    drawn = json.loads((tmp_path / "run/pictures.json").read_text())
+    assert drawn["embedding"]["labels"] == [0] * 31
 
 
 def test_classes_with_one_class_are_refused_with_the_way_out(command, tmp_path):
@@ -143,7 +154,7 @@ def test_masks_are_found_from_the_config_and_a_resumed_run_notices_a_change(comm
         (100, 64, None, 1, 224),
         (100, 224, 0.02, 1, 336),
         (100, 112, 0.3, 1, 112),
-        (1200, 1000, None, 1, 336),
+        (1150, 1000, None, 1, 336),
         (100_000, 1000, None, 2, 224),
         (100, 1000, 0.01, 1, 448),
         (100, 1000, 0.2, 1, 224),
@@ -155,7 +166,7 @@ def test_small_defects_get_pixels(monkeypatch, count, side, region, cores, expec
 
 
 def test_on_a_processor_all_the_grids_fit_in_memory(monkeypatch):
-    monkeypatch.setattr("fedkin.planning.encoder.MOST_KEPT", 100 * 24**2 * (8 * 2 + 14 * 14 * 3))
+    monkeypatch.setattr("fedkin.planning.encoder.ROOM", 100 * 24**2 * (8 * 2 + 14 * 14 * 3))
     images = Images(100, 1000, True, grids=100)
     assert [choose_encoder(None, images, gpu).size for gpu in (False, True)] == [24 * 14, 448]
 

@@ -16,16 +16,16 @@ from torch import Tensor
 from fedkin.data.dataset import Rows
 from fedkin.data.readers.tables.table import Table
 
-ROWS_AT_ONCE = 256
+ROWS_AT_ONCE, IMAGES_AT_ONCE = 256, 32
 
 
 def content_digests(store: Tensor | Table, rows: Rows) -> list[bytes]:
     """Returns a digest of each row's values."""
     if isinstance(store, Table):
         store, rows = torch.from_numpy(_as_words(store, rows)), np.arange(len(rows))
-    digests = []
-    for start in range(0, len(rows), ROWS_AT_ONCE):
-        chunk = torch.from_numpy(rows[start : start + ROWS_AT_ONCE]).to(store.device)
+    digests, at_once = [], ROWS_AT_ONCE if store.ndim < 4 else IMAGES_AT_ONCE
+    for start in range(0, len(rows), at_once):
+        chunk = torch.from_numpy(rows[start : start + at_once]).to(store.device)
         digests += [_digest(row.tobytes()) for row in store[chunk].cpu().numpy()]
     return digests
 

@@ -13,7 +13,6 @@ from fedkin.models import Model, hub
 from fedkin.models.catalog import TRANSFORMERS, count_features
 from fedkin.models.published import RunsEncoder
 from fedkin.simulation.estimate import in_words
-from fedkin.site.patches import MOST_KEPT
 
 DEFAULT, FROM_SCRATCH = "facebook/dinov2-small", "none"
 LARGEST_FROM_SCRATCH_ON_GPU = 64
@@ -22,6 +21,8 @@ SIDES = (84, 112, 140, 168, 196, 224)
 """The sizes on offer. DINOv2 was trained at several, and takes any whole number of patches."""
 LARGER_SIDES = (280, 336, 392, 448)
 """Those for anomalies and masks, where a patch is the least that can be seen."""
+ROOM = 400 << 20
+"""The bytes of images and grids with which a run stays under 2 GB, and embeds nothing twice."""
 MOST_ENLARGED = 1.5
 """Thin marks gain from more patches, even where those bring no more pixels."""
 USUAL_SIDE = 112
@@ -141,7 +142,7 @@ def _published(model: Model, images: Images, has_gpu: bool, is_named: bool) -> C
     quick = [side for side in useful if seconds(side) <= PATIENCE_SECONDS]
     if images.grids and not has_gpu:  # a grid that memory cannot keep is computed again
         a_patch = 2 * json.loads(model.architecture or "{}")["hidden_size"] + 3 * PATCH**2
-        most = MOST_KEPT / (a_patch * images.grids)  # in bytes, with its pixels
+        most = ROOM / (a_patch * images.grids)  # in bytes, with its pixels
         quick = [side for side in quick if (side // PATCH) ** 2 <= most]
     side = max(quick, default=useful[0])
     limit = "more would add little" if side == useful[-1] else "more would be slow here"

@@ -80,7 +80,7 @@ def write_result(recorder: Recorder, result: Result, federation: Federation) -> 
     if result._run.encoders and result._run.encoders.is_shared and len(federation.inputs):
         encoder = result._run.encoders.module().to(config.runtime.find_device())
         features = Features(encoder, config.runtime.precision == "bfloat16")
-    part = _embedded_part(features, config)
+    part = _embedded_part(features, config, federation)
     if features and (config.report.html or not features.is_cached):
         key = Key(config.runtime.seed, "map")
         drawn["embedding"] = embedding(features, federation, part, key)
@@ -100,8 +100,10 @@ def write_result(recorder: Recorder, result: Result, federation: Federation) -> 
         (folder.path / "report.html").unlink(missing_ok=True)
 
 
-def _embedded_part(features: Features | None, config: Config) -> Part:
+def _embedded_part(features: Features | None, config: Config, federation: Federation) -> Part:
     """The examples to describe. With a costly encoder, only those that the run has read."""
     method = config.personalize and config.personalize.method
     has_read_all = config.encoder_stages or (method and method.uses_unlabeled)
+    if method and not method.reads_features:  # it reads few unlabeled images, if it has others
+        has_read_all = not len(federation.rows("labeled"))
     return "train" if has_read_all or not (features and features.is_cached) else "labeled"

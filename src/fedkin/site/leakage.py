@@ -271,7 +271,8 @@ class _SiteExamples:
         """Each way of comparing images. Unlabeled ones follow, to show how close is usual."""
         store, site = self.federation.inputs, self.federation.sites[self.site]
         with_others = np.concatenate([self.rows, np.setdiff1d(site.train, self.rows)[:BYSTANDERS]])
-        chunks = np.array_split(with_others, 1 + len(with_others) // 256)
+        at_once = int(np.clip(likeness.VALUES_AT_ONCE // store[0].numel(), 2, 256))
+        chunks = np.array_split(with_others, 1 + len(with_others) // at_once)
         modality = self.federation.spec.modality
         found = [torch.cat([modality.points(store[rows]) for rows in chunks]).cpu()]
         found.append(torch.cat([likeness.texture(store[rows].cpu()) for rows in chunks]))
