@@ -84,6 +84,18 @@ def test_the_tutorial_finds_defects(command, tmp_path):
         assert float(own["confidence"]) == pytest.approx(float(row["confidence"]), abs=1e-3)
 
 
+@pytest.mark.slow
+def test_the_tutorial_for_anomalies(command, tmp_path):
+    pytest.importorskip("elpv_dataset", reason="needs the package elpv-dataset")
+    if not hub.is_within_reach("facebook/dinov2-small"):
+        pytest.skip("needs facebook/dinov2-small in the Hugging Face cache")
+    assert "The AUC within sites is" in follow("tutorial-anomalies.md", command)[-1]
+    answers = list(csv.DictReader((tmp_path / "answers.csv").open()))
+    alarms = [row["item"].split("/")[0] for row in answers if row["label"] == "anomaly"]
+    assert alarms.count("defect") >= 3 >= alarms.count("ok")
+    assert len(list(tmp_path.glob("maps/*/*.npy"))) == 40
+
+
 def test_the_tutorial_for_tables(command, tmp_path):
     assert "odds ratio" in follow("tutorial-tables.md", command)[-1]
     answers = list(csv.DictReader((tmp_path / "answers.csv").open()))
