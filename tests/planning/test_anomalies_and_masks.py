@@ -162,6 +162,7 @@ def test_masks_are_found_from_the_config_and_a_resumed_run_notices_a_change(comm
 )
 def test_small_defects_get_pixels(monkeypatch, count, side, region, cores, expected):
     monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+    monkeypatch.setattr("fedkin.planning.encoder.ROOM", 1 << 40)
     assert choose_encoder(None, Images(count, side, True, count, region), False).size == expected
 
 

@@ -21,7 +21,7 @@ SIDES = (84, 112, 140, 168, 196, 224)
 """The sizes on offer. DINOv2 was trained at several, and takes any whole number of patches."""
 LARGER_SIDES = (280, 336, 392, 448)
 """Those for anomalies and masks, where a patch is the least that can be seen."""
-ROOM = 400 << 20
+ROOM = 300 << 20
 """The bytes of images and grids with which a run stays under 2 GB, and embeds nothing twice."""
 MOST_ENLARGED = 1.5
 """Thin marks gain from more patches, even where those bring no more pixels."""
