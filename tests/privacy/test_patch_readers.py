@@ -9,13 +9,13 @@ import shutil
 
 import pytest
 import torch
-from parts import SITES, Parts
 from PIL import Image
 
 import fedkin
 from fedkin.methods.sums.patches.normal_patches import NormalPatches
 from fedkin.site import run as site_run
 from files import as_text
+from parts import SITES, Parts
 from wired import Consortium, assert_same_models, simulated
 
 EXACT = {"privacy.exact": True}

@@ -13,7 +13,7 @@ from fedkin.models.patches import Span
 from fedkin.runs.features import Features
 from fedkin.runs.progress import counting
 
-MOST_KEPT = 512 << 20  # bytes
+MOST_KEPT = 320 << 20  # bytes
 AT_ONCE = 16
 FEW_IMAGES = 64  # too few for a progress bar
 
@@ -46,6 +46,9 @@ class Patches:
         with counting(self.title, len(missing), "images") as advance:
             for start in range(0, len(missing), AT_ONCE):
                 advance(len(self._computed(missing[start : start + AT_ONCE])))
+
+    def forget(self) -> None:
+        self._kept.clear()
 
     def of(self, rows: Rows) -> Tensor:
         """Returns [rows, *shape], on the CPU."""

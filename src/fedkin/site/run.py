@@ -277,7 +277,10 @@ class SiteRun:
 
     @cached_property
     def _uncalibrated(self) -> list[SitePredictions]:
-        return HeldOutPredictions(self).by_site()
+        predictions = HeldOutPredictions(self).by_site()
+        if patches := self.runtime("personalize").loader.data.patches:
+            patches.forget()  # this was their last use, and writing the models needs the room
+        return predictions
 
     def handout(self, stage: str) -> Weights | PerSite:
         """What the server gave the sites at the end of a stage."""
