@@ -17,6 +17,7 @@ import resource
 import shutil
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
@@ -73,11 +74,13 @@ class MaskedSet(ImageSet):
     def configured(self, folder: Path, labeled: list[Path]) -> Path:
         """Lays out the images and the labeled ones' masks, and returns `init`'s config."""
         sites, masks = self.write(folder / "sites", labeled), folder / "masks"
+        shutil.rmtree(masks, ignore_errors=True)
         for path in labeled:
             place = masks / site_of(path) / self.labels[path]
             place.mkdir(parents=True, exist_ok=True)
             shutil.copy(self.mask_of(path), place)
-        fedkin.init(sites, folder / "job.toml", masks=masks)
+        if not (folder / "job.toml").exists():  # the draws keep the size that the first row got
+            fedkin.init(sites, folder / "job.toml", masks=masks)
         return folder / "job.toml"
 
     def embedded(self, result: fedkin.Result, paths: list[Path]) -> tuple[Tensor, Tensor, Tensor]:
@@ -161,10 +164,9 @@ def of_ridges(images: MaskedSet, result: fedkin.Result, labeled: list[Path]) -> 
 def measured(folder: Path, images: MaskedSet, draw: int, settings: dict) -> dict[str, Figures]:
     path, labeled = folder / f"{images.name}-{draw}.json", images.labeled(draw)
     found = json.loads(path.read_text()) if path.exists() else {}
+    config = images.configured(folder / images.name, labeled)
     for rule in (rule for rule in RULES if rule not in found):
-        with tempfile.TemporaryDirectory() as scratch:
-            config = images.configured(Path(scratch), labeled)
-            result = fedkin.run(config, overrides=RULES[rule] | settings, progress=False)
+        result = fedkin.run(config, overrides=RULES[rule] | settings, progress=False)
         found[rule] = of_run(images, result)
         found["ridge"] = found.get("ridge") or of_ridges(images, result, labeled)
         path.write_text(json.dumps(found))
@@ -209,6 +211,7 @@ if __name__ == "__main__":
     parser.add_argument("--time", action="store_true")
     arguments = parser.parse_args()
     logging.getLogger("fedkin").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="sklearn")
     arguments.folder.mkdir(parents=True, exist_ok=True)
     given = {key: json.loads(value) for key, value in (own.split("=") for own in arguments.set)}
     rows = []
