@@ -68,9 +68,13 @@ def feature_depths(encoder: nn.Module, shape: tuple[int, ...]) -> list[tuple[int
     if isinstance(encoder, Adapted) and hasattr(encoder.adapter, "parts"):
         return [tuple(encoder.adapter.parts)]  # type: ignore[arg-type]
     if isinstance(encoder, PoolingEncoder):
-        with torch.no_grad():
-            blank = torch.zeros(1, *shape).to(next(encoder.parameters()))
-            return [tuple(p.shape[1] for p in depth) for depth in encoder.eval().depths(blank)]
+        # A trial costs as much as an image, and a run asks several times for each site.
+        known = vars(encoder.eval()).setdefault("_feature_depths", {})
+        if (key := tuple(shape)) not in known:
+            with torch.no_grad():
+                blank = torch.zeros(1, *shape).to(next(encoder.parameters()))
+                known[key] = [tuple(p.shape[1] for p in depth) for depth in encoder.depths(blank)]
+        return list(known[key])
     return [(count_features(encoder, shape),)]
 
 
