@@ -36,9 +36,13 @@ class SiteEmbedding:
         return replace(_only(data, data.used), inputs=features)
 
     def patches(self, images: Tensor, stage: StagePlan) -> Patches:
+        return Patches(self.showing(), images, stage.method.patch_spans, stage.inputs.grid)
+
+    def showing(self) -> Features:
+        """What embeds with a shared encoder, under a progress bar if that is worth one."""
         features = self._features(0)
-        title = "embedding" if self._show_progress and features.is_cached else None
-        return Patches(features, images, stage.method.patch_spans, stage.inputs.grid, title)
+        features.title = "embedding" if self._show_progress and features.is_cached else None
+        return features
 
     def with_views(self, features: StageData, data: StageData, augment: Augment) -> StageData:
         """Adds to what `for_personalization` made of ``data`` one view of each training image."""

@@ -31,8 +31,6 @@ class Patches:
     spans: Sequence[Span]
     shape: tuple[int, ...]
     """That of one grid."""
-    title: str | None = None
-    """That of the progress bar."""
     places: Rows | None = None
     """The image behind each row, if the stage has numbered its rows anew."""
     _kept: dict[int, Tensor] = field(default_factory=dict)
@@ -43,7 +41,7 @@ class Patches:
     def keep(self, rows: Rows) -> None:
         """Embeds as many as there is room for. Their pooled features are then in the cache."""
         missing = self._missing(rows)[: self._room]
-        with counting(self.title, len(missing), "images") as advance:
+        with counting(self.features.title, len(missing), "images") as advance:
             for start in range(0, len(missing), AT_ONCE):
                 advance(len(self._computed(missing[start : start + AT_ONCE])))
 
@@ -59,7 +57,7 @@ class Patches:
     @contextmanager
     def reading(self, rows: Rows) -> Iterator[Callable[[int], None]]:
         """Shows the progress of a pass over those rows, if it has many to embed."""
-        title = self.title if len(self._missing(rows)) > FEW_IMAGES else None
+        title = self.features.title if len(self._missing(rows)) > FEW_IMAGES else None
         with counting(title, len(rows), "images") as advance:
             yield advance
 

@@ -435,7 +435,7 @@ class SiteRun:
         return Together.of(
             self.federation,
             self.plan.inputs,
-            Features(encoder.module(), self._is_bfloat16) if encoder else None,
+            self._embedding(encoder).showing() if encoder else None,
             is_drawn=bool(config.split and (config.split.test is not None or config.split.time)),
             embeds_unlabeled=bool(config.pretrain) or config.personalize.method.uses_unlabeled,
         )
