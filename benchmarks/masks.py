@@ -1,7 +1,6 @@
 """Scores the head on masks against ridge regression on the last layer's patches.
 
     python benchmarks/masks.py FOLDER SET... [--draws N] [--set KEY=VALUE...]
-    python benchmarks/masks.py FOLDER SET --time
 
 image_sets.py says what a set holds. Here it also has `masks/`, which mirrors it. The first row has
 the labels that the set gives, with their masks. A draw has as many a class from all the images with
@@ -12,11 +11,7 @@ the sites. Each run's figures are kept in FOLDER, so the command resumes.
 import argparse
 import json
 import logging
-import os
-import resource
 import shutil
-import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -184,31 +179,12 @@ def row(title: list[str], draws: list[dict[str, Figures]]) -> list[str]:
     return title + cells
 
 
-def timed(folder: Path, images: MaskedSet, settings: dict) -> None:
-    """Times a whole run with an empty cache, and then embedding each of its images once."""
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        config = images.configured(Path(scratch), images.labeled(0))
-        os.environ["FEDKIN_CACHE"] = f"{scratch}/first"
-        started = time.process_time()
-        result = fedkin.run(config, f"{scratch}/run", overrides=settings, progress=False)
-        run, peak = (
-            time.process_time() - started,
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
-        )
-        os.environ["FEDKIN_CACHE"] = f"{scratch}/second"
-        started = time.process_time()
-        fedkin.embed(f"{scratch}/run", f"{scratch}/sites", site=result.sites[0], progress=False)
-        embedding = time.process_time() - started
-    print(f"{images.name}: {run:.0f} s, {run / embedding:.2f} times embedding, {peak >> 10} MB")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("sets", type=Path, nargs="+")
     parser.add_argument("--draws", type=int, default=3)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="VALUE is JSON")
-    parser.add_argument("--time", action="store_true")
     arguments = parser.parse_args()
     logging.getLogger("fedkin").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="sklearn")
@@ -216,9 +192,6 @@ if __name__ == "__main__":
     given = {key: json.loads(value) for key, value in (own.split("=") for own in arguments.set)}
     rows = []
     for images in map(MaskedSet, arguments.sets):
-        if arguments.time:
-            timed(arguments.folder, images, given)
-            continue
         first, *draws = (
             measured(arguments.folder, images, draw, given) for draw in range(1 + arguments.draws)
         )
@@ -226,7 +199,4 @@ if __name__ == "__main__":
         rows += [row([images.name, f"{len(draws)} draws"], draws)] if draws else []
     figures = ("AP", "Dice", "AUROC", "Balanced accuracy")
     columns = [f"{figure}, {rule}" for figure in figures for rule in RULES]
-    if rows:
-        print(
-            as_markdown(["Set", "Masks", "Chance", "Ridge alone", "Ridge pooled", *columns], rows)
-        )
+    print(as_markdown(["Set", "Masks", "Chance", "Ridge alone", "Ridge pooled", *columns], rows))

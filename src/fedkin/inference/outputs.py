@@ -52,7 +52,7 @@ class Outputs:
             items += names
             rows = np.arange(len(inputs))
             if isinstance(model, OnPatches):
-                found, own = _on_patches(model, features, inputs)
+                found, own = on_patches(model, features, inputs)
                 outputs.append(own)
                 points.append(found[:, compared].clone())
             elif on_features:
@@ -66,7 +66,7 @@ class Outputs:
 
 
 @torch.no_grad()
-def _on_patches(model: OnPatches, features: Features, inputs: Tensor) -> tuple[Tensor, Tensor]:
+def on_patches(model: OnPatches, features: Features, inputs: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the base's features and the outputs. Only a batch's grids are held at a time."""
     mapper = PatchMapper(model.to(next(model.encoder.buffers()).device))
     found, outputs = [], []

@@ -26,8 +26,8 @@ from fedkin.data.readers.tables.table import Table
 from fedkin.errors import InputError
 from fedkin.inference.decisions import offsets_of
 from fedkin.inference.heatmaps import HeatMaps
-from fedkin.inference.mappers import OF_PROBABILITIES, PatchMapper
-from fedkin.inference.outputs import features_by
+from fedkin.inference.mappers import OF_PROBABILITIES
+from fedkin.inference.outputs import features_by, on_patches
 from fedkin.metrics.pixels import PixelCounts
 from fedkin.models.embedding import embed
 from fedkin.models.patches import OnPatches
@@ -109,9 +109,7 @@ def score(
 def _outputs(result: Result, site: str, inputs: Tensor) -> Tensor:
     module, rows = classifier(result, site), np.arange(len(inputs))
     if isinstance(module, OnPatches):
-        mapper = PatchMapper(module.to(Runtime().find_device()))
-        batches = features_by(module.encoder, result).through(mapper.encoded, inputs)
-        return torch.cat([mapper.mapped(*batch)[0].cpu() for batch in batches])
+        return on_patches(module, features_by(module.encoder, result), inputs)[1]
     if result._run.metadata.on_features:
         inputs = features_by(module.get_submodule("encoder"), result).of(inputs, rows)
         module = module.get_submodule("head")

@@ -4,7 +4,7 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -91,12 +91,10 @@ class Features:
     ) -> tuple[Tensor, Tensor]:
         """Returns `of_base`, and the grids in half precision. Only the first go into the cache."""
         size, found = self._batch_size(inputs), []
+        encode = partial(features_and_grid, self.encoder, spans=spans)
         for own in np.split(rows, range(size, len(rows), size)):
-            images = as_input(self.encoder, _padded(torch.stack([inputs[r] for r in own]), size))
-            with self._autocast():
-                features, grids = features_and_grid(self.encoder, images, spans)
-            features = features[: len(own)].to("cpu", self._dtype)
-            found.append((features, grids[: len(own)].to("cpu", torch.float16)))
+            [(features, grids)] = self.through(encode, torch.stack([inputs[row] for row in own]))
+            found.append((features := features.cpu(), grids.to("cpu", torch.float16)))
             if self.is_cached:
                 keys = (_key(inputs[row], None, 0) for row in own)
                 self._cache.write(_as_bytes(keys, features))
@@ -105,7 +103,7 @@ class Features:
 
     @torch.no_grad()
     def through(
-        self, encode: Callable[[Tensor], list[Tensor]], inputs: Tensor
+        self, encode: Callable[[Tensor], Sequence[Tensor]], inputs: Tensor
     ) -> Iterator[list[Tensor]]:
         """Runs a function of the encoder in its batches and precision. Nothing is cached."""
         size = self._batch_size(inputs)

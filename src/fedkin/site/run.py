@@ -31,7 +31,6 @@ from fedkin.privacy.crowds import (
 )
 from fedkin.privacy.gate import Gate, Shapes
 from fedkin.runs import folds
-from fedkin.runs.features import Features
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.policies import policies_for, policy_for
 from fedkin.runs.privacy_plan import Accounts, unit_of
