@@ -1,24 +1,18 @@
 """Sets `init` and `run` for anomalies against a PCA of good patches and nearest-neighbour search.
 
-    python benchmarks/anomalies.py FOLDER SET...           AUROC and false alarms on test/
-    python benchmarks/anomalies.py FOLDER SET --cost       a run's time and memory
+    python benchmarks/anomalies.py FOLDER SET...
 
 image_sets.py says what a set holds. Its good class is `ok` or `free`, and no defect gets a label.
-Each draw's figures are kept in FOLDER, so the first command resumes. Its runs share one memory of
+Each draw's figures are kept in FOLDER, so the command resumes. Its runs share one memory of
 patches, so that each image is embedded once. Each baseline gets whichever of its settings does
 best on the test folders, on average over the sets.
 """
 
 import argparse
-import functools
 import json
 import logging
-import os
-import resource
-import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from unittest import mock
@@ -74,8 +68,8 @@ def remembered(
 
 def trained(
     folder: Path, images: ImageSet, count: int, unlabeled: bool, exact: bool, seed: int
-) -> Callable[[], fedkin.Result]:
-    """Writes a draw's files, and returns what runs it."""
+) -> fedkin.Result:
+    """Writes a draw's files, and runs it."""
     [good] = set(GOOD) & set(images.classes)
     labeled = set()
     for site in images.sites:
@@ -86,7 +80,7 @@ def trained(
     if not config.exists():
         fedkin.init(sites, config, task="anomaly")
     overrides = {"data.size": SIZE, "privacy.exact": exact, "report.html": False}
-    return functools.partial(fedkin.run, config, overrides=overrides, progress=False)
+    return fedkin.run(config, overrides=overrides, progress=False)
 
 
 def grids(result: fedkin.Result, folder: Path, span: Span) -> tuple[np.ndarray, Tensor]:
@@ -156,7 +150,7 @@ def measured(folder: Path, images: ImageSet, case: str) -> dict[str, float]:
     for seed in range(DRAWS if CASES[case][0] else 1):
         path = folder / f"{images.name}, {case}, {seed}.json"
         if not path.exists():
-            result = trained(folder, images, *CASES[case], seed)()
+            result = trained(folder, images, *CASES[case], seed)
             figures = ours(images, result)
             if case == WITH_BASELINES:
                 figures |= baselines(folder, images, result)
@@ -191,36 +185,11 @@ def compare(folder: Path, sets: list[ImageSet]) -> None:
     print(as_markdown(["", *(images.name for images in sets), "Mean"], rows))
 
 
-def cost(folder: Path, images: ImageSet) -> None:
-    """Times an exact run on all of a set's images with an empty cache, and then embeds them."""
-    run = trained(folder, images, 5, unlabeled=True, exact=True, seed=0)
-    started = time.process_time()
-    result = run()
-    seconds, peak = (
-        time.process_time() - started,
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
-    )
-    with tempfile.TemporaryDirectory() as os.environ["FEDKIN_CACHE"]:
-        features, started = Features(result.encoder()), time.process_time()
-        for _, inputs in result._run.metadata.spec.read_new(folder / images.name):
-            features.of_base(inputs, np.arange(len(inputs)))
-    embedding = time.process_time() - started
-    print(
-        f"{len(images.labels)} images: embedding {embedding:.0f} s, a run {seconds:.0f} s", end=""
-    )
-    print(f" ({seconds / embedding:.2f} times) and {peak / 1e6:.2f} GB")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("sets", type=Path, nargs="+")
-    parser.add_argument("--cost", action="store_true")
     arguments = parser.parse_args()
     logging.getLogger("fedkin").setLevel(logging.ERROR)
-    if arguments.cost:
-        with tempfile.TemporaryDirectory() as os.environ["FEDKIN_CACHE"]:
-            cost(arguments.folder, ImageSet(arguments.sets[0]))
-    else:
-        with mock.patch.object(Features, "with_grids", remembered):
-            compare(arguments.folder, list(map(ImageSet, arguments.sets)))
+    with mock.patch.object(Features, "with_grids", remembered):
+        compare(arguments.folder, list(map(ImageSet, arguments.sets)))
