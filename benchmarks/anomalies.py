@@ -35,17 +35,19 @@ DRAWS, SIZE, GOOD = 3, 224, ("ok", "free")
 OURS, LAST = (1 / 2, 1), (1, 1)
 VARIANCES, WORST = (0.3, 0.5, 0.7, 0.9, 0.99), (3, 10, 26)
 CASES = {
-    "30 good, exact": (30, False, True),
-    "30 good": (30, False, False),
-    "5 good": (5, False, False),
-    "5 good and unlabeled": (5, True, False),
-    "No label": (0, True, False),
-    "1 good": (1, False, False),
-    "1 good and unlabeled": (1, True, False),
-    "1 good, exact": (1, False, True),
-    "30 good and unlabeled": (30, True, False),
+    "30 good, exact": (30, 0, True),
+    "30 good": (30, 0, False),
+    "5 good": (5, 0, False),
+    "5 good and unlabeled with few defects": (5, 0.05, False),
+    "5 good and unlabeled": (5, 1, False),
+    "No label": (0, 1, False),
+    "1 good": (1, 0, False),
+    "1 good and unlabeled": (1, 1, False),
+    "1 good, exact": (1, 0, True),
+    "30 good and unlabeled": (30, 1, False),
 }
-"""The good images at a site, whether its others are there without labels, and `privacy.exact`."""
+"""The good images at a site; the most defects, as a share of its unlabeled images, or 0 if it has
+none of those; and `privacy.exact`."""
 WITH_BASELINES = "30 good, exact"
 
 embedded = Features.with_grids
@@ -67,7 +69,7 @@ def remembered(
 
 
 def trained(
-    folder: Path, images: ImageSet, count: int, unlabeled: bool, exact: bool, seed: int
+    folder: Path, images: ImageSet, count: int, most: float, exact: bool, seed: int
 ) -> fedkin.Result:
     """Writes a draw's files, and runs it."""
     [good] = set(GOOD) & set(images.classes)
@@ -75,8 +77,14 @@ def trained(
     for site in images.sites:
         own = [path for path in images.at(site) if images.labels[path] == good]
         labeled |= {own[at] for at in Key(seed, site).generator().permutation(len(own))[:count]}
-    sites, config = images.write(folder / images.name, labeled, unlabeled), folder / images.name
-    config = config.with_suffix(".toml")
+    sites = images.write(folder / images.name, labeled, with_unlabeled=most > 0)
+    for site in images.sites if most else ():
+        others = [path for path in images.at(site) if path not in labeled]
+        defects = [path for path in others if images.labels[path] != good]
+        while len(defects) > most * len(others):
+            others.remove(path := defects.pop())
+            (sites / site / "unlabeled" / path.name).unlink()
+    config = sites.with_suffix(".toml")
     if not config.exists():
         fedkin.init(sites, config, task="anomaly")
     overrides = {"data.size": SIZE, "privacy.exact": exact, "report.html": False}

@@ -51,7 +51,7 @@ class NormalPatches(SumMethod):
     An image's score is the mean distance of its worst patches, over a threshold. One exchange sums
     the patches' moments. The rest is done at each site:
 
-    1. It fits to its good images. With under 30, it adds the better half of some unlabeled ones,
+    1. It fits to its good images. With under 30, it adds the least strange of some unlabeled ones,
        without their worst patches. With no label, it does that with all its images.
     2. It takes the other sites' covariance as a prior for its own.
     3. It does both again without each fold, and sets the threshold by the held-out scores.

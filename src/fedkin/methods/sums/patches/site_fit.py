@@ -21,6 +21,9 @@ ENOUGH_GOOD = 30
 """Unlabeled images add nothing to this many good ones."""
 UNLABELED_FOR_EACH = 4
 """How many are read for each good image that is lacking."""
+TRUSTED, TRUSTED_WITHOUT_LABELS = 3 / 4, 1 / 2
+"""The share of them that is fitted to. Fewer would leave out the good parts that teach most. But a
+first fit that holds the defects ranks them less surely."""
 WORST_LEFT_OUT = 0.25
 """The share of an unlabeled image's patches that is not fitted to."""
 ALARMS_TO_SEE = 10
@@ -39,8 +42,8 @@ class Recipe:
     others_weight: float
 
     def gaussian(self, good: Sequence[Tensor], unlabeled: Sequence[Tensor]) -> Gaussian | None:
-        """Fits to the good images, and to the better half of the unlabeled ones without their
-        worst patches. A first fit to the good images, or else to all, says which those are."""
+        """Fits to the good images, and to the better of the unlabeled ones without their worst
+        patches. A first fit to the good images, or else to all, says which those are."""
         first = good or unlabeled
         if not first:
             return None
@@ -50,7 +53,8 @@ class Recipe:
             return gaussian
         head = self.distances(gaussian)
         maps = torch.cat([head.map(chunk) for chunk in chunks(unlabeled)])
-        better = head.of_worst(maps).argsort(stable=True)[: math.ceil(len(maps) / 2)]
+        trusted = math.ceil(len(maps) * (TRUSTED if good else TRUSTED_WITHOUT_LABELS))
+        better = head.of_worst(maps).argsort(stable=True)[:trusted]
         limits = maps[better].flatten(1).quantile(1 - WORST_LEFT_OUT, 1)
         is_used = torch.cat([is_used[: len(good)], maps[better] <= limits[:, None, None]])
         return Gaussian.of([*good, *(unlabeled[at] for at in better.tolist())], is_used)
