@@ -83,6 +83,11 @@ def test_the_report_gives_the_false_alarms_where_no_defect_is_labeled(tmp_path):
     assert "nothing shows how many would be found" in page and "of 48 good examples" in page
 
 
+def test_a_run_that_spends_no_epsilon_says_that_nothing_left(tmp_path):
+    Parts(tmp_path, good=6, sites=SITES[:1])
+    assert "Nothing left a site but what is public" in str(simulated(tmp_path))
+
+
 def test_pretraining_that_changes_no_patch_is_refused(tmp_path):
     Parts(tmp_path, good=4)
     with pytest.raises(fedkin.InputError, match=r"Remove \[pretrain\]"):

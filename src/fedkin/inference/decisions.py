@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedkin.core.text import printable
 from fedkin.data.names import name_key
+from fedkin.data.normal import ANOMALY
 from fedkin.errors import InputError, suggest
 from fedkin.inference.outputs import Outputs
 from fedkin.metrics.base import crowding
@@ -142,7 +143,9 @@ def flags_of(
         for unfamiliar, unsure in zip(is_unfamiliar.tolist(), is_unsure.tolist(), strict=True)
     ]
     hint = "" if is_asked else " --flags marks them."
-    if count := flags.count("unfamiliar"):
+    # An anomaly is meant to be unlike the training data.
+    is_expected = result._run.metadata.spec.options.task == ANOMALY
+    if (count := flags.count("unfamiliar")) and not is_expected:
         log.warning(
             "%d of %d examples are unfamiliar: they are unlike the site's training data, so their "
             "answers may mean nothing.%s",

@@ -81,6 +81,8 @@ def _of_pixels(scores: Values) -> str | None:
 
 def _of_the_noise(section: Values) -> str:
     spent = max(section["sites"].values(), key=lambda site: site["epsilon"])
+    if not spent["epsilon"] and spent.get("scope") == "all":
+        return f"Nothing left a site but what is public. {OWN_MODEL} See `fedkin audit`."
     level = f"epsilon at most {spent['epsilon']:.3f}, at delta {spent['delta']:g}."
     if spent.get("scope") == "all":
         sentences = [f"Privacy of all that left a site: {level}", OWN_MODEL, section.get("outside")]
