@@ -77,7 +77,7 @@ class NormalPatches(SumMethod):
     false_alarms: Annotated[float, Field(gt=0, le=0.5)] = 0.05
     """The share of new good images that the threshold calls anomalies."""
     worst_patches: Count = 10
-    """How many patches an image's score is the mean of, and at most a sixteenth of them."""
+    """How many patches an image's score is the mean of, and at most 4% of them, rounded up."""
     ridge: Positive = 0.0125
     """What is added to the covariance's diagonal, as a share of its trace."""
     others_weight: NonNegative = 2.0
@@ -89,7 +89,7 @@ class NormalPatches(SumMethod):
 
     @property
     def recipe(self) -> Recipe:
-        worst = min(self.worst_patches, math.ceil(math.prod(self.inputs.grid[:2]) / 16))
+        worst = min(self.worst_patches, math.ceil(math.prod(self.inputs.grid[:2]) / 25))
         return Recipe(self.false_alarms, self.ridge, worst, self.others_weight)
 
     def allowances(self) -> dict[str, Allowance]:
