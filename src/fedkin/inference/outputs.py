@@ -20,10 +20,8 @@ from fedkin.models.embedding import embed
 from fedkin.models.patches import OnPatches
 from fedkin.runs.features import Features
 from fedkin.runs.opening import classifier
-from fedkin.runs.progress import counting
+from fedkin.runs.progress import FEW_IMAGES, counting
 from fedkin.runs.result import Result
-
-FEW_IMAGES = 64  # too few for a progress bar
 
 
 @dataclass(frozen=True)

@@ -89,17 +89,23 @@ def last_depth(
     mean, deviation = _moments(patches)
     if summary is None:
         summary = tokens[:, 0] if leading else mean
-    return as_parts(pooling, leading, summary, mean, deviation, _centre(patches, size))
+    centre = _centre(patches, size) if pooling == "depths" else None
+    return as_parts(pooling, leading, summary, mean, deviation, centre)
 
 
 def as_parts(
-    pooling: Pooling, leading: int, summary: Tensor, mean: Tensor, deviation: Tensor, centre: Tensor
+    pooling: Pooling,
+    leading: int,
+    summary: Tensor,
+    mean: Tensor,
+    deviation: Tensor,
+    centre: Tensor | None,
 ) -> Depth:
     """Returns those that a pooling keeps, in their order."""
     if pooling == "class":
         return [summary]
     parts = [summary, mean, deviation] if leading else [summary, deviation]
-    return [*parts, centre] if pooling == "depths" else parts
+    return [*parts, centre] if pooling == "depths" and centre is not None else parts
 
 
 def earlier_layers(layers: int) -> list[int]:

@@ -152,10 +152,9 @@ class Features:
         return (time.perf_counter() - started) / size
 
     def _batch_size(self, inputs: Tensor) -> int:
-        fewest, most, values = BATCHES["cpu" if self._like.device.type == "cpu" else "gpu"]
-        if (
-            self._like.device.type == "cpu"
-        ):  # larger images would fill the memory, and gain no speed
+        is_cpu = self._like.device.type == "cpu"
+        fewest, most, values = BATCHES["cpu" if is_cpu else "gpu"]
+        if is_cpu:  # larger images would fill the memory, and gain no speed
             fewest = int(np.clip(fewest * USUAL_PIXELS // math.prod(inputs.shape[2:]), 1, fewest))
         return int(np.clip(values // math.prod(inputs.shape[1:]), fewest, most))
 

@@ -317,10 +317,13 @@ class RunPlan:
             encoder = nn.Identity() if is_frozen else self.encoder
             method.suited_to(inputs).network(encoder, inputs.features, inputs.classes)
 
-    def _require_masks_read(self, method: Method, is_frozen: bool) -> None:
+    @property
+    def _has_one_encoder(self) -> bool:
         first = self.config.pretrain
-        is_shared = is_frozen and (not first or first.method.ends_with_one_model)
-        if not (method.reads_masks and is_shared):
+        return not first or first.method.ends_with_one_model
+
+    def _require_masks_read(self, method: Method, is_frozen: bool) -> None:
+        if not (method.reads_masks and is_frozen and self._has_one_encoder):
             able = [name for name, kind in PERSONALIZE.items() if kind.reads_masks]
             raise InputError(
                 f"This run cannot learn from masks with {method.name}. Only {' and '.join(able)} "
@@ -331,8 +334,7 @@ class RunPlan:
 
     def _require_patches(self, method: Method, is_frozen: bool) -> None:
         with_patches(self.encoder)
-        first = self.config.pretrain
-        if not is_frozen or (first and not first.method.ends_with_one_model):
+        if not (is_frozen and self._has_one_encoder):
             raise InputError(
                 f"{method.name} needs one frozen encoder for all sites. Give model.weights, "
                 "without personalize.train_encoder."

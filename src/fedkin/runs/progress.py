@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from fedkin.core.state import Values
 
 SECONDS_BETWEEN_LINES = 10
+FEW_IMAGES = 64  # too few for a bar over their embedding
 
 
 @contextmanager

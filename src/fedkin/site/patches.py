@@ -11,18 +11,17 @@ from torch import Tensor
 from fedkin.data.dataset import Rows
 from fedkin.models.patches import Span
 from fedkin.runs.features import Features
-from fedkin.runs.progress import counting
+from fedkin.runs.progress import FEW_IMAGES, counting
 
 MOST_KEPT = 320 << 20  # bytes
 AT_ONCE = 16
-FEW_IMAGES = 64  # too few for a progress bar
 
 
 @dataclass(frozen=True)
 class Patches:
     """Gives images' grids, in half precision, whether they were kept or are computed again.
 
-    An image's grid is thirty times its pooled features. So none goes to disk, and memory holds
+    An image's grid is many times its pooled features. So none goes to disk, and memory holds
     only the first that are asked for.
     """
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import numpy as np
 from torch import Tensor
 
 from fedkin.metrics.anomalies import THRESHOLD, AnomalyMetrics
@@ -20,12 +19,8 @@ class Anomaly(Task):
     name = "anomaly"
     description = "anomalies"
     strata = ("normal", "anomaly")
-    target = "0 for a good example, or 1 for an anomaly"
     needs_labels = False
     answer_columns: ClassVar = {"score": (1,)}
-
-    def are_targets(self, targets: Array) -> bool:
-        return targets.ndim == 1 and bool(np.isin(targets[~np.isnan(targets)], (0, 1)).all())
 
     def stratum_of(self, targets: Array) -> Array:
         return (targets == 1).astype(int)
