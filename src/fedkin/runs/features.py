@@ -14,7 +14,7 @@ from fedkin.core import Key, devices
 from fedkin.core.state import digest
 from fedkin.data import Augment
 from fedkin.data.dataset import Rows
-from fedkin.errors import InputError
+from fedkin.data.modalities import modality_for
 from fedkin.models.adapted import without_adapter
 from fedkin.models.catalog import count_features
 from fedkin.models.embedding import as_input, embed, is_costly, outputs_of
@@ -77,8 +77,6 @@ class Features:
         A view is drawn from the image's own pixels and the view's number, and from no seed. So it
         is the same in every run, and replacing one image changes the views of that image alone.
         """
-        if inputs.ndim != 4:
-            raise InputError("Views of a frozen encoder's inputs need images.")
         if not (len(rows) and count):
             none = self._none(inputs)
             return none.new_zeros(count, len(rows), none.shape[1])
@@ -192,12 +190,12 @@ class Features:
         )
 
     def _augmented(self, images: Tensor, keys: list[bytes], augment: Augment) -> Tensor:
-        images = images.to(self._like.dtype) / (255 if images.dtype == torch.uint8 else 1)
+        modality = modality_for(images)
         deviation = self.encoder.get_buffer("standardize.deviation").cpu()
         views = []
         for image, key in zip(images, keys, strict=True):
             rng = Key("view", key.hex()).generator()
-            view = augment.distort(image[None], rng)
+            view = modality.view_of(image[None], augment, rng)
             if augment.noise:  # its deviation is that after standardising
                 noise = torch.from_numpy(rng.standard_normal(view.shape)).to(view)
                 view = view + augment.noise * deviation * noise

@@ -222,9 +222,10 @@ class RunPlan:
         plan = replace(self, config=replace(config, augment=augment))
         if not method.feature_views:
             return replace(plan, network=_pretraining_network(config, federation, self.encoder))
-        if self.inputs.kind != "images":
+        if not (modality := federation.spec.modality).has_features:
             raise InputError(
-                f"{method.name} learns from views of images, and these are not images."
+                f"{method.name} learns from views of images, texts or signals, and these are "
+                f"{modality.described(federation.spec.form)}."
             )
         if not method.ends_with_one_model:
             raise InputError(f"{method.name} has feature_views, so it must end with one model.")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedkin.core import PerSite, Weights
 from fedkin.core.calls import Call
 from fedkin.core.state import Values, digest, pack
-from fedkin.data.modalities import modality_of
+from fedkin.data.modalities import modality_for
 from fedkin.methods import Local
 from fedkin.models.trained import Standardize, Trained, trainable_weights
 from fedkin.privacy.gate import Gate, Shapes, check_reply
@@ -123,7 +123,7 @@ class Thumbnail(nn.Module):
     """This stands in for the encoder of a site that has none: its examples, with images small."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return modality_of(inputs.shape[1:]).points(inputs).to(inputs.dtype)
+        return modality_for(inputs).points(inputs).to(inputs.dtype)
 
     @classmethod
     def encoder(cls) -> Trained:

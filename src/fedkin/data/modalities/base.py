@@ -50,6 +50,8 @@ class Modality(ABC):
     """What its models read, in words."""
     is_scaled: ClassVar[bool] = False
     """Whether `prepare` scales the inputs, so that the sites need not agree on a scaling."""
+    has_features: ClassVar[bool] = False
+    """Whether a frozen encoder can stand between its examples and the heads."""
     augments: ClassVar[frozenset[str]] = frozenset({"noise"})
     """The parts of [augment] that apply."""
 
@@ -63,6 +65,9 @@ class Modality(ABC):
     @abstractmethod
     def usual_views(self, shape: tuple[int, ...]) -> str:
         """Returns the preset of [augment] for data that names none."""
+
+    def has_prepared(self, inputs: Tensor) -> bool:
+        return self.has_form(inputs.shape[1:])
 
     def holds(self, records: Records) -> bool:
         return isinstance(records.store, Tensor) and self.has_form(records.store.shape[1:])
@@ -103,6 +108,10 @@ class Modality(ABC):
     ) -> Tensor:
         """Returns a view of each example, before scaling. ``in_range`` says they lie in 0 to 1."""
         return examples
+
+    def view_of(self, example: Tensor, augment: Augment, rng: Generator) -> Tensor:
+        """Returns the fixed view that a frozen encoder embeds. Both are a batch of one."""
+        return self.distorted(example, augment, rng, in_range=False)
 
     def points(self, inputs: Tensor) -> Tensor:
         """Returns what stands for examples where there is no encoder: near for similar ones."""

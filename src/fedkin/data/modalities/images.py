@@ -33,6 +33,7 @@ log = logging.getLogger("fedkin")
 class Images(Modality):
     name = "images"
     files = "images"
+    has_features = True
     augments = frozenset(Augment.model_fields) - {"corruption"}
 
     def has_form(self, form: Form) -> bool:
@@ -78,6 +79,9 @@ class Images(Modality):
         low = examples.amin((1, 2, 3), keepdim=True).clamp(max=0)
         span = examples.amax((1, 2, 3), keepdim=True).clamp(min=1) - low
         return augment.distort((examples - low) / span, rng) * span + low
+
+    def view_of(self, example: Tensor, augment: Augment, rng: Generator) -> Tensor:
+        return augment.distort(example / 255 if example.dtype == torch.uint8 else example, rng)
 
     def points(self, inputs: Tensor) -> Tensor:
         size = [min(side, THUMBNAIL_SIDE) for side in inputs.shape[2:]]

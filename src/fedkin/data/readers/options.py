@@ -20,8 +20,16 @@ warnings.filterwarnings("ignore", 'Field name "schema"', UserWarning)
 
 
 class ReadOptions(Settings):
-    """How images and tables are read."""
+    """How the sites' files are read."""
 
+    kind: Literal["images", "signals"] | None = None
+    """What arrays of three axes are: grey "images", or "signals" of [examples, channels, time].
+    Default: images."""
+    text: Annotated[str, Field(min_length=1)] | None = None
+    """The column of a table that holds each example's text."""
+    covariates: tuple[str, ...] | None = None
+    """Columns to use beside the text, or those of a labels file to use beside the images. They
+    stay at the site."""
     size: Annotated[int, Field(ge=1, le=2048)] | None = None
     """Scale images to this height and width. Default: 32 for folders, else their own."""
     crop: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -153,7 +161,7 @@ class ReadOptions(Settings):
         is_one = info.field_name == "missing" and isinstance(given, str | int | float)
         return _as_text([given] if is_one else given)
 
-    @field_validator("ignore", "categorical", "numeric", "dates", mode="before")
+    @field_validator("ignore", "categorical", "numeric", "dates", "covariates", mode="before")
     @classmethod
     def _one_or_many(cls, given: Any) -> Any:
         return (given,) if isinstance(given, str) else given
