@@ -2,7 +2,7 @@
 # isort: skip_file
 
 from . import core as core, testing as testing
-from .api import open_run as open_run, run as run, train as train
+from .api import fit as fit, open_run as open_run, run as run, train as train
 from .comparison import Comparison as Comparison, compare as compare
 from .config.sections import Checks as Checks, Evaluate as Evaluate
 from .data import (
@@ -23,6 +23,7 @@ from .errors import InputError as InputError, RunError as RunError
 from .inference.exporting import export as export
 from .inference.heatmaps import HeatMap as HeatMap, heatmaps as heatmaps
 from .inference.predicting import embed as embed, predict as predict
+from .inference.run import Run as Run
 from .inference.suggesting import suggest as suggest
 from .inference.scoring import score as score
 from .methods import (

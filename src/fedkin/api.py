@@ -1,6 +1,7 @@
 """Running and reopening runs from Python."""
 
 import os
+import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,20 +15,60 @@ from fedkin.config.sections import Checks, Evaluate, Runtime
 from fedkin.config.stage import Personalize
 from fedkin.core import Method
 from fedkin.data import Augment, Federation
+from fedkin.data.readers.frames import Examples, as_path, holds_text, is_path
 from fedkin.errors import InputError
+from fedkin.inference.run import Run
 from fedkin.methods import Local
 from fedkin.models import Model
+from fedkin.planning.init import init
 from fedkin.privacy import Policy, Privacy
 from fedkin.report.settings import Report
 from fedkin.runs.deciding import decided
 from fedkin.runs.parent import Parent
 from fedkin.runs.policies import by_site
-from fedkin.runs.result import Pretrained, Result, read_result
+from fedkin.runs.result import Pretrained, read_result
 from fedkin.simulation.job import run_job
 from fedkin.simulation.loading import child_federation, federation_for
 from fedkin.store.folder import plan_to_resume
 
 PathLike = str | os.PathLike[str]
+
+
+def fit(
+    sites: PathLike | Mapping[str, Examples],
+    out: PathLike | None = None,
+    *,
+    progress: bool = True,
+    **choices: Any,
+) -> Run:
+    """Does what ``fedkin init`` and then ``fedkin run`` do.
+
+    Args:
+        sites: A folder of sites. Or, by each site's name: a DataFrame of pandas or Polars, a path,
+            or a pair of examples and their labels, where the examples may also be an array or a
+            list of texts. Data in memory passes through a private temporary folder.
+        out: The run folder. One that holds this run is resumed. Without it nothing is kept.
+        choices: The arguments of `init`, such as ``label``, ``task``, ``group`` and ``overrides``.
+
+    >>> import fedkin, sklearn.datasets
+    >>> x, y = sklearn.datasets.load_iris(return_X_y=True)
+    >>> run = fedkin.fit({"north": (x[::2], y[::2]), "south": (x[1::2], y[1::2])})
+    >>> run.predict(x[:2], site="north").tolist()
+    [0, 0]
+    """
+    if not (is_path(sites) or isinstance(sites, Mapping)):
+        raise InputError(
+            f"fit needs each site's data by its name, and got a {type(sites).__name__}. For one "
+            'DataFrame of all sites, pass dict(list(frame.groupby("site"))).'
+        )
+    label = choices.get("label") if isinstance(choices.get("label"), str) else None
+    with (
+        as_path(sites, label, choices.get("text")) as root,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        result = run(init(root, Path(scratch, "fedkin.toml"), **choices), out, progress=progress)
+        label = result._run.metadata.spec.options.label or "label"
+        return Run(result, any(holds_text(path, label) for path in root.iterdir()))
 
 
 def run(
@@ -37,7 +78,7 @@ def run(
     overrides: Mapping[str, Any] | None = None,
     progress: bool = True,
     parent: PathLike | None = None,
-) -> Result:
+) -> Run:
     """Runs the stages of a config, as ``fedkin run`` does.
 
     Args:
@@ -56,12 +97,15 @@ def run(
     if parent is None:
         settings = decided(settings, stored)
         assert settings.model
-        return run_job(settings, federation_for(settings), settings.model, _path(out), progress)
+        return Run(
+            run_job(settings, federation_for(settings), settings.model, _path(out), progress)
+        )
     earlier = Parent.open(Path(parent).expanduser(), settings, _path(out))
     settings = earlier.child(settings, stored)
     remaining = earlier.remaining(settings)
     sites = child_federation(settings, earlier)
-    return run_job(remaining, sites, earlier.model(settings), _path(out), progress, parent=earlier)
+    model = earlier.model(settings)
+    return Run(run_job(remaining, sites, model, _path(out), progress, parent=earlier))
 
 
 def train(
@@ -87,7 +131,7 @@ def train(
     compile: bool = False,
     checkpoint_seconds: float = 30.0,
     progress: bool = True,
-) -> Result:
+) -> Run:
     """Runs one stage: pretraining if the method needs no labels, and else personalization.
 
     Args:
@@ -153,10 +197,10 @@ def train(
     config = decided(config, plan_to_resume(_path(out)))
     model = config.model or model
     # A copy has no stored digest, so a change that was made in place is noticed.
-    return run_job(config, replace(sites), model, _path(out), progress)
+    return Run(run_job(config, replace(sites), model, _path(out), progress))
 
 
-def open_run(folder: PathLike, *, model: nn.Module | None = None) -> Result:
+def open_run(folder: PathLike, *, model: nn.Module | None = None) -> Run:
     """Opens the result of a finished run, without its data.
 
     Args:
@@ -170,7 +214,7 @@ def open_run(folder: PathLike, *, model: nn.Module | None = None) -> Result:
     >>> model(sites.inputs[:5]).shape
     torch.Size([5, 10])
     """
-    return read_result(Path(folder).expanduser(), model)
+    return Run(read_result(Path(folder).expanduser(), model))
 
 
 def _path(out: PathLike | None) -> Path | None:

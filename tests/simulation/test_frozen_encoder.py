@@ -117,5 +117,5 @@ def test_the_estimate_leaves_out_what_is_cached(folder):
 
 def test_views_need_images(tmp_path):
     sites = fedkin.load_sites(write_plants(tmp_path / "sites"), label="fault")
-    with pytest.raises(fedkin.InputError, match="learns from views of images"):
+    with pytest.raises(fedkin.InputError, match="learns from views of images, texts"):
         fedkin.train(MeanChange(), sites, model="mlp", rounds=1, progress=False)

@@ -18,13 +18,17 @@ from fedkin.errors import InputError
 from fedkin.report import text
 
 Input = Annotated[
-    Path, typer.Argument(metavar="INPUT", help="An image, a folder of them, or a table.")
+    Path, typer.Argument(metavar="INPUT", help="A file, or a folder of images or texts.")
 ]
 Masks = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Mirrors DATA with masks. Default: masks in or beside DATA."),
 ]
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="The site's folder or table.")]
+Per = Annotated[
+    str | None,
+    typer.Option(metavar="group", help="One answer for each group, or for each value of a column."),
+]
 Csv = Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Default: print it.")]
 
 
@@ -54,6 +58,7 @@ def predict(
         Path | None,
         typer.Option(metavar="DIR", help="Show where: write ITEM.png and ITEM.npy for each image."),
     ] = None,
+    per: Per = None,
 ) -> None:
     """Label new examples with a site's model."""
     _refuse_to_replace(source, out)
@@ -68,6 +73,7 @@ def predict(
         recall=dict(map(_wanted_recall, recall or ())),
         error_rate=error_rate,
         heatmaps=heatmaps,
+        per=per,
     )
     _write_rows(rows, out, "predictions")
     if out and heatmaps:
@@ -201,14 +207,23 @@ def _write_rows(rows: list[dict[str, Any]], out: Path | None, noun: str) -> None
 
 def score(
     run: options.Run,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A labeled folder or table.")],
+    data: Annotated[
+        Path,
+        typer.Argument(
+            metavar="DATA", help="A labeled folder or table; without --site, one for each site."
+        ),
+    ],
     site: options.Site = None,
     model: options.Model = None,
     masks: Masks = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Add a row for each of its values.")
+    ] = None,
+    per: Per = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Score a site's model on labeled examples, and its heat maps on any masks."""
+    """Score the sites' models on labeled examples, and their heat maps on any masks."""
     from fedkin.runs import summary
 
-    scores = fedkin.score(run, data, site=site, model=model, masks=masks)
+    scores = fedkin.score(run, data, site=site, model=model, masks=masks, by=by, per=per)
     print(json.dumps(scores, indent=2) if as_json else summary.of_new_labels(scores))

@@ -19,6 +19,7 @@ from fedkin.inference.decisions import offsets_of
 from fedkin.inference.mappers import Mapper, mapper_of, scale_of
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.opening import OwnModel, PathLike, classifier, open_site
+from fedkin.runs.result import Result
 from fedkin.store import files
 from fedkin.tasks import TASKS
 
@@ -43,7 +44,7 @@ class _Exported(nn.Module):
 
 
 def export(
-    run: PathLike, out: PathLike, *, site: str | None = None, model: OwnModel = None
+    run: PathLike | Result, out: PathLike, *, site: str | None = None, model: OwnModel = None
 ) -> None:
     """Writes a model as ``fedkin export`` does. ``site`` and ``model`` are as for `predict`.
 

@@ -57,7 +57,7 @@ class HeatMap:
 
 
 def heatmaps(
-    run: PathLike,
+    run: PathLike | Result,
     source: PathLike,
     *,
     site: str | None = None,
@@ -108,7 +108,7 @@ class HeatMaps:
         return (heat for heat, _ in self._with_points(folder, False, images))
 
     def written(self, path: Path, folder: Path, progress: bool) -> Outputs:
-        """Writes each map as it comes, and returns what `Outputs.of` would."""
+        """Writes each map as it comes, and returns what `SiteModel.on` would."""
         with _writing(folder):
             writer = overlays.Folder(folder)
         items, outputs, points = [], [], []

@@ -35,36 +35,44 @@ class Outputs:
     """One for each example, near those of examples that resemble it."""
     table: Table | None
 
-    @classmethod
-    def of(cls, result: Result, site: str, path: Path, progress: bool) -> "Outputs":
-        model, spec = classifier(result, site), result._run.metadata.spec
-        table, chunks = None, spec.read_new(path)
-        if isinstance(spec.modality, Tables):  # its cells also say which rows are unfamiliar
+
+class SiteModel:
+    """A site's model on this machine's best device, for any number of files."""
+
+    def __init__(self, result: Result, site: str) -> None:
+        self.module, self.spec = classifier(result, site), result._run.metadata.spec
+        self.on_features = result._run.metadata.on_features
+        encoder = self.module.get_submodule("encoder") if self.on_features else self.module
+        self.features = features_by(encoder, result)
+
+    def on(self, path: Path, progress: bool = False, only: Chunk | None = None) -> Outputs:
+        """Runs it on the examples at a path, or ``only`` on some that are already prepared."""
+        spec, table, chunks = self.spec, None, [only] if only else self.spec.read_new(path)
+        if isinstance(spec.modality, Tables) and not only:  # cells say which rows are unfamiliar
             table = spec.modality.read_table(spec, path)
-            chunks = iter([numbered_from_1(spec.prepare(table, np.arange(len(table))))])
-        on_features = result._run.metadata.on_features
-        features = features_by(model.get_submodule("encoder") if on_features else model, result)
-        compared = last_depth_of(features.encoder, spec.shape) if on_features else slice(None)
-        items, outputs, points = [], [], []
-        for names, inputs in with_progress(chunks, path, features, progress):
+            chunks = [numbered_from_1(spec.prepare(table, np.arange(len(table))))]
+        items, found = [], []
+        for names, inputs in with_progress(chunks, path, self.features, progress):
             items += names
-            rows = np.arange(len(inputs))
-            if isinstance(model, OnPatches):
-                found, own = on_patches(model, features, inputs)
-                outputs.append(own)
-                points.append(found[:, compared].clone())
-            elif on_features:
-                found = features.of_base(inputs, rows)
-                outputs.append(embed(model.get_submodule("head"), features.adapted(found), rows))
-                points.append(found[:, compared].clone())  # so that the rest is freed
-            else:
-                points.append(spec.modality.points(inputs))
-                outputs.append(features.of(inputs, rows))
-        return cls(items, torch.cat(outputs), torch.cat(points), table)
+            found.append(self._outputs_and_points(inputs))
+        outputs, points = map(torch.cat, zip(*found, strict=True))
+        return Outputs(items, outputs, points, table)
+
+    def _outputs_and_points(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        model, features, rows = self.module, self.features, np.arange(len(inputs))
+        if not self.on_features:
+            return features.of(inputs, rows), self.spec.modality.points(inputs)
+        if isinstance(model, OnPatches):
+            found, outputs = _on_patches(model, features, inputs)
+        else:
+            found = features.of_base(inputs, rows)
+            outputs = embed(model.get_submodule("head"), features.adapted(found), rows)
+        compared = last_depth_of(features.encoder, self.spec.shape)
+        return outputs, found[:, compared].clone()  # so that the rest is freed
 
 
 @torch.no_grad()
-def on_patches(model: OnPatches, features: Features, inputs: Tensor) -> tuple[Tensor, Tensor]:
+def _on_patches(model: OnPatches, features: Features, inputs: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the base's features and the outputs. Only a batch's grids are held at a time."""
     mapper = PatchMapper(model.to(next(model.encoder.buffers()).device))
     found, outputs = [], []

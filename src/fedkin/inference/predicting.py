@@ -10,17 +10,21 @@ from torch import nn
 
 from fedkin.data.inputs import InputSpec
 from fedkin.data.names import column_key
+from fedkin.data.readers.frames import Examples, as_path
 from fedkin.errors import InputError, suggest
-from fedkin.inference.decisions import Decisions, flags_of
+from fedkin.inference.decisions import Decisions, offsets_of
+from fedkin.inference.flags import flags_of, unfamiliar
 from fedkin.inference.heatmaps import HeatMaps
-from fedkin.inference.outputs import Outputs, embedded
+from fedkin.inference.new_examples import NewExamples, of_groups
+from fedkin.inference.outputs import SiteModel, embedded
 from fedkin.runs.opening import OwnModel, PathLike, open_folder, open_site
+from fedkin.runs.result import Result
 from fedkin.tasks import TASKS
 
 
 def predict(
-    run: PathLike,
-    source: PathLike,
+    run: PathLike | Result,
+    source: Examples,
     *,
     site: str | None = None,
     model: OwnModel = None,
@@ -30,6 +34,7 @@ def predict(
     recall: Mapping[str, float] | None = None,
     error_rate: float = 0.05,
     heatmaps: PathLike | None = None,
+    per: str | None = None,
     progress: bool = True,
 ) -> list[dict[str, Any]]:
     """Returns what ``fedkin predict`` writes: each example's item, label and confidence.
@@ -38,8 +43,8 @@ def predict(
     For anomaly, a score stands in place of the confidence, and above 1 is an anomaly.
 
     Args:
-        run: The run folder.
-        source: An image, a folder of images, a table, image Parquet or a .npz file.
+        run: The run folder, or a result.
+        source: A file, a folder of images or texts, a DataFrame, a list of texts or an array.
         site: Whose model to use.
         model: If the run used your own model, its module:callable or a module like it.
         probabilities: Whether to add "probability:CLASS" for each class.
@@ -48,6 +53,8 @@ def predict(
         recall: For a rare class, the share of its examples to find, as in ``{"defect": 0.9}``.
         error_rate: The share of wrong answers to allow among those that are not unsure.
         heatmaps: A folder that gets each image's heat map, as ITEM.png and ITEM.npy.
+        per: "group" for one row for each of the run's groups, such as a patient. Or a column that
+            names groups, or "folder".
         progress: Whether to show the progress of a slow encoder on standard error.
 
     >>> import fedkin, numpy
@@ -58,27 +65,38 @@ def predict(
     >>> first["label"]
     '0'
     """
-    path = Path(source).expanduser()
     result, site = open_site(run, site, model)
     result._run.personalized()  # a run without models is refused before anything is read
-    kept = kept_columns(path, result._run.metadata.spec, [keep] if isinstance(keep, str) else keep)
-    task, decisions = TASKS[result._run.metadata.spec.options.task], None
+    spec = result._run.metadata.spec
+    task, decisions = TASKS[spec.options.task], None
     if task.has_classes:
         decisions = Decisions.for_site(result, site, recall, error_rate)
     elif probabilities or recall:
         raise InputError(
             f"Probabilities and recall need classes. This predicts {task.description}."
         )
-    if heatmaps is None:
-        found = Outputs.of(result, site, path, progress)
-    else:
-        maps = HeatMaps(result, site, decisions)
-        found = maps.written(path, Path(heatmaps).expanduser(), progress)
+    with as_path(source, text=spec.options.text) as path:
+        kept = kept_columns(path, spec, [keep] if isinstance(keep, str) else keep)
+        new = NewExamples.read(path, spec, per) if per else None
+        if heatmaps is None:
+            found = SiteModel(result, site).on(path, progress)
+        else:
+            maps = HeatMaps(result, site, decisions)
+            found = maps.written(path, Path(heatmaps).expanduser(), progress)
 
-    columns: dict[str, list[Any]] = {"item": found.items}
+    items, outputs = found.items, found.outputs
+    is_unfamiliar = unfamiliar(result, site, found, flags)
+    if new:
+        groups = new.in_order_of(items).groups()
+        items, members = list(groups), groups.values()
+        outputs = of_groups(task, outputs, members, offsets_of(result, site))
+        is_unfamiliar = torch.stack([is_unfamiliar[rows].float().mean() > 0.5 for rows in members])
+        kept = {name: [_shared(own, rows) for rows in members] for name, own in kept.items()}
+
+    columns: dict[str, list[Any]] = {"item": items}
     if decisions:
-        by_class = decisions.probabilities(found.outputs)
-        answers, confidences = decisions.answers(found.outputs)
+        by_class = decisions.probabilities(outputs)
+        answers, confidences = decisions.answers(outputs)
         classes = result.classes
         columns["label"] = [classes[answer] for answer in answers.tolist()]
         columns["confidence"] = _rounded(confidences)
@@ -86,9 +104,9 @@ def predict(
             columns[f"probability:{name}"] = _rounded(column)
         is_unsure = decisions.is_unsure(confidences)
     else:
-        columns |= task.answers(found.outputs, result.classes)
-        is_unsure = torch.zeros(len(found.items), dtype=torch.bool)
-    flagged = flags_of(result, site, found, is_unsure, error_rate, flags)
+        columns |= task.answers(outputs, result.classes)
+        is_unsure = torch.zeros(len(items), dtype=torch.bool)
+    flagged = flags_of(result, is_unfamiliar, is_unsure, error_rate, flags)
     if flags:
         columns["flag"] = flagged
     for name, cells in kept.items():
@@ -97,8 +115,8 @@ def predict(
 
 
 def embed(
-    run: PathLike,
-    source: PathLike,
+    run: PathLike | Result,
+    source: Examples,
     *,
     site: str | None = None,
     model: OwnModel = None,
@@ -129,8 +147,14 @@ def embed(
         else:
             own = result.model(site)
             encoder = nn.Sequential(*map(own.get_submodule, ("standardize", "network.encoder")))
-    items, features = embedded(encoder, result, Path(source).expanduser(), progress)
+    with as_path(source, text=result._run.metadata.spec.options.text) as path:
+        items, features = embedded(encoder, result, path, progress)
     return items, features.numpy()
+
+
+def _shared(cells: Sequence[str], rows: Sequence[int]) -> str:
+    """Returns the value that those rows have, or nothing if they differ."""
+    return cells[rows[0]] if len({cells[row] for row in rows}) == 1 else ""
 
 
 def _rounded(values: torch.Tensor) -> list[float]:

@@ -1,14 +1,15 @@
 """Scoring a site's model on labeled examples that the run has not seen."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
+from statistics import mode
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedkin.config.sections import Runtime
 from fedkin.core.state import Values
 from fedkin.core.text import printable
 from fedkin.data.classes import class_indices
@@ -16,60 +17,104 @@ from fedkin.data.dataset import UNLABELED, Rows, numbered
 from fedkin.data.inputs import InputSpec
 from fedkin.data.masks import Mask
 from fedkin.data.modalities import modality_in
-from fedkin.data.names import column_key, some
+from fedkin.data.modalities.base import Chunk
+from fedkin.data.names import column_key, in_order, name_key, some, value_key
+from fedkin.data.readers.frames import Examples, as_path
 from fedkin.data.readers.images import mvtec
 from fedkin.data.readers.images.mask_files import whole_mask
-from fedkin.data.readers.options import ReadOptions
-from fedkin.data.readers.paths import read_paths
+from fedkin.data.readers.paths import site_paths
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.table import Table
-from fedkin.errors import InputError
+from fedkin.data.splits.inherited import example_ids
+from fedkin.errors import InputError, suggest
 from fedkin.inference.decisions import offsets_of
-from fedkin.inference.heatmaps import HeatMaps
+from fedkin.inference.heatmaps import HeatMap, HeatMaps
 from fedkin.inference.mappers import OF_PROBABILITIES
-from fedkin.inference.outputs import features_by, on_patches
+from fedkin.inference.new_examples import NewExamples, of_groups
+from fedkin.inference.outputs import SiteModel
+from fedkin.metrics.base import Metrics, Sums
 from fedkin.metrics.pixels import PixelCounts
-from fedkin.models.embedding import embed
-from fedkin.models.patches import OnPatches
 from fedkin.report.scores import metrics_in
 from fedkin.runs.finding_masks import reading_with_masks
-from fedkin.runs.opening import OwnModel, PathLike, classifier, open_site
+from fedkin.runs.opening import OwnModel, PathLike, late_sites, open_folder, open_site
 from fedkin.runs.result import Result
 from fedkin.scoring.sums import Predictions
 from fedkin.site.likeness import equal_rows, joined
 from fedkin.store import files
+from fedkin.store.splits import read_split
+from fedkin.tasks import TASKS
+from fedkin.tasks.base import Task
 
 log = logging.getLogger("fedkin")
+
+
+MOST_SUBGROUPS = 1000
 
 
 class LabeledData(NamedTuple):
     """The examples that have a label, as a model takes them."""
 
+    examples: NewExamples
     inputs: Tensor
     targets: Tensor
-    groups: Tensor
-    files: list[str]
-    masks: dict[int, Mask]
-    """By row, for the images that have one."""
+    units: Tensor
+    """Equal numbers for examples that belong together."""
+
+
+class Scored(NamedTuple):
+    """One site's predictions, with what scores them."""
+
+    metrics: Metrics
+    predictions: Predictions
+    subgroups: list[str]
+    """Each prediction's value in the column to score by, if there is one."""
+
+    def sums(self, subgroup: str | None = None) -> Sums:
+        own, metrics = self.predictions, self.metrics
+        if subgroup is not None:
+            is_in = torch.tensor([each == subgroup for each in self.subgroups])
+            own = Predictions(*(each[is_in] for each in own))
+        return own.sums(metrics) | own.details(metrics) | own.dependence(metrics)
+
+
+class PixelScores:
+    """Gathers the scores of heat maps against masks."""
+
+    def __init__(self) -> None:
+        self.counts = PixelCounts()
+        self.cut: float | None = None
+
+    def add(self, maps: HeatMaps, heat: HeatMap, mask: Mask, path: Path) -> None:
+        self.counts.add(heat.values, whole_mask(mask, path / heat.item, maps.spec.options))
+        self.cut = 0.5 if maps.scale is OF_PROBABILITIES else None
+
+    def scores(self) -> Values:
+        return self.counts.scores(self.cut) if self.counts.images else {}
 
 
 def score(
-    run: PathLike,
-    data: PathLike,
+    run: PathLike | Result,
+    data: Examples,
     *,
     site: str | None = None,
     model: OwnModel = None,
     masks: PathLike | None = None,
+    by: str | None = None,
+    per: str | None = None,
+    progress: bool = True,
 ) -> dict[str, Any]:
-    """Returns what ``fedkin score --json`` prints: the metrics of a site's model on labeled data.
+    """Returns what ``fedkin score --json`` prints: the metrics of sites' models on labeled data.
 
     Args:
-        run: The run folder.
-        data: A folder or a table, labeled as a site's is. All its labeled examples are scored.
-        site: Whose model to use.
-        model: As for `predict`.
+        data: Examples that are labeled as a site's are. All that have a label are scored, or only
+            their test set if the files mark one beside a training set.
+        site: Whose model to use. Without it, ``data`` holds all sites, as a folder or a dict. The
+            scores are then of all together, and "sites" has each one's.
         masks: A folder that mirrors ``data`` with masks, against which the heat maps are scored.
             After a run with masks or for anomalies, it is looked for in and beside ``data``.
+        by: A column, such as the sex. "subgroups" then has the scores for each of its values.
+
+    The other arguments are those of `predict`.
 
     >>> import fedkin, numpy
     >>> digits = fedkin.load("digits")
@@ -80,69 +125,163 @@ def score(
     >>> scores["test"], scores["balanced_accuracy"] > 80
     (50, True)
     """
-    result, site = open_site(run, site, model)
-    path, spec = Path(data).expanduser(), result._run.metadata.spec
-    options = reading_with_masks(spec.options, Path(run).expanduser(), path, masks)
-    new = read_labeled(path, spec, options)
-    if masks and not new.masks:
-        raise InputError(f"{masks} has no mask of a labeled image in {path}. It must mirror that.")
-    outputs, of_pixels = _against_masks(result, site, path, new) if new.masks else ({}, {})
-    if rest := [row for row in range(len(new.inputs)) if row not in outputs]:
-        inputs = new.inputs[rest] if outputs else new.inputs
-        outputs |= dict(zip(rest, _outputs(result, site, inputs), strict=True))
-    in_order = torch.stack([outputs[row] for row in range(len(new.inputs))])
-    predictions = Predictions.of(in_order, new.targets, new.groups)
+    opened = open_folder(run, model)
+    options, pixels, scored = opened._run.metadata.spec.options, PixelScores(), dict[str, Scored]()
+    with as_path(data, options.label, options.text) as root:
+        paths = _all_sites(opened, root, masks) if site is None else None
+        for name, path in paths.items() if paths else [(site, root)]:
+            result, name = open_site(opened, name, model)
+            if scored and result.classes != opened.classes:
+                raise InputError(f"{name} has classes of its own. Score it alone, with --site.")
+            mirror = masks and Path(masks).expanduser() / path.relative_to(root)
+            reading = reading_with_masks(options, opened._run.folder, path, mirror)
+            new = NewExamples.read(path, result._run.metadata.spec, per, reading)
+            scored[name] = _scored(result, name, new, pixels, by, bool(per), progress)
+    if masks and not pixels.scores():
+        raise InputError(f"{masks} has no mask of a labeled image in {root}. It must mirror that.")
 
-    metrics = metrics_in(result.report["data"]).with_offsets(offsets_of(result, site))
-    sums = predictions.sums(metrics) | predictions.details(metrics)
-    sums |= predictions.dependence(metrics)
-    scores = metrics.summary(sums) | metrics.curves(sums) | {"test": len(new.targets)} | of_pixels
+    metrics, total = _total(scored.values())
+    scores = _summary(scored.values()) | metrics.curves(total) | pixels.scores()
     warnings = list(metrics.warnings(scores))
     for warning in warnings:
         log.warning("%s", printable(warning))
-    task = result._run.metadata.spec.options.task
-    metadata = {"format": files.FORMAT, "site": site, "task": task, "classes": result.classes}
-    return metadata | scores | {"warnings": warnings}
+    about: Values = {"format": files.FORMAT, "site": None if paths else name, "task": options.task}
+    scores = about | {"classes": result.classes} | scores | {"warnings": warnings}
+    if per:
+        scores["per"] = per
+    if paths:
+        scores["sites"] = {name: _summary([own]) for name, own in scored.items()}
+    if by:
+        scores |= {"by": by, "subgroups": _by_subgroup(scored.values(), by)}
+    return scores
 
 
-@torch.no_grad()
-def _outputs(result: Result, site: str, inputs: Tensor) -> Tensor:
-    module, rows = classifier(result, site), np.arange(len(inputs))
-    if isinstance(module, OnPatches):
-        return on_patches(module, features_by(module.encoder, result), inputs)[1]
-    if result._run.metadata.on_features:
-        inputs = features_by(module.get_submodule("encoder"), result).of(inputs, rows)
-        module = module.get_submodule("head")
-    return embed(module.to(Runtime().find_device()), inputs, rows)
+def _scored(
+    result: Result,
+    site: str,
+    new: NewExamples,
+    pixels: PixelScores,
+    by: str | None,
+    is_by_group: bool,
+    progress: bool,
+) -> Scored:
+    spec, offsets = result._run.metadata.spec, offsets_of(result, site)
+    labeled = read_labeled(new, spec)
+    _warn_if_trained_on(result, labeled.examples)
+    subgroups = labeled.examples.values(by) if by else []
+    outputs = _outputs(result, site, labeled, pixels, progress)
+    metrics = metrics_in(result.report["data"]).with_offsets(offsets)
+    own = Scored(metrics, Predictions.of(outputs, labeled.targets, labeled.units), subgroups)
+    return (
+        _by_group(own, labeled.examples, TASKS[spec.options.task], offsets) if is_by_group else own
+    )
 
 
-def _against_masks(
-    result: Result, site: str, path: Path, new: LabeledData
-) -> tuple[dict[int, Tensor], Values]:
-    """Returns the outputs for the images that have masks, and the scores of their heat maps."""
-    maps, counts, outputs = HeatMaps(result, site), PixelCounts(), {}
-    rows = list(new.masks)
-    found = maps.among(path, ([new.files[row] for row in rows], new.inputs[rows]))
-    for row, heat in zip(rows, found, strict=True):
-        counts.add(heat.values, whole_mask(new.masks[row], path / heat.item, maps.spec.options))
-        outputs[row] = heat.outputs
-    return outputs, counts.scores(0.5 if maps.scale is OF_PROBABILITIES else None)
+def _warn_if_trained_on(result: Result, new: NewExamples) -> None:
+    """A few rows of a table may equal training rows by chance, so only a majority counts."""
+    split = read_split(result._run.folder) if result._run.folder else None
+    known = np.isin(example_ids(new.records), split.trained).sum() if split and split.sites else 0
+    if known > len(new.records) / 2:
+        log.warning(
+            "%d of the %d examples in %s are among the run's own training examples, so these "
+            "scores are too good. The run's report has scores on held-out ones.",
+            *(known, len(new.records), printable(new.path.name)),
+        )
 
 
-def read_labeled(path: Path, spec: InputSpec, options: ReadOptions) -> LabeledData:
-    if not path.exists():
-        raise InputError(f"There is nothing at {path}.")
-    [records] = read_paths([path], path, options.model_copy(update={"group": None}), spec.size)
-    if mvtec.is_category(path):  # its train/good is what a model learns from
-        records = records.take(np.flatnonzero([part == "test" for part in records.parts]))
+def _all_sites(result: Result, root: Path, masks: PathLike | None) -> dict[str, Path] | None:
+    """Returns None if the run has only one site, and the data is that site's own."""
+    names = [*result.sites, *late_sites(result)]
+    if not root.exists():
+        raise InputError(f"There is nothing at {root}.")
+    entries = {name_key(name) for path in root.glob("*") for name in (path.name, path.stem)}
+    if entries.isdisjoint(map(name_key, names)):
+        if len(names) == 1:
+            return None
+        raise InputError(
+            "Each site has its own model, so name one, or give a folder that holds each site's "
+            f"data under its name. {suggest('', names[:100])}"
+        )
+    return site_paths(root, masks and str(masks))
+
+
+def _total(sites: Collection[Scored], subgroup: str | None = None) -> tuple[Metrics, Sums]:
+    sums = [own.sums(subgroup) for own in sites if subgroup is None or subgroup in own.subgroups]
+    total = {name: torch.stack([own[name] for own in sums]).sum(0) for name in sums[0]}
+    return next(iter(sites)).metrics, total
+
+
+def _summary(sites: Collection[Scored], subgroup: str | None = None) -> Values:
+    metrics, total = _total(sites, subgroup)
+    return metrics.summary(total) | {"test": int(total["tested"])}
+
+
+def _by_subgroup(sites: Collection[Scored], column: str) -> dict[str, Values]:
+    """Sites may spell a value differently."""
+    spelling = {value_key(name): name for own in sites for name in reversed(own.subgroups)}
+    if len(spelling) > MOST_SUBGROUPS:
+        raise InputError(
+            f"'{column}' has {len(spelling):,} values, and the limit for --by is "
+            f"{MOST_SUBGROUPS:,}. Add a column that puts them in a few bands."
+        )
+    sites = [own._replace(subgroups=list(map(value_key, own.subgroups))) for own in sites]
+    return {spelling[key]: _summary(sites, key) for key in in_order(spelling)}
+
+
+def _by_group(scored: Scored, examples: NewExamples, task: Task, offsets: Tensor | None) -> Scored:
+    """Makes each group one example. It is in the subgroup that most of its examples are in."""
+    (outputs, targets, units), groups = scored.predictions, examples.groups()
+    truth = {name: task.target_of_group(targets[rows]) for name, rows in groups.items()}
+    known = {name: target for name, target in truth.items() if target is not None}
+    if mixed := [name for name in groups if name not in known]:
+        problem = f"the examples of {printable(some(mixed))} have several labels"
+        if not known:
+            raise InputError(f"No group in {examples.path} can be scored as one: {problem}.")
+        log.warning("%d of %d groups are not scored: %s.", len(mixed), len(groups), problem)
+    kept = [groups[name] for name in known]
+    predictions = Predictions(
+        of_groups(task, outputs, kept, offsets),
+        torch.stack(list(known.values())),
+        units[[rows[0] for rows in kept]],
+    )
+    subgroups = [mode(scored.subgroups[at] for at in rows) for rows in kept if scored.subgroups]
+    return Scored(scored.metrics, predictions, subgroups)
+
+
+def _outputs(
+    result: Result, site: str, new: LabeledData, pixels: PixelScores, progress: bool
+) -> Tensor:
+    """An image that has a mask is run for its heat map, which gives its outputs too."""
+    path, items, outputs = new.examples.path, new.examples.items, dict[int, Tensor]()
+
+    def chunk(rows: list[int]) -> Chunk:
+        return [items[row] for row in rows], new.inputs[rows] if outputs else new.inputs
+
+    if masks := {row: mask for row, mask in enumerate(new.examples.records.masks or ()) if mask}:
+        maps, rows = HeatMaps(result, site), list(masks)
+        found = maps.among(path, ([items[row] for row in rows], new.inputs[rows]))
+        for (row, mask), heat in zip(masks.items(), found, strict=True):
+            pixels.add(maps, heat, mask, path)
+            outputs[row] = heat.outputs
+    if rest := [row for row in range(len(items)) if row not in outputs]:
+        own = SiteModel(result, site).on(path, progress, chunk(rest)).outputs
+        outputs |= dict(zip(rest, own, strict=True))
+    return torch.stack([outputs[row] for row in range(len(items))])
+
+
+def read_labeled(new: NewExamples, spec: InputSpec) -> LabeledData:
+    path = new.path
+    if {"train", "test"} <= set(new.records.parts) or mvtec.is_category(path):
+        new = new.take(np.flatnonzero([part == "test" for part in new.records.parts]))
+        log.info("Of %s, only the test set is scored.", printable(path.name))
+    records = new.records
     for file, reason in records.skipped.items():
         log.warning("Skipped %s: %s.", printable(file), reason)
     if modality_in(records) is not spec.modality:
         raise spec.modality.misfit(path)
-    if isinstance(records.store, Table):
-        assert spec.columns
-        if note := spec.columns.check(records.store, needs_all=True):
-            log.warning("%s", note)
+    table = records.store if isinstance(records.store, Table) else None
+    if table and spec.columns and (note := spec.columns.check(table, needs_all=True)):
+        log.warning("%s", note)
 
     labels = class_indices(records.labels, spec.classes)
     is_labeled = labels != UNLABELED
@@ -167,10 +306,8 @@ def read_labeled(path: Path, spec: InputSpec, options: ReadOptions) -> LabeledDa
     if inputs.ndim == 2:
         equal = equal_rows(inputs.numpy(), spec.columns.layout() if spec.columns else ())
     units = joined(len(inputs), groups[is_labeled], equal)
-    labeled = records.take(np.flatnonzero(is_labeled))
-    masks = {row: mask for row, mask in enumerate(labeled.masks or ()) if mask}
     truth = torch.from_numpy(targets[is_labeled]), torch.from_numpy(units)
-    return LabeledData(inputs, *truth, labeled.files, masks)
+    return LabeledData(new.take(np.flatnonzero(is_labeled)), inputs, *truth)
 
 
 def _groups(records: Records, column: str | None) -> Rows:

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from fedkin.core import Key
 from fedkin.data.inputs import InputSpec
-from fedkin.data.readers.paths import read_paths
+from fedkin.data.readers.frames import Examples, as_path
 from fedkin.errors import InputError
 from fedkin.inference.decisions import Decisions
-from fedkin.inference.outputs import Outputs, embedded
+from fedkin.inference.new_examples import NewExamples
+from fedkin.inference.outputs import SiteModel, embedded
 from fedkin.models.adapted import last_depth_of, without_adapter
 from fedkin.runs.opening import OwnModel, PathLike, open_site
+from fedkin.runs.result import Result
 from fedkin.tasks import TASKS
 
 MOST_CANDIDATES = 4000  # their similarities take 64 MB
@@ -26,8 +28,8 @@ BANDWIDTH = 0.7
 
 
 def suggest(
-    run: PathLike,
-    data: PathLike,
+    run: PathLike | Result,
+    data: Examples,
     *,
     site: str | None = None,
     count: int = 10,
@@ -53,11 +55,18 @@ def suggest(
     """
     if not 1 <= count <= MOST_CANDIDATES:
         raise InputError(f"The count must be from 1 to {MOST_CANDIDATES:,}, and not {count}.")
-    path = Path(data).expanduser()
     result, site = open_site(run, site, model)
+    options = result._run.metadata.spec.options
+    with as_path(data, options.label, options.text) as path:
+        return _suggested(result, site, path, count, progress)
+
+
+def _suggested(
+    result: Result, site: str, path: Path, count: int, progress: bool
+) -> list[dict[str, Any]]:
     outputs = None
     if "personalize" in result.report:
-        found = Outputs.of(result, site, path, progress)
+        found = SiteModel(result, site).on(path, progress)
         items, points, outputs = found.items, found.points, found.outputs
     else:
         base = without_adapter(result.encoder(site))[0]
@@ -112,7 +121,5 @@ def _sample(is_wanted: Tensor) -> Tensor:
 
 
 def _labeled_items(path: Path, spec: InputSpec) -> set[str]:
-    options = spec.options.model_copy(update={"group": None})
-    [records] = read_paths([path], path, options, spec.size)
-    items = records.files if path.is_dir() else [str(row + 1) for row in records.rows]
-    return {item for item, label in zip(items, records.labels, strict=True) if label is not None}
+    new = NewExamples.read(path, spec)
+    return {item for item, label in zip(new.items, new.records.labels, strict=True) if label}

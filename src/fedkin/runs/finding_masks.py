@@ -17,7 +17,7 @@ log = logging.getLogger("fedkin")
 
 
 def reading_with_masks(
-    options: ReadOptions, run: Path, data: Path, masks: PathLike | None
+    options: ReadOptions, run: Path | None, data: Path, masks: PathLike | None
 ) -> ReadOptions:
     """Returns the run's options, for ``data`` and the folder that is given or found for its masks.
 
@@ -30,12 +30,12 @@ def reading_with_masks(
     return options.model_copy(update={"masks": str(masks)}) if masks else options
 
 
-def _mirrors(run: Path, data: Path) -> Iterator[Path]:
+def _mirrors(run: Path | None, data: Path) -> Iterator[Path]:
     """Yields the folders that might mirror ``data``, as masks/test/east does test/east."""
     if not data.is_dir():
         return
     yield data / OWN_MASKS
-    names, own = [OWN_MASKS], tomllib.loads(read_config(run)).get("data", {})
+    names, own = [OWN_MASKS], tomllib.loads(read_config(run) if run else "").get("data", {})
     if isinstance(own.get("masks"), str) and "sites" in own:
         masks, sites = Path(own["masks"]), Path(own["sites"]).resolve()
         if data.is_relative_to(sites) and masks.is_dir():

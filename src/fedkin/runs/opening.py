@@ -20,14 +20,20 @@ OwnModel = str | nn.Module | None
 log = logging.getLogger("fedkin")
 
 
-def open_folder(run: PathLike, model: OwnModel) -> Result:
+def open_folder(run: PathLike | Result, model: OwnModel) -> Result:
+    if isinstance(run, Result):
+        return run
     own = own_code.named(model, Path.cwd()) if isinstance(model, str) else model
     return read_result(Path(run).expanduser(), own)
 
 
-def open_site(run: PathLike, site: str | None, model: OwnModel) -> tuple[Result, str]:
+def late_sites(result: Result) -> dict[str, Path]:
+    return joined_runs(result._run.folder) if result._run.folder else {}
+
+
+def open_site(run: PathLike | Result, site: str | None, model: OwnModel) -> tuple[Result, str]:
     """Also finds a site that joined late. Returns the site's name as the run spells it."""
-    result, late = open_folder(run, model), joined_runs(Path(run).expanduser())
+    late = late_sites(result := open_folder(run, model))
     names = [*result.sites, *late]
     if site is None and len(names) > 1:
         raise InputError(f"Each site has its own model, so name one. {suggest('', names[:100])}")

@@ -76,7 +76,7 @@ class RunModels:
     source: Model | nn.Module | None = None
     """What a reopened run's encoder was built from."""
     folder: Path | None = None
-    """Where a reopened run is stored."""
+    """Where it is stored, if it is."""
 
     def pretrained(self) -> Trained:
         if self.encoders is None:

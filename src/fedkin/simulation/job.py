@@ -89,6 +89,7 @@ def run_job(
                 RunModels(server.metadata, sites.encoders, models, server.models, sites.held_out),
             )
             write_result(recorder, result, plan.federation)
+            result._run.folder = out
         return result
 
 

@@ -92,6 +92,7 @@ class ReadOptions(Settings):
     """The sheet to read, in workbooks that have several."""
 
     _decoder: Decoder = PrivateAttr(DEFAULT_DECODER)
+    _expects_labels: bool = PrivateAttr(True)
 
     @property
     def decoder(self) -> Decoder:
@@ -105,6 +106,16 @@ class ReadOptions(Settings):
     def decoded_by(self, decoder: Decoder) -> Self:
         options = self.model_copy()
         options._decoder = decoder
+        return options
+
+    @property
+    def expects_labels(self) -> bool:
+        """Whether a labels file that has other columns, and no labels, is a mistake."""
+        return self._expects_labels
+
+    def for_new_examples(self) -> Self:
+        options = self.model_copy()
+        options._expects_labels = False
         return options
 
     def stored(self) -> dict[str, Any]:

@@ -1,0 +1,103 @@
+"""What the files say of new examples beside their inputs: labels, groups and other columns."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkin.data.dataset import Rows
+from fedkin.data.inputs import InputSpec
+from fedkin.data.names import column_key, name_key, tidy
+from fedkin.data.readers.images.labels import FOLDER
+from fedkin.data.readers.options import ReadOptions
+from fedkin.data.readers.paths import read_paths
+from fedkin.data.readers.records import Records
+from fedkin.errors import InputError, suggest
+from fedkin.tasks.base import Task
+
+GROUP = "group"
+EMPTY = "(empty)"
+
+
+@dataclass(frozen=True)
+class NewExamples:
+    """The records of a folder or a file, read as a finished run read its own."""
+
+    path: Path
+    records: Records
+    grouped_by: str | None = None
+
+    @classmethod
+    def read(
+        cls,
+        path: Path,
+        spec: InputSpec,
+        per: str | None = None,
+        options: ReadOptions | None = None,
+    ) -> "NewExamples":
+        """Only with ``per`` do they need groups: "group" for the run's, or else as data.group."""
+        if not path.exists():
+            raise InputError(f"There is nothing at {path}.")
+        options = options or spec.options
+        group = (options.group or None) if per == GROUP else per
+        # An ignored column is kept as it was written.
+        ignore = (*options.ignore, group) if group else options.ignore
+        reading = options.model_copy(update={"group": group, "ignore": ignore}).for_new_examples()
+        [records] = read_paths([path], path, reading, spec.size)
+        if per and not any(records.groups):
+            raise InputError(
+                f"No example in {path} has a group. Give --per a column of the table or of a "
+                f"labels file, or {FOLDER} for the folder that holds each file."
+            )
+        return cls(path, records, group or records.grouped_by)
+
+    def take(self, positions: Rows) -> "NewExamples":
+        return NewExamples(self.path, self.records.take(positions), self.grouped_by)
+
+    @cached_property
+    def items(self) -> list[str]:
+        """As `predict` names them."""
+        return self.records.files or [str(row + 1) for row in self.records.rows]
+
+    def in_order_of(self, items: Sequence[str]) -> "NewExamples":
+        positions = {item: at for at, item in enumerate(self.items)}
+        return self.take(np.array([positions[item] for item in items], dtype=np.int64))
+
+    def groups(self) -> dict[str, list[int]]:
+        """Returns each group's positions, by its name as written. Any other example is its own."""
+        written = [step for file in self.records.files for step in file.split("/")[:-1]]
+        if cells := self.records.columns().get(column_key(self.grouped_by or GROUP)):
+            written += cells.text.unique().to_pylist()
+        spelling = {name_key(name): tidy(name) for name in reversed(written)}
+        taken, found = set(self.records.groups), dict[str, list[int]]()
+        for at, (item, group) in enumerate(zip(self.items, self.records.groups, strict=True)):
+            if group is None:
+                name = f"item {item}" if name_key(item) in taken or item.isdecimal() else item
+            else:
+                name = spelling.get(group) or "/".join(spelling.get(s, s) for s in group.split("/"))
+            found.setdefault(name, []).append(at)
+        return found
+
+    def values(self, column: str) -> list[str]:
+        """Returns each example's value in a column, such as its sex."""
+        columns = self.records.columns()
+        if (cells := columns.get(column_key(column))) is None:
+            names = [each.name for each in columns.values()][:100]
+            hint = suggest(column, names) if names else "Put it in a table, or in a labels.csv."
+            raise InputError(f"{self.path} has no column '{column}' to score by. {hint}")
+        codes = cells.categories(np.arange(len(self.records)))[1]
+        written, first = cells.text, np.unique(codes, return_index=True)
+        shown = {code: tidy(written[at].as_py()) for code, at in zip(*first, strict=True)}
+        return [shown[code] if code >= 0 else EMPTY for code in codes]
+
+
+def of_groups(
+    task: Task, outputs: Tensor, groups: Iterable[list[int]], offsets: Tensor | None
+) -> Tensor:
+    """Returns one row of outputs for each group. With ``offsets`` they give probabilities."""
+    shift = 0 if offsets is None else offsets.to(outputs)
+    return torch.stack([task.of_group(outputs[rows] + shift) for rows in groups]) - shift
