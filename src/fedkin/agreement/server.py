@@ -19,6 +19,7 @@ from fedkin.data import Federation, SiteRows
 from fedkin.data.classes import agree_on_classes, class_indices
 from fedkin.data.findings import without_places
 from fedkin.data.inputs import InputSpec
+from fedkin.data.label_sets import refuse_too_many_labels
 from fedkin.data.load_info import LoadInfo
 from fedkin.data.modalities import modality_of
 from fedkin.data.modalities.base import Form, Modality
@@ -80,14 +81,17 @@ class Agreement:
         spellings = {site: reply["classes"] for site, reply in asking.ask(class_names).items()}
         notes: list[str] = []
         warnings: list[str] = []
-        if classes is None and not TASKS[options.task].has_classes:
-            task = TASKS[options.task]
+        task = TASKS[options.task]
+        if classes is None and not task.names_classes:
             has_targets = earlier or any(spellings.values()) or not task.needs_labels
             classes = task.strata if has_targets else ()
         if classes is None:
-            known = earlier.classes if earlier else ()
+            known = earlier.classes if earlier else options.label_columns
             classes, notes = agree_on_classes(list(spellings.values()), known, options.decoder)
-            if not classes and any(own["labeled"] for own in counts.values()):
+            classes = task.with_strata(classes) if classes else ()
+            if task.is_multilabel:
+                refuse_too_many_labels(task.output_names(classes))
+            if not task.output_names(classes) and any(own["labeled"] for own in counts.values()):
                 raise InputError(
                     f"No site names a class, since the values of '{options.label}' are too rare to "
                     "be taken for classes. If they are, list the column in policy.not_ids."
@@ -214,11 +218,12 @@ def _without_telling(
     task, schema = TASKS[options.task], options.schema
     if earlier and schema:
         return earlier
-    if not task.has_classes:
+    if not task.names_classes:
         classes = task.strata
     elif classes is None:
-        classes = schema.classes if schema else ()
-    common = Common(classes=classes if task.has_classes else ())
+        classes = options.label_columns or (schema.classes if schema else ())
+        classes = task.with_strata(classes) if classes else ()
+    common = Common(classes=classes if task.names_classes else ())
 
     if not isinstance(modality, Tables):
         shape = earlier.shape if earlier else modality.common_shape(list(forms.values()), options)
@@ -263,6 +268,9 @@ def _require_one_kind(forms: Mapping[str, Form]) -> Modality:
 
 def _counts(federation: Federation, site: SiteRows) -> Values:
     labels = federation.labels.numpy()[site.labeled].tolist()
+    if federation.targets is not None and TASKS[federation.spec.options.task].is_multilabel:
+        applies = federation.targets.numpy()[site.labeled] == 1
+        labels = [*[0] * labels.count(0), *(1 + applies.nonzero()[1]).tolist()]
     return {
         "train": len(site.train),
         "labeled": len(site.labeled),

@@ -85,8 +85,8 @@ def example_form(site: SiteFiles) -> Values:
 @on_site(releases={"classes": NAMES})
 def class_names(site: SiteFiles) -> Values:
     """Releases the names of the site's classes. Each has one vote on how it is spelt."""
-    labels = np.array(site.records.labels, dtype=object)[site.rows.labeled]
-    counts, unnamed = spelling_counts(labels.tolist()), site.screening.unnamed_classes
+    labels = site.records.named(site.rows.labeled)[1]
+    counts, unnamed = spelling_counts(labels), site.screening.unnamed_classes
     return {"classes": {name: 1 for name in counts if name not in unnamed}}
 
 

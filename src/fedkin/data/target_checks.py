@@ -15,7 +15,6 @@ import pyarrow.compute as pc
 
 from fedkin.data.intervals import refuse_intervals
 from fedkin.data.names import column_key, in_order, some, value_key
-from fedkin.data.normal import ANOMALY
 from fedkin.data.outliers import MOST_CODES, codes_among_classes, is_slip, missing_codes
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
@@ -55,11 +54,12 @@ def refuse_doubtful_targets(
         is_settled: Whether a finished run chose the settings, so that only cells are judged.
     """
     read = {name: records for name, records in read.items() if any(records.labels)}
-    if settings.trust_target or not read or settings.task == ANOMALY:
+    if settings.trust_target or not read:
         return
     if TASKS[settings.task].has_classes:
         _refuse_suspects(suspect_classes(read, settings), "a code for no label", settings)
         _refuse_minus_one(read, settings)
+    if TASKS[settings.task].reads_names:
         return
     targets = {name: own.targets for name, own in read.items() if own.targets is not None}
     if len(targets) < len(read):

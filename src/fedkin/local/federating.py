@@ -125,7 +125,7 @@ def among_themselves(sites: Sequence[SiteFiles], told: InputSpec) -> Agreement |
         told: What the server knows. None is returned if the sites have nothing to add to it.
     """
     assert told.common
-    rows, has_classes = sum(len(site.train) for site in sites), TASKS[told.options.task].has_classes
+    rows, is_named = sum(len(site.train) for site in sites), TASKS[told.options.task].names_classes
     if told.options.schema or not rows:
         return None
     least = min(MIN_COUNT, 1 + rows // ROWS_FOR_A_RARE_CATEGORY)
@@ -133,7 +133,7 @@ def among_themselves(sites: Sequence[SiteFiles], told: InputSpec) -> Agreement |
         replace(s, screening=replace(s.screening, min_count=least, is_declared=False))
         for s in sites
     ]
-    declared = told.classes if has_classes and told.classes else None
+    declared = told.classes if is_named and told.classes else None
     own = Agreement.reach(handshake_with(open_sites, Ledger()), told.options, None, declared)
     spec = replace(own.spec, common=told.common)
     if not spec.columns:
@@ -149,6 +149,7 @@ def with_common_classes(spec: InputSpec, common: Common) -> InputSpec:
     if lacking := [n for n in common.classes if key(n) not in known and not is_unnamed(n)]:
         counts = dict.fromkeys([*classes, *lacking], 1)
         classes = agree_on_classes([counts], (), spec.options.decoder)[0]
+        classes = TASKS[spec.options.task].with_strata(classes)
     return replace(spec, classes=classes, common=common)
 
 

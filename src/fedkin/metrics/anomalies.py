@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedkin.core.state import Values
 from fedkin.metrics.base import Figure, Metrics, Sums, Z, design_effect, for_accuracy
+from fedkin.metrics.ranks import centred_by_kind, pairs_in_order
 
 THRESHOLD = 1.0
 FEWEST_JUDGED = 5
@@ -43,8 +44,8 @@ class AnomalyMetrics(Metrics):
     def influence(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Without a pair to rank, it is each example's part in the share of alarms."""
         if (targets == 0).any() and (targets == 1).any():
-            return _centred(_ordered(outputs, targets), targets)
-        return _centred((outputs[:, 0] > THRESHOLD).double(), targets)
+            return centred_by_kind(_ordered(outputs, targets), targets)
+        return centred_by_kind((outputs[:, 0] > THRESHOLD).double(), targets)
 
     def summary(self, sums: Sums) -> Values:
         (good, defects), (false, true) = sums["support"].tolist(), sums["alarms"].tolist()
@@ -113,28 +114,14 @@ class AnomalyMetrics(Metrics):
 
 
 def _ordered(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Counts the pairs of each example in which the defect scores higher. A tie counts half."""
-    scores, counts = outputs[:, 0], outputs.new_zeros(len(outputs))
-    for kind, sign in ((1, 1), (0, -1)):
-        own = (sign * scores[targets == kind]).contiguous()
-        others = (sign * scores[targets == 1 - kind]).sort().values
-        below = torch.searchsorted(others, own) + torch.searchsorted(others, own, right=True)
-        counts[targets == kind] = below.to(counts) / 2
-    return counts
-
-
-def _centred(values: Tensor, targets: Tensor) -> Tensor:
-    """Subtracts the mean of each kind, so that the squares add up to an unbiased variance."""
-    centred = torch.zeros_like(values)
-    for own in (targets == 0, targets == 1):
-        if (count := int(own.sum())) > 1:
-            centred[own] = (values[own] - values[own].mean()) * math.sqrt(count / (count - 1))
-    return centred
+    return pairs_in_order(outputs[:, 0], targets)
 
 
 def _total(ordered: Tensor, targets: Tensor) -> Tensor:
     """Returns the total over all pairs, and its variance."""
-    return torch.stack([ordered[targets == 1].sum(), _centred(ordered, targets).square().sum()])
+    return torch.stack(
+        [ordered[targets == 1].sum(), centred_by_kind(ordered, targets).square().sum()]
+    )
 
 
 def _share(scores: Values, name: str, of: str, noun: str = "") -> str:

@@ -1,5 +1,7 @@
 """Scores as text, for the terminal and the report alike, and how a child run's differ."""
 
+from typing import Any
+
 from fedkin.core.state import Values
 from fedkin.core.text import printable
 from fedkin.metrics.base import Figure, Metrics
@@ -90,6 +92,10 @@ def gain(scores: Values, name: str, baseline: str) -> float | None:
 
 
 def sites_table(metrics: Metrics, section: Values) -> str:
+    return as_plain(*sites_cells(metrics, section))
+
+
+def sites_cells(metrics: Metrics, section: Values) -> tuple[list[str], list[list[Any]]]:
     """Lists each site's main score beside its baselines, and then that of all together."""
     main, sites = metrics.main, section["sites"]
     kind = "held-out" if section.get("cross_validated") else "test"
@@ -115,7 +121,7 @@ def sites_table(metrics: Metrics, section: Values) -> str:
     if len(sites) > MOST_SITES:
         more = dict.fromkeys(header, "") | {header[0]: f"{len(sites) - MOST_SITES} more"}
         rows.insert(-1, more)
-    return as_plain(header, [[row[title] for title in header] for row in rows])
+    return header, [[row[title] for title in header] for row in rows]
 
 
 def classes_table(scores: Values) -> str | None:

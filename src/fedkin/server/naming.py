@@ -61,11 +61,15 @@ def find_common(
         common = _inherited(plan, common, sum(labeled)) or _under_noise(
             plan, backend, common, labeled
         )
-        if TASKS[plan.inputs.task].has_classes and len(common.classes) < 2:
+        task = TASKS[plan.inputs.task]
+        if task.names_classes and len(task.with_strata(common.classes)) < 2:
+            what = "one" if task.is_multilabel else "two classes"
             warnings.append(
-                "The sites have too few labels for two classes to stand out from the noise, so "
+                f"The sites have too few labels for {what} to stand out from the noise, so "
                 "each site's model is its own. More labels or sites, or data.schema, would help."
             )
+    if common.classes and TASKS[plan.inputs.task].names_classes:
+        common = replace(common, classes=TASKS[plan.inputs.task].with_strata(common.classes))
     backend.tell("common", common.as_json())
     return common, warnings
 
@@ -158,7 +162,7 @@ def _under_noise(plan: RunPlan, backend: Backend, common: Common, labeled: Seque
     """Counts the labels by a hash of their names, and spells the names that have enough."""
     assert plan.config.personalize
     common, labels = replace(common, fitted_to=sum(labeled)), sum(labeled)
-    if common.classes or not TASKS[plan.inputs.task].has_classes:
+    if common.classes or not TASKS[plan.inputs.task].names_classes:
         return common
     members = [site for site, count in enumerate(labeled) if count]
     level = SENSITIVITY * noise_for_a_portion(
@@ -193,6 +197,8 @@ def _under_noise(plan: RunPlan, backend: Backend, common: Common, labeled: Seque
     names, to_spell = {bucket: unnamed(bucket) for bucket in found}, 0
     # A short name needs fewer labels than a usual one, so half as many are worth a try.
     able = [b for b in found if 2 * noise_to_spell(b) >= level / math.sqrt(MOST_TO_SPELL)]
+    strata = {bucket_of(name): name for name in TASKS[plan.inputs.task].strata}
+    names, able = names | strata, [bucket for bucket in able if bucket not in strata]
     if able := able[:MOST_SPELT]:
         to_spell = portions_for(noise_to_spell(able[-1]), MOST_TO_SPELL)
         votes = total(naming.spelling, buckets=able, portions=to_spell)

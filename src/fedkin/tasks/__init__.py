@@ -6,11 +6,12 @@ from fedkin.errors import InputError, suggest
 from fedkin.tasks.anomaly import Anomaly
 from fedkin.tasks.base import Task
 from fedkin.tasks.classes import Classification
+from fedkin.tasks.labels import Labels
 from fedkin.tasks.number import Regression
 from fedkin.tasks.survival import Survival
 
 TASKS: dict[str, Task] = {
-    task.name: task for task in (Classification(), Regression(), Survival(), Anomaly())
+    task.name: task for task in (Classification(), Regression(), Survival(), Anomaly(), Labels())
 }
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import Tensor
 
 from fedkin.metrics.anomalies import THRESHOLD, AnomalyMetrics
 from fedkin.metrics.base import Metrics
-from fedkin.tasks.base import Array, Task, rounded
+from fedkin.tasks.base import Array, Naming, Task, rounded
 
 
 class Anomaly(Task):
@@ -20,7 +21,14 @@ class Anomaly(Task):
     description = "anomalies"
     strata = ("normal", "anomaly")
     needs_labels = False
+    needs_images = True
+    reads_names = True
     answer_columns: ClassVar = {"score": (1,)}
+
+    def targets_of(self, labels: Sequence[str | None], naming: Naming) -> tuple[list[str], Array]:
+        codes = {name: float(not naming.is_normal(name)) for name in set(labels) if name}
+        targets = np.array([codes[name] if name else np.nan for name in labels], dtype=np.float64)
+        return list(self.strata), targets
 
     def stratum_of(self, targets: Array) -> Array:
         return (targets == 1).astype(int)
@@ -36,3 +44,10 @@ class Anomaly(Task):
     def answers(self, outputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
         scores = rounded(outputs[:, 0])
         return {"label": [classes[score > THRESHOLD] for score in scores], "score": scores}
+
+    def of_group(self, outputs: Tensor) -> Tensor:
+        """A part is as strange as its strangest image."""
+        return outputs.amax(0)
+
+    def target_of_group(self, targets: Tensor) -> Tensor | None:
+        return targets.amax(0)

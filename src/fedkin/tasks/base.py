@@ -11,6 +11,7 @@ from torch import Tensor
 from fedkin.metrics.base import Metrics
 
 Array = NDArray[Any]
+FLAGS = {"0": 0.0, "1": 1.0, "no": 0.0, "yes": 1.0, "n": 0.0, "y": 1.0}
 
 
 class Expansion(NamedTuple):
@@ -33,6 +34,10 @@ class Expansion(NamedTuple):
 class TargetColumns(Protocol):
     """The columns of one file that hold targets, by the setting of [data] that names each."""
 
+    @property
+    def names(self) -> Sequence[str]:
+        """Those settings, or the labels if each has a column."""
+
     def numbers(self, setting: str) -> Array:
         """Returns a column as numbers, with NaN for an empty cell. Refuses any word."""
 
@@ -41,6 +46,14 @@ class TargetColumns(Protocol):
 
     def refuse(self, setting: str, is_bad: Array, problem: str) -> None:
         """Raises InputError for the first such row, with its file, its line and its cell."""
+
+
+class Naming(NamedTuple):
+    """What the names in a site's files mean, by the readers' rules and the run's settings."""
+
+    is_normal: Callable[[str], bool]
+    label_sets: Callable[[Sequence[str]], tuple[list[str], list[list[int]]]]
+    """Gives the labels that some cells name, and each cell's among them."""
 
 
 class Task(ABC):
@@ -55,6 +68,13 @@ class Task(ABC):
 
     has_classes: ClassVar[bool] = False
     """Whether a target is one class's name, and the outputs are logits. Others are `targets`."""
+    names_classes: ClassVar[bool] = False
+    """Whether the sites' files name classes, which they must agree on. They follow any `strata`."""
+    is_multilabel: ClassVar[bool] = False
+    """Whether each of those has a target and log odds of its own."""
+    reads_names: ClassVar[bool] = False
+    """Whether an example's label is read as a name. `targets_of` then gives any targets."""
+    needs_images: ClassVar[bool] = False
     columns: ClassVar[tuple[str, ...]] = ("label",)
     """The settings of [data] that name the columns of a target."""
     target: ClassVar[str] = ""
@@ -84,6 +104,13 @@ class Task(ABC):
         """Returns each row's target, with NaN for none. Classes are read as names instead."""
         return columns.numbers("label")
 
+    def targets_of(self, labels: Sequence[str | None], naming: Naming) -> tuple[list[str], Array]:
+        """Returns a site's classes and each example's target, for a task that `reads_names`."""
+        raise NotImplementedError
+
+    def target_shape(self, classes: int) -> tuple[int, ...]:
+        return (len(self.columns),) if len(self.columns) > 1 else ()
+
     def are_targets(self, targets: Array) -> bool:
         """Whether an array that a user gave, with a row for each example, holds such targets."""
         return targets.ndim == 1
@@ -105,6 +132,14 @@ class Task(ABC):
     def width(self, classes: int) -> int:
         """Returns the number of scores for each example."""
         return 1
+
+    def with_strata(self, named: Sequence[str]) -> tuple[str, ...]:
+        """Returns all the classes, given those that the sites name."""
+        return (*self.strata, *(name for name in named if name not in self.strata))
+
+    def output_names(self, classes: Sequence[str]) -> tuple[str, ...]:
+        """Returns the classes that a model answers with."""
+        return tuple(classes)
 
     def expand(self, scores: Array, targets: Array) -> Expansion:
         """Returns the loss of one site's scores, [examples, scores], and its derivatives.
@@ -129,6 +164,14 @@ class Task(ABC):
         """Returns the columns that ``fedkin predict`` writes after the item."""
         outputs, columns = outputs.double(), self.answer_columns.items()
         return {name: rounded(outputs @ outputs.new_tensor(weights)) for name, weights in columns}
+
+    def of_group(self, outputs: Tensor) -> Tensor:
+        """Returns the outputs of a group, from those of its examples: [examples, outputs]."""
+        return outputs.mean(0)
+
+    def target_of_group(self, targets: Tensor) -> Tensor | None:
+        """Returns the target of a group, or None if its examples disagree."""
+        return targets[0] if (targets == targets[0]).all() else None
 
 
 def rounded(values: Tensor) -> list[float]:

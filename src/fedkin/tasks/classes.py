@@ -1,5 +1,6 @@
 """Predicting one of some classes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ class Classification(Task):
     description = "a class"
     ratio = "odds ratio"
     has_classes = True
+    names_classes = True
+    reads_names = True
 
     def metrics(self, classes: Sequence[str]) -> Metrics:
         return ClassMetrics(tuple(classes))
@@ -55,3 +58,7 @@ class Classification(Task):
 
     def answers(self, outputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
         return {"label": [classes[label] for label in outputs.argmax(1).tolist()]}
+
+    def of_group(self, outputs: Tensor) -> Tensor:
+        """The logarithm of the mean probability."""
+        return outputs.log_softmax(1).logsumexp(0) - math.log(len(outputs))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedkin.core.state import Values
 from fedkin.metrics.base import Figure, Metrics, Sums, Z, design_effect
-from fedkin.tasks.base import Array, Expansion, TargetColumns, Task
+from fedkin.tasks.base import FLAGS, Array, Expansion, TargetColumns, Task
 
 SEEN = re.compile(
     r"dead|died|death|deceased|expired|event|observed|uncensored|not censored|fail(ed|ure)"
@@ -23,7 +23,6 @@ NOT_SEEN = re.compile(
     r"|(disease|event|progression|relapse|recurrence).?free"
     r"|no (event|failure|relapse|recurrence|progression)"
 )
-FLAGS = {"0": 0.0, "1": 1.0, "no": 0.0, "yes": 1.0, "n": 0.0, "y": 1.0}
 FEWEST_GAPS = 5  # cells; fewer can all fall on the censored rows by chance
 FEWEST_EVENTS = 10
 

@@ -10,7 +10,6 @@ from fedkin.core.settings import Count
 from fedkin.data.dataset import UNLABELED, Dataset, Rows, numbered, records_of
 from fedkin.data.federation import SiteRows
 from fedkin.data.names import column_key, in_order, tidy
-from fedkin.data.normal import ANOMALY
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.table import Table
 from fedkin.data.splits.by_time import places_by_time, with_times
@@ -26,6 +25,7 @@ from fedkin.data.splits.holdout import (
 )
 from fedkin.data.splits.partitions import IID, Column, Counts, Partition, apportion
 from fedkin.errors import InputError, suggest
+from fedkin.tasks import TASKS
 
 Shares = dict[str, tuple[Rows, Rows]]
 """Each site's rows of the pool, in random order, and of the test set."""
@@ -33,7 +33,7 @@ Shares = dict[str, tuple[Rows, Rows]]
 
 def usual_folds(task: str) -> Literal["auto", 0]:
     """A test set would take good images from the fit, and leave most defects unscored."""
-    return "auto" if task == ANOMALY else 0
+    return 0 if TASKS[task].needs_labels else "auto"
 
 
 class Split(HoldOut):

@@ -238,9 +238,10 @@ def _details(annotations: Sequence[Annotation], settings: ReadOptions) -> Detail
 
 
 def _targets(annotations: Sequence[Annotation], settings: ReadOptions) -> np.ndarray | None:
-    if TASKS[settings.task].has_classes:
+    if settings.reads_names:
         return None
-    targets = np.full((len(annotations), 2) if settings.event else len(annotations), np.nan)
+    shape = TASKS[settings.task].target_shape(1 + len(settings.label_columns))
+    targets = np.full((len(annotations), *shape), np.nan)
     for at, annotation in enumerate(annotations):
         if annotation.label:
             targets[at] = annotation.target

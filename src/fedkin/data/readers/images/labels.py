@@ -18,7 +18,7 @@ from fedkin.data.names import PARTS, column_key, name_key, some, value_key
 from fedkin.data.readers.locations import reading
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.grid import as_text
-from fedkin.data.readers.tables.labels import event_key, labels_in, targets_in
+from fedkin.data.readers.tables.labels import event_key, label_keys, labels_in, targets_in
 from fedkin.data.readers.tables.sheets import Sheet, read_sheet
 from fedkin.errors import InputError
 from fedkin.tasks import TASKS
@@ -193,7 +193,7 @@ def read_labels(
     sheet = _read(path, settings)
     finder, mask_finder = Finder(files), Finder(masks)
     columns = _columns(sheet, finder, settings, has_class_folders)
-    if TASKS[settings.task].has_classes:
+    if settings.reads_names:
         labels, on_labels = labels_in(sheet, columns.label, settings)
         targets = [None] * len(labels)
     else:
@@ -205,6 +205,8 @@ def read_labels(
     repeats = []
     texts = map(sheet.text, (columns.file, columns.group, "split"))
     others = {sheet.names[key]: sheet.text(key) for key in _unused(sheet, columns, settings)}
+    if columns.group:  # as it is written
+        others[sheet.names[columns.group]] = sheet.text(columns.group)
     rows = zip(sheet.lines.tolist(), labels, targets, *texts, strict=True)
     # Metadata without labels often describes a larger collection.
     may_list_more = path.name.lower() in METADATA and not columns.label
@@ -230,7 +232,9 @@ def read_labels(
         first_lines.setdefault(file, line)
 
     findings = sheet.findings + on_labels
-    findings += _about_columns(sheet, columns, settings) + _about_labels(path, labels)
+    findings += _about_columns(sheet, columns, settings) + (
+        [] if TASKS[settings.task].is_multilabel else _about_labels(path, labels)
+    )
     if repeats:
         reason = "an earlier row names the same image, and the two are read as one"
         place = f"{path.name}, row {repeats[0]}" + (" and others" if repeats[1:] else "")
@@ -243,9 +247,10 @@ def _read(path: Path, settings: ReadOptions) -> Sheet:
         return _from_json_lines(path)
     expected = list(USUAL_FILE_COLUMNS)
     if settings.infers_layout:
-        expected += [column_key(settings.label or "label"), "image name", "imageid", "image index"]
+        expected += [*label_keys(settings), "image name", "imageid", "image index"]
     sheet = read_sheet(path, settings, expected=expected, may_be_ragged=True)
-    return _from_one_hot(sheet) if path.name.lower() == ONE_HOT else sheet
+    is_one_hot = path.name.lower() == ONE_HOT and not settings.label_columns
+    return _from_one_hot(sheet) if is_one_hot else sheet
 
 
 def _from_json_lines(path: Path) -> Sheet:
@@ -290,12 +295,12 @@ def _why_unmatched(written: str, finder: Finder, sheet: Sheet, key: str) -> str:
 def _columns(
     sheet: Sheet, finder: Finder, settings: ReadOptions, has_class_folders: bool
 ) -> Columns:
-    label = _named(sheet, settings.label, LABEL_COLUMNS)
+    label = _named(sheet, None, label_keys(settings) if settings.label else LABEL_COLUMNS)
     if not label and not settings.label and settings.infers_layout:
         likely = [key for key in sheet.names if LABEL_HEADING.fullmatch(key)]
         label = likely[0] if len(likely) == 1 else ""
     group = _named(sheet, settings.group, ["group"])
-    others = [key for key in sheet.names if key not in (label, "split", event_key(settings))]
+    others = [key for key in sheet.names if key not in (label, *_taken(settings))]
     if settings.infers_layout:
         file = file_column(sheet, others, finder)
     else:
@@ -318,7 +323,7 @@ def _columns(
         unused = [key for key in unused if _may_be_labels(sheet, key, has_class_folders)]
     if not label and (settings.label or unused):
         flags = [key for key in others if set(map(value_key, sheet.text(key))) <= {"0", "1"}]
-        one_hot = " If each class has a column, add one that holds the class's name."
+        one_hot = " If each label has a column, list them there, with commas between."
         raise InputError(
             f"{sheet.path} has no column '{settings.label or 'label'}': {has}. "
             f"Name the column of labels in data.label.{one_hot if len(flags) > 1 else ''}"
@@ -354,7 +359,11 @@ def _merged(first: Annotation, second: Annotation, about: str, first_line: int) 
 
 
 def _unused(sheet: Sheet, columns: Columns, settings: ReadOptions) -> list[str]:
-    return [key for key in sheet.names if key not in (*columns, "split", event_key(settings))]
+    return [key for key in sheet.names if key not in (*columns, *_taken(settings))]
+
+
+def _taken(settings: ReadOptions) -> list[str]:
+    return ["split", event_key(settings), *map(column_key, settings.label_columns)]
 
 
 def _about_columns(sheet: Sheet, columns: Columns, settings: ReadOptions) -> list[Finding]:
@@ -378,6 +387,6 @@ def _about_labels(path: Path, labels: list[str | None]) -> list[Finding]:
     }
     if not joined:
         return []
-    reason = "they join several labels. An image has one class, so each combination is a class"
+    reason = 'they join several labels, so each combination is a class. Set data.task = "labels"'
     count = sum(label in joined for label in labels)
     return [Finding("warning", "cell", reason, f"{path.name}: {some(sorted(joined))}", count)]

@@ -12,7 +12,6 @@ from fedkin.data.readers.decoder import LiteralLayout
 from fedkin.data.readers.images.findings import about_files
 from fedkin.data.readers.images.labels import Annotation, LabelsFile, read_labels
 from fedkin.data.readers.options import ReadOptions
-from fedkin.tasks import TASKS
 
 NO_CLASS = frozenset({"", "unlabeled", "unlabelled"})
 PLAIN = ("images", "imgs", "img", "labeled", "labelled")
@@ -37,7 +36,7 @@ def annotate(
     about ``masks`` are passed over.
     """
     by_folder = _from_folders(images, settings.decoder.layout)
-    if not TASKS[settings.task].has_classes:  # a folder's name is no target
+    if not settings.reads_names:  # a folder's name is no target
         by_folder = {name: own._replace(label=None) for name, own in by_folder.items()}
     annotations = dict(by_folder)
     findings = []

@@ -97,6 +97,11 @@ def _spread(names: list[Any], codes: Rows) -> Names:
     return np.array(names, dtype=object)[codes].tolist()
 
 
+def label_keys(settings: ReadOptions) -> list[str]:
+    """Returns the key of the label column, or those of the labels' own."""
+    return list(map(column_key, settings.label_columns or [settings.label or "label"]))
+
+
 def event_key(settings: ReadOptions) -> str:
     """Returns the key of the event column, or "" if the task has none."""
     return column_key(settings.event or "")
@@ -107,10 +112,12 @@ def recode_of_targets(settings: ReadOptions) -> dict[str, dict[str, str]]:
 
     That is the event's coding, and the words and negative numbers that stand for no value.
     """
-    if TASKS[settings.task].has_classes:
+    if settings.reads_names:
         return {}
     label, event = column_key(settings.label or "label"), event_key(settings)
     missing = dict.fromkeys(settings.missing or (), "")
+    if settings.label_columns:
+        return {key: missing | recoding_of(key, settings) for key in label_keys(settings)}
     gaps = (old for old, new in (missing | recoding_of(label, settings)).items() if not new)
     recode = {label: {old: "" for old in gaps if old[:1] == "-" or not PLAIN_NUMBER.fullmatch(old)}}
     return recode | ({event: missing | recoding_of(event, settings)} if event else {})
@@ -123,14 +130,19 @@ def targets_in(
     task = TASKS[settings.task]
     keys = {name: column_key(getattr(settings, name) or "") for name in task.columns}
     keys["label"] = label
+    if settings.label_columns:
+        keys = {name: column_key(name) for name in settings.label_columns}
     for name, key in keys.items():
-        if label in sheet.columns and key not in sheet.columns:
+        if label in sheet.columns and key not in sheet.columns and not task.is_multilabel:
             asked = getattr(settings, name)
             hint = suggest(asked, list(sheet.names.values())[:100])
             raise InputError(f"{sheet.path} has no column '{asked}' (data.{name}). {hint}")
     table = Table.of([sheet], sheet.names.keys(), settings, targets=list(keys.values()))
     targets = task.read(_Columns(table, keys))
     findings = [finding for finding in table.findings if finding not in sheet.findings]
+    if task.is_multilabel:  # `Records.for_task` finds their principal labels
+        is_labeled = ~np.isnan(targets).all(1)
+        return [task.strata[0] if own else None for own in is_labeled], targets, findings
     if targets.ndim > 1:
         is_partial = np.isnan(targets).any(1) & ~np.isnan(targets).all(1)
         targets[is_partial] = np.nan
@@ -145,6 +157,10 @@ class _Columns:
 
     table: Table
     keys: dict[str, str]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.keys)
 
     def numbers(self, setting: str) -> Floats:
         table, key = self.table, self.keys[setting]
