@@ -76,7 +76,9 @@ class Screening:
         heading = settings.label or "label"
         if column_key(heading) in cleared or not (isinstance(table, Table) or settings.label):
             return screening
-        if records.targets is None:
+        if settings.label_columns:  # whose names are the settings', and no record's
+            return screening
+        if records.targets is None or records.has_label_sets:
             return screening._with_labels(records, rows, heading)
         _refuse_numbering(records.targets[rows.train], len(records), rows.name, heading)
         return screening
@@ -125,10 +127,10 @@ class Screening:
 
     def _with_labels(self, records: Records, rows: SiteRows, heading: str) -> "Screening":
         """A site with few labels names classes of one label, so the column is judged strictly."""
-        labels = np.array(records.labels, dtype=object)[rows.train].tolist()
+        named, labels = records.named(rows.train)
         counts = Counter(labels)
-        labeled = len(rows.train) - counts.pop(None, 0)
-        is_sparse = labeled <= len(rows.train) / 2
+        labeled = len(named) - counts.pop(None, 0)
+        is_sparse = labeled <= len(named) / 2
         is_made_for_it = column_key(heading) == "label"
         is_distinct = len(counts) > max(FEW_NAMES, 0.9 * labeled)
         looks_like_ids = is_distinct and not (is_made_for_it and is_sparse)
@@ -138,7 +140,7 @@ class Screening:
         if is_made_for_it or not rare or _are_classes(counts, len(rare), is_sparse):
             if not (self.counts_groups and isinstance(records.store, Table)):
                 return self
-            pairs = set(zip(labels, numbered(records.groups)[rows.train].tolist(), strict=True))
+            pairs = set(zip(labels, numbered(records.groups)[named].tolist(), strict=True))
             rare = self._too_rare(Counter(label for label, _ in pairs if label is not None))
         if not rare:
             return self

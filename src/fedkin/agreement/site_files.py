@@ -127,8 +127,9 @@ def prepared(
     inputs, places = _on_disk(read, spec) if load_info.fingerprint else _in_memory(read, spec)
     labels = np.full(len(inputs), UNLABELED)
     groups = np.zeros(len(inputs), dtype=np.int64)
-    for site, place in zip(sites, places, strict=True):
-        labels[place] = class_indices(site.records.labels, spec.classes, spec.options.decoder)
+    agreed = [site.records.with_classes(spec.classes) for site in sites]
+    for site, records, place in zip(sites, agreed, places, strict=True):
+        labels[place] = class_indices(records.labels, spec.classes, spec.options.decoder)
         groups[place] = numbered(site.records.groups)
         if unknown := int((labels[place[site.rows.test]] >= len(spec.classes)).sum()):
             notes.append(
@@ -141,7 +142,7 @@ def prepared(
         spec.classes,
         tuple(site.rows.moved(place) for site, place in zip(sites, places, strict=True)),
         groups=groups if any(any(records.groups) for records in read) else None,
-        targets=_targets(read, places, len(inputs), spec.options),
+        targets=_targets(agreed, places, len(inputs), spec),
         masks=_masks(sites, places),
         cells=_cells(read, spec.common.columns) if spec.common and spec.common.columns else None,
         load_info=replace(
@@ -237,11 +238,11 @@ def _cells(read: Sequence[Records], keys: Sequence[str]) -> Tensor:
 
 
 def _targets(
-    read: Sequence[Records], places: Sequence[Rows], examples: int, options: ReadOptions
+    read: Sequence[Records], places: Sequence[Rows], examples: int, spec: InputSpec
 ) -> Tensor | None:
     """Puts the sites' targets, unless they are classes, in the order of the inputs."""
-    task = TASKS[options.task]
-    shape = None if task.has_classes else (len(task.columns),) * (len(task.columns) > 1)
+    task = TASKS[spec.options.task]
+    shape = None if task.has_classes else task.target_shape(len(spec.classes))
     targets = np.full((examples, *(shape or ())), np.nan)
     for records, place in zip(read, places, strict=True):
         if (None if records.targets is None else records.targets.shape[1:]) == shape:
@@ -269,13 +270,14 @@ def _without_unknown_labels(site: SiteFiles, spec: InputSpec) -> SiteFiles:
     """A label that no site named is no class, so its example counts as unlabeled."""
     if not (site.screening.unnamed_classes or spec.options.schema):
         return site
-    labels = class_indices(site.records.labels, spec.classes, spec.options.decoder)
-    is_known = labels[site.rows.labeled] < len(spec.classes)
+    rows, names = site.records.named(site.rows.labeled)
+    is_known = class_indices(names, spec.classes, spec.options.decoder) < len(spec.classes)
     if spec.options.schema and not is_known.all():
-        unknown = sorted({str(site.records.labels[at]) for at in site.rows.labeled[~is_known]})
+        unknown = sorted({str(names[at]) for at in np.flatnonzero(~is_known)})
         raise InputError(f"{site.name} has the label {some(unknown)}, which data.schema lacks.")
-    labeled = site.rows.labeled[is_known]
-    return replace(site, rows=replace(site.rows, labeled=labeled))
+    if site.records.has_label_sets:  # the example still says which other labels apply
+        return site
+    return replace(site, rows=replace(site.rows, labeled=rows[is_known]))
 
 
 def _with_changes(

@@ -23,8 +23,13 @@ class Batch(Protocol):
     def labels(self) -> Tensor:
         """Class indices or numbers, [sites, examples]; for survival, pairs of time and event.
 
-        Pretraining has none.
+        Several labels are [sites, examples, labels], with 1, 0 or NaN for unknown. See
+        `Inputs.infers_unknown`. Pretraining has none.
         """
+
+    @property
+    def strata(self) -> Tensor:
+        """Each example's class, [sites, examples]. Of several labels it is the principal one."""
 
     @property
     def cells(self) -> Tensor:

@@ -142,6 +142,9 @@ class Inputs:
     """The rows, columns and width of an image's patches, if the stage's method reads them."""
     has_masks: bool = False
     """Whether the run learns from masks. A site may still have none."""
+    infers_unknown: bool = False
+    """Whether a label is unknown at a site because none of its records has it. One record can then
+    turn every other's NaN into 0, so a release with noise must not tell the two apart."""
 
     @property
     def features(self) -> int:

@@ -11,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedkin.data.label_sets import require_label_names
 from fedkin.data.load_info import LoadInfo, SourceInfo
 from fedkin.data.masks import Mask
-from fedkin.data.normal import ANOMALY, not_images, require_normal
+from fedkin.data.normal import not_images, require_normal
 from fedkin.data.pixels import interpolated
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Details, Records
@@ -84,7 +85,8 @@ class Dataset:
                 equal sides, or else the shorter end.
             task: For "number", each label is a number, or NaN for none. For "survival", it is a
                 time and a 1 if the event was seen then, or a 0 if not. For "anomaly", it is a
-                class, as usual.
+                class, as usual. For "labels", it is a row of 1, 0 or NaN for unknown, whose
+                columns ``classes`` names; or names joined by ``|``.
             normal: For "anomaly", the class of the good images. Default: 0, normal, good or ok.
         """
         parts = [(inputs, labels)] if test is None else [(inputs, labels), test]
@@ -98,19 +100,26 @@ class Dataset:
             for label in _as_list(part, len(tensor))
         ]
         kind = task_named(task)
-        targets = None if kind.has_classes or task == ANOMALY else _as_targets(given, kind)
-        if targets is not None:
+        is_matrix = kind.is_multilabel and any(isinstance(own, list | tuple) for own in given)
+        targets = None if kind.reads_names and not is_matrix else _as_targets(given, kind)
+        if targets is not None and is_matrix:
+            classes = (*kind.strata, *_label_names(classes, targets.shape[1]))
+            given = [None if own else kind.strata[0] for own in targets.isnan().all(1).tolist()]
+        elif targets is not None:
             given, classes = kind.labels_of(targets.numpy()), kind.strata
         indices, names = _index_labels(given, classes)
         test_size = len(given) - len(tensors[0])
         data = cls(torch.cat(tensors), indices, names, test_size, targets=targets)
+        if targets is not None and is_matrix:
+            data = data._as_in(records_of(data).with_targets(kind, names, targets.numpy()))
         if not kind.has_classes or normal is not None:
-            stated = {"task": task} | {n: n for n in kind.columns[1:]}
+            stated: dict[str, Any] = {"task": task} | {n: n for n in kind.columns[1:]}
+            stated |= {"label": names[1:]} if is_matrix else {}
             reading = ReadOptions.model_validate(
                 stated | ({} if normal is None else {"normal": normal})
             )
             data = replace(data, origin=SourceInfo(LoadInfo(reading)))
-            data = data.as_anomalies(reading.normal) if task == ANOMALY else data
+            data = data.for_task(reading)
         if groups is None:
             return data
         group_names = _as_list(groups, len(tensors[0]), "groups") + [None] * test_size
@@ -143,16 +152,20 @@ class Dataset:
         masks = self.masks and [mask and mask.reframed(size, settings) for mask in self.masks]
         return replace(self, masks=masks)
 
-    def as_anomalies(self, normal: str | None) -> "Dataset":
-        """Returns the data set with the targets and strata of that task in place of classes."""
-        if self.inputs.ndim != 4:
+    def for_task(self, settings: ReadOptions) -> "Dataset":
+        """Returns the data set as `Records.for_task` makes its records."""
+        task = task_named(settings.task)
+        if task.needs_images and self.inputs.ndim != 4:
             raise not_images("this data set")
-        if self.targets is not None:
+        if task.has_classes or not task.reads_names or self.targets is not None:
             return self
-        require_normal(self.classes, normal)
-        records = records_of(self).as_anomalies(normal)
+        if task.needs_images:
+            require_normal(self.classes, settings.normal)
+        return self._as_in(records_of(self).for_task(settings))
+
+    def _as_in(self, records: Records) -> "Dataset":
         labels, targets = map(torch.as_tensor, (records.indices, records.targets))
-        return replace(self, labels=labels, classes=task_named(ANOMALY).strata, targets=targets)
+        return replace(self, labels=labels, classes=records.classes or (), targets=targets)
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -263,7 +276,7 @@ def _as_list(labels: Any, count: int, what: str = "labels") -> list[Any]:
 
 
 def _as_targets(given: list[Any], task: Task) -> Tensor:
-    shape = (len(task.columns),) if len(task.columns) > 1 else ()
+    shape = task.target_shape(1 + next((len(v) for v in given if isinstance(v, list | tuple)), 0))
     problem = InputError(f'For task = "{task.name}", each label must be {task.target}.')
     try:
         targets = np.array([np.full(shape, np.nan) if v is None else v for v in given], dtype=float)
@@ -274,6 +287,14 @@ def _as_targets(given: list[Any], task: Task) -> Tensor:
     return torch.from_numpy(targets)
 
 
+def _label_names(given: Sequence[str] | None, count: int) -> list[str]:
+    names = list(map(str, range(count) if given is None else given))
+    if len(names) != count:
+        raise InputError(f"The labels have {count} columns, but {len(names)} names.")
+    require_label_names(names)
+    return names
+
+
 def _index_labels(
     given: list[Any], classes: Sequence[str] | None
 ) -> tuple[Tensor, tuple[str, ...]]:
@@ -281,7 +302,8 @@ def _index_labels(
         distinct = set(given) - {None, "", UNLABELED}
     except TypeError:
         raise InputError(
-            "Each example needs one label, not a list. Undo any one-hot coding."
+            "Each example needs one label, not a list. Undo any one-hot coding, or, if several "
+            'labels may apply, set the task to "labels".'
         ) from None
     if distinct and all(isinstance(label, str) for label in distinct):
         names = tuple(sorted(distinct) if classes is None else classes)

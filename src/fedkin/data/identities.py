@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedkin.data.dataset import Rows
+from fedkin.data.readers.tables.grid import Rows
 from fedkin.data.readers.tables.table import Table
 
 ROWS_AT_ONCE, IMAGES_AT_ONCE = 256, 32

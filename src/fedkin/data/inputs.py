@@ -61,16 +61,17 @@ class InputSpec:
     @property
     def answers(self) -> tuple[str, ...]:
         """The classes as a user knows them: good images keep the name that they came with."""
-        normal = self.options.normal
-        return (normal, *self.classes[1:]) if normal else self.classes
+        normal, names = self.options.normal, TASKS[self.options.task].output_names(self.classes)
+        return (normal, *names[1:]) if normal else names
 
     def as_the_server_knows(self) -> "InputSpec":
         """Returns the spec without what only its sites know."""
         if self.common is None or self.options.schema:
             return self
         # A network needs an output, even if no class is common.
-        named = self.common.classes or (unnamed(0),)
-        classes = named if TASKS[self.options.task].has_classes else self.classes
+        task = TASKS[self.options.task]
+        named = task.output_names(self.common.classes) or (unnamed(0),)
+        classes = task.with_strata(named) if task.names_classes else self.classes
         if self.columns is None:
             return replace(self, classes=classes, ranges=None)
         columns = Columns.unscaled(self.common.columns)

@@ -1,9 +1,6 @@
-"""From the names of classes to the targets of the task "anomaly"."""
+"""Which class holds the good images, for the task "anomaly"."""
 
-from collections.abc import Iterable, Sequence
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Iterable
 
 from fedkin.data.names import in_order, some, value_key
 from fedkin.errors import InputError
@@ -16,16 +13,6 @@ MOST_LISTED = 20
 
 def is_normal(name: str, normal: str | None) -> bool:
     return value_key(name) in ((value_key(normal),) if normal else USUAL_NAMES)
-
-
-def anomaly_targets(labels: Sequence[str | None], normal: str | None) -> NDArray[np.float64]:
-    """Returns 0 for the normal class, 1 for any other, and NaN for no label.
-
-    >>> anomaly_targets(["Free", "crack", None], "free").tolist()
-    [0.0, 1.0, nan]
-    """
-    codes = {name: float(not is_normal(name, normal)) for name in set(labels) if name}
-    return np.array([codes[name] if name else np.nan for name in labels], dtype=np.float64)
 
 
 def require_normal(classes: Iterable[str], normal: str | None) -> None:

@@ -56,7 +56,7 @@ def planned_releases(config: Config, handshake: Ledger) -> list[Planned]:
     if config.is_exact and not (planned or has_schema):
         planned.append(CLASSES)
     planned += [COUNTS, SIZE, *SCALING * config.is_exact, *CENSUS * (rule == "crowd")]
-    has_classes = config.data is None or TASKS[config.data.task].has_classes
+    has_classes = config.data is None or TASKS[config.data.task].names_classes
     is_naming = config.personalize and config.personalize.method.protected_by and rule != "exact"
     if is_naming and has_classes and not has_schema:
         planned += [CROWDS_NAMES] if rule == "crowd" else NOISY_NAMES

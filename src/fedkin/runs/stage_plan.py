@@ -96,6 +96,7 @@ def inputs_of(spec: InputSpec, is_published: bool = False) -> Inputs:
         common=spec.common,
         positions=positions_among(common, spec.classes, spec.options.decoder),
         has_masks=bool(spec.options.masks),
+        infers_unknown=TASKS[spec.options.task].is_multilabel and spec.options.reads_names,
     )
 
 

@@ -17,7 +17,7 @@ from fedkin.core.state import Values
 from fedkin.data import Federation
 from fedkin.data.dataset import Dataset, records_of
 from fedkin.data.load_info import LoadInfo
-from fedkin.data.normal import ANOMALY, not_images, require_normal
+from fedkin.data.normal import not_images, require_normal
 from fedkin.data.readers.arrays import from_torch, in_frame
 from fedkin.data.readers.decoder import DEFAULT_DECODER
 from fedkin.data.readers.groups import regrouped
@@ -34,6 +34,7 @@ from fedkin.privacy import Policy
 from fedkin.runs.deciding import FRAMING, framing_for
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.policies import by_site
+from fedkin.tasks import TASKS
 
 
 def load_sites(
@@ -231,11 +232,9 @@ def _records(data: Dataset, settings: ReadOptions) -> Records:
     if isinstance(settings.masks, str):
         raise InputError("Masks belong to a folder of image files. Pass them to fedkin.load.")
     records = records_of(in_frame(data, settings)).take(np.concatenate(data.parts()))
-    if settings.task != ANOMALY:
-        return records
-    if not records.are_images:
+    if TASKS[settings.task].needs_images and not records.are_images:
         raise not_images("a site's data set")
-    return records.as_anomalies(settings.normal)
+    return records.for_task(settings)
 
 
 def _as_first_read(given: Sequence[Dataset], settings: ReadOptions) -> ReadOptions:

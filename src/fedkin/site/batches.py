@@ -167,6 +167,12 @@ class RowBatch:
         return self._gather(self._loader.data.labels if targets is None else targets)
 
     @cached_property
+    def strata(self) -> Tensor:
+        if self._loader.data.labels is None:
+            raise TypeError(NO_LABELS)
+        return self._gather(self._loader.data.labels)
+
+    @cached_property
     def cells(self) -> Tensor:
         if self._loader.data.cells is None:
             raise TypeError("Only a run whose Inputs.common has columns has cells.")

@@ -99,6 +99,7 @@ def _joined(own: Part, held: Part | None, settings: ReadOptions) -> Dataset:
         *own[:2],
         test=held and held[:2],
         groups=own.groups,
+        classes=settings.label_columns or None,
         channels_last=guess(own.inputs) if (guess := settings.decoder.has_channels_last) else None,
         task=settings.task,
     )

@@ -111,7 +111,7 @@ def _sample(read: Sequence[Records], columns: Sequence[dict[str, Cells]]) -> Sam
 
 def _target(read: Sequence[Records]) -> tuple[Floats, bool]:
     """Returns each example's number or its label's code, and whether they are codes."""
-    targets = [own.targets for own in read if own.targets is not None]
+    targets = [own.targets for own in read if own.targets is not None and not own.has_label_sets]
     if len(targets) == len(read):
         return np.concatenate([own if own.ndim == 1 else own[:, 0] for own in targets]), False
     labels = [label for own in read for label in own.labels]

@@ -10,10 +10,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from fedkin.core.settings import Count, Settings
+from fedkin.data.label_sets import require_label_names
+from fedkin.data.names import tidy
 from fedkin.data.normal import ANOMALY
 from fedkin.data.readers.decoder import DEFAULT_DECODER, Decoder
 from fedkin.data.schema import Schema
+from fedkin.errors import InputError
 from fedkin.tasks import TASKS
+from fedkin.tasks.labels import Labels
 
 # pydantic's models have a deprecated method of this name.
 warnings.filterwarnings("ignore", 'Field name "schema"', UserWarning)
@@ -44,10 +48,11 @@ class ReadOptions(Settings):
     bands: tuple[Count, ...] | None = None
     """One band of TIFF files to read as grey, or three as red, green and blue, counted from 1."""
     label: str | None = None
-    """The label column of a table or a labels file. Default: "label"."""
+    """The label column of a table or a labels file. Default: "label". For the task "labels", its
+    cells join names by |; or each label has a column of 1 and 0, as in "fever,cough"."""
     task: str = "classes"
     """What the label is: one of some "classes", a "number", or for "survival" a time. "anomaly"
-    learns what one class of images looks like."""
+    learns what one class of images looks like. With "labels", any number of them apply."""
     normal: Annotated[str, Field(min_length=1)] | None = None
     """For anomaly: the class of the good images. Any other class is only scored. Default: one
     named normal, good, ok or 0."""
@@ -103,6 +108,18 @@ class ReadOptions(Settings):
         """Whether files are checked for a doubtful layout, and their parts and groups inferred."""
         return self._decoder.layout is None
 
+    @property
+    def label_columns(self) -> tuple[str, ...]:
+        """The labels, if each has a column of its own."""
+        if not (TASKS[self.task].is_multilabel and self.label and "," in self.label):
+            return ()
+        return tuple(filter(None, map(tidy, self.label.split(","))))
+
+    @property
+    def reads_names(self) -> bool:
+        """Whether readers give each example a name, and no target."""
+        return TASKS[self.task].reads_names and not self.label_columns
+
     def decoded_by(self, decoder: Decoder) -> Self:
         options = self.model_copy()
         options._decoder = decoder
@@ -150,6 +167,24 @@ class ReadOptions(Settings):
     def _normal_with_anomaly(self) -> Self:
         if self.normal and self.task != ANOMALY:
             raise ValueError('normal is only for task = "anomaly"')
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _list_of_labels(cls, given: Any) -> Any:
+        if not (isinstance(given, Mapping) and isinstance(given.get("label"), list | tuple)):
+            return given
+        names = list(map(str, given["label"]))
+        if not names or any("," in name for name in names):
+            raise ValueError("label needs the names of some columns, without commas in them")
+        return {"task": Labels.name, **given, "label": ",".join(names) + "," * (len(names) == 1)}
+
+    @model_validator(mode="after")
+    def _columns_name_labels(self) -> Self:
+        try:
+            require_label_names(self.label_columns)
+        except InputError as error:
+            raise ValueError(str(error)) from None
         return self
 
     @field_validator("masks", mode="before")

@@ -11,7 +11,7 @@ from fedkin.core.state import digest
 from fedkin.data.dataset import records_of
 from fedkin.data.findings import Finding
 from fedkin.data.names import PARTS, column_key, in_order, name_key, nearly_alike, some, value_key
-from fedkin.data.normal import ANOMALY, is_normal, not_images, require_normal
+from fedkin.data.normal import is_normal, not_images, require_normal
 from fedkin.data.readers.arrays import in_frame, read_npz
 from fedkin.data.readers.groups import with_groups
 from fedkin.data.readers.images import mvtec
@@ -24,6 +24,7 @@ from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.files import read_tables
 from fedkin.data.readers.tables.sheets import OTHER_PROGRAMS
 from fedkin.errors import InputError
+from fedkin.tasks import TASKS
 
 DATA_FILES = (*TABLES, ".npz")
 IMAGE_FILES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".dcm", ".ima")
@@ -93,8 +94,8 @@ def read_paths(
     paths: Sequence[Path], root: Path, settings: ReadOptions, size: tuple[int, int] | None = None
 ) -> list[Records]:
     """Reads each path, all of which ``root`` holds. ``size`` is one that a run has settled."""
-    if settings.task != ANOMALY:
-        return _read(paths, root, settings, size)
+    if not TASKS[settings.task].needs_images:
+        return [own.for_task(settings) for own in _read(paths, root, settings, size)]
     for path in paths:
         if kind_of(path) == "table":
             raise not_images(path)
@@ -102,7 +103,7 @@ def read_paths(
     for path, records in zip(paths, read, strict=True):
         if not records.are_images:
             raise not_images(path)
-    read = [_about_normal(own, settings).as_anomalies(settings.normal) for own in read]
+    read = [_about_normal(own, settings).for_task(settings) for own in read]
     if not settings.normal:
         require_normal((name for own in read for name in own.kinds), None)
     return read

@@ -1,8 +1,9 @@
 """What one folder or file holds, before the sites have agreed on anything."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedkin.data.findings import Finding
+from fedkin.data.identities import content_digests
+from fedkin.data.label_sets import in_order_of, label_sets, principals
 from fedkin.data.masks import Mask
 from fedkin.data.names import column_key
-from fedkin.data.normal import ANOMALY, anomaly_targets
+from fedkin.data.normal import is_normal
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.cells import Cells
 from fedkin.data.readers.tables.numbers import Readings
 from fedkin.data.readers.tables.table import Table
 from fedkin.data.readers.tables.values import empty_words
+from fedkin.errors import InputError
 from fedkin.tasks import TASKS
+from fedkin.tasks.base import Naming, Task
+from fedkin.tasks.labels import NO_LABELS, Labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +78,11 @@ class Records:
     findings: list[Finding] = field(default_factory=list)
     """All else that reading left out, changed or doubted."""
     classes: tuple[str, ...] | None = None
-    """The classes in order, where the source numbers them, as arrays do."""
+    """The classes in order, where the source numbers them, as arrays do, or `for_task` has."""
     indices: NDArray[np.int64] | None = None
     """Each example's index into ``classes``."""
     targets: NDArray[np.float64] | None = None
-    """Each example's number, or its time and event. Its label is then only a stratum."""
+    """Each example's number, its time and event, or its row of labels. Its label is a stratum."""
     details: Details = field(default_factory=Details)
     times: NDArray[np.float64] | None = None
     """Each example's value in the column split.time, or NaN."""
@@ -92,6 +98,11 @@ class Records:
     @property
     def are_images(self) -> bool:
         return isinstance(self.store, Tensor) and self.store.ndim == 4
+
+    @property
+    def has_label_sets(self) -> bool:
+        """Whether ``targets`` has a column for each of the ``classes`` but the first."""
+        return self.targets is not None and (self.classes or ())[:1] == (NO_LABELS,)
 
     def take(self, positions: NDArray[np.int64]) -> "Records":
         """Returns the records at those positions, in the same store."""
@@ -112,17 +123,62 @@ class Records:
             masks=self.masks and [self.masks[at] for at in wanted],
         )
 
-    def as_anomalies(self, normal: str | None) -> "Records":
-        """Returns the records with the targets and the strata of that task in place of classes."""
-        if self.targets is not None:
+    def for_task(self, settings: ReadOptions) -> "Records":
+        """Returns the records with the task's targets and strata, where they were read as names."""
+        task, classes, targets = TASKS[settings.task], self.classes, self.targets
+        if task.has_classes or not task.reads_names or (targets is not None and classes):
             return self
-        task, targets = TASKS[ANOMALY], anomaly_targets(self.labels, normal)
-        kinds = tuple(sorted({label for label in self.labels if label}))
-        records = replace(self, labels=task.labels_of(targets), targets=targets, kinds=kinds)
-        if self.indices is None:
-            return records
-        indices = np.nan_to_num(targets, nan=-1).astype(np.int64)
-        return replace(records, classes=task.strata, indices=indices)
+        if settings.reads_names:
+            naming = Naming(partial(is_normal, normal=settings.normal), label_sets)
+            names, targets = task.targets_of(self.labels, naming)
+        elif targets is None and any(self.labels):
+            raise InputError(
+                "data.label names a column for each label, but these labels are names."
+            )
+        else:
+            names = [*task.strata, *settings.label_columns]
+            targets = np.full((len(self), len(names) - 1), np.nan) if targets is None else targets
+        kinds = sorted({label for label in self.labels if label}) if task.needs_images else ()
+        return replace(self, kinds=tuple(kinds)).with_targets(task, names, targets)
+
+    def with_targets(
+        self, task: Task, classes: Sequence[str], targets: NDArray[np.float64]
+    ) -> "Records":
+        """Gives each example that has a label its target, and its stratum as its class."""
+        if task.is_multilabel:
+            strata = principals(targets, classes, self._contents)
+        else:
+            strata = task.stratum_of(targets)
+        indices = np.where([bool(label) for label in self.labels], strata, -1).astype(np.int64)
+        return replace(
+            self,
+            labels=np.array([*classes, None], dtype=object)[indices].tolist(),
+            classes=tuple(classes),
+            indices=None if self.indices is None else indices,
+            targets=targets,
+        )
+
+    def with_classes(self, agreed: Sequence[str]) -> "Records":
+        """Keeps the agreed ones of several labels, in their order. Other records stay the same."""
+        if self.targets is None or not (self.classes and self.has_label_sets):
+            return self
+        targets = in_order_of(agreed, self.targets, self.classes)
+        return self.with_targets(TASKS[Labels.name], agreed or (NO_LABELS,), targets)
+
+    def _contents(self, positions: NDArray[np.int64]) -> list[bytes]:
+        if self.digests:
+            return [self.digests[at].encode() for at in positions]
+        return content_digests(self.store, self.rows[positions])
+
+    def named(self, positions: NDArray[np.int64]) -> tuple[NDArray[np.int64], list[str | None]]:
+        """Returns those examples' classes, each with its position. All of several labels count."""
+        if self.targets is None or not (self.classes and self.has_label_sets):
+            return positions, np.array(self.labels, dtype=object)[positions].tolist()
+        applies = self.targets[positions] == 1
+        at, labels = applies.nonzero()
+        bare = positions[~applies.any(1)]
+        names = [*(self.classes[1 + each] for each in labels), *(self.labels[row] for row in bare)]
+        return np.concatenate([positions[at], bare]), names
 
     def columns(self) -> dict[str, Cells]:
         """The features' cells and the details, by key, with one cell an example."""

@@ -11,7 +11,7 @@ import torch
 from fedkin.data.classes import agree_on_classes, class_indices, spelling_counts
 from fedkin.data.dataset import Dataset, names_by_number, numbered
 from fedkin.data.load_info import LoadInfo, SourceInfo
-from fedkin.data.normal import ANOMALY, require_normal
+from fedkin.data.normal import require_normal
 from fedkin.data.pixels import with_channels
 from fedkin.data.readers import built_in
 from fedkin.data.readers.arrays import from_torch, in_frame
@@ -23,7 +23,6 @@ from fedkin.data.readers.records import Records, copies_among
 from fedkin.data.readers.tables.files import refuse_unknown_columns
 from fedkin.data.readers.tables.table import Table
 from fedkin.errors import InputError, suggest
-from fedkin.tasks import TASKS
 
 Source = str | os.PathLike[str] | Dataset | torch.utils.data.Dataset[Any]
 EMBEDDED = {"digits": plain_digits, "digits-shifted": shifted_digits}
@@ -62,8 +61,7 @@ def read_source(source: Source, settings: ReadOptions) -> Dataset:
         source = source if isinstance(source, Dataset) else from_torch(source)
         data = in_frame(source, settings)
 
-    if settings.task == ANOMALY:
-        data = data.as_anomalies(settings.normal)
+    data = data.for_task(settings)
     if isinstance(settings.masks, str) and not isinstance(source, Path):
         raise InputError("Masks belong to a folder of image files. Remove data.masks.")
     if settings.group and data.groups is None and settings.infers_layout:
@@ -104,11 +102,9 @@ def _from_records(records: Records, path: Path, settings: ReadOptions) -> Datase
         records = replace(records, store=store, rows=records.rows.argsort().argsort())
     notes: list[str] = []
     classes, indices = records.classes, records.indices
-    if settings.task == ANOMALY:
-        classes = TASKS[ANOMALY].strata
-        indices = class_indices(records.labels, classes)
-    elif classes is None or indices is None:
+    if classes is None:
         classes, notes = agree_on_classes([spelling_counts(records.labels)], (), settings.decoder)
+    if indices is None:
         indices = class_indices(records.labels, classes, settings.decoder)
     load_info = LoadInfo(
         fingerprint=fingerprint({"": records}),

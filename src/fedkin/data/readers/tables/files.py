@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedkin.data.findings import Finding
-from fedkin.data.names import column_key
+from fedkin.data.names import column_key, some
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Details, Records
 from fedkin.data.readers.tables.grid import as_text
@@ -16,6 +16,7 @@ from fedkin.data.readers.tables.labels import (
     Names,
     event_key,
     groups_in,
+    label_keys,
     labels_in,
     parts_in,
     targets_in,
@@ -24,18 +25,18 @@ from fedkin.data.readers.tables.sheets import read_sheet
 from fedkin.data.readers.tables.table import Table
 from fedkin.data.readers.tables.totals import refuse_totals
 from fedkin.errors import InputError, suggest
-from fedkin.tasks import TASKS
 
 
 def read_tables(files: Mapping[Path, str | None], settings: ReadOptions) -> Records:
     """Reads one site's files. ``files`` gives each one's part, such as "test", if its name says."""
-    label = column_key(settings.label or "label")
+    keys = label_keys(settings)
+    label = keys[0]
     group = column_key(settings.group or "")
     ignored = set(map(column_key, settings.ignore))
     event = event_key(settings)
-    named = {label, event, group, *ignored, *map(column_key, settings.categorical)} - {""}
+    named = {*keys, event, group, *ignored, *map(column_key, settings.categorical)} - {""}
     sheets = [read_sheet(path, settings, expected=named) for path in files]
-    without = {label, event, group, *ignored}
+    without = {*keys, event, group, *ignored}
     targets = []
     labels: Names = []
     groups: Names = []
@@ -45,7 +46,7 @@ def read_tables(files: Mapping[Path, str | None], settings: ReadOptions) -> Reco
         if group and group not in sheet.columns:
             hint = suggest(group, list(sheet.names.values())[:100])
             raise InputError(f"{sheet.path} has no column '{settings.group}' (data.group). {hint}")
-        if TASKS[settings.task].has_classes:
+        if settings.reads_names:
             own, on_labels = labels_in(sheet, label, settings)
         else:
             own, values, on_labels = targets_in(sheet, label, settings)
@@ -62,11 +63,14 @@ def read_tables(files: Mapping[Path, str | None], settings: ReadOptions) -> Reco
             for key, name in sheet.names.items()
             if key in ignored
         ]
-    table = Table.of(sheets, without, settings, targets=[label, event] if event else [label])
+    table = Table.of(sheets, without, settings, targets=[*keys, event] if event else keys)
     if settings.infers_layout:
         refuse_totals(table)
     headers = {key: name for sheet in sheets for key, name in sheet.names.items()}
-    notes = [] if label in headers else [f"it has no column '{label}', and so no labels."]
+    notes = []
+    if lacking := [key for key in keys if key not in headers]:
+        result = "so no labels" if lacking == keys else "so that is unknown there"
+        notes = [f"it has no column {some(lacking)}, and {result}."]
     rows = np.arange(len(table))
     findings = table.findings + findings
     aside = {
@@ -85,7 +89,7 @@ def refuse_unknown_columns(read: Collection[Records], settings: ReadOptions) -> 
     """Refuses a setting that names a column of no table. One that only some lack is no mistake."""
     headers = {key: name for records in read for key, name in records.headers.items()}
     asked = {
-        "label": [settings.label] if settings.label else [],
+        "label": settings.label_columns or ([settings.label] if settings.label else []),
         "ignore": settings.ignore,
         "categorical": settings.categorical,
         "numeric": settings.numeric or (),
