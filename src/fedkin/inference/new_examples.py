@@ -1,7 +1,7 @@
 """What the files say of new examples beside their inputs: labels, groups and other columns."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from fedkin.data.inputs import InputSpec
 from fedkin.data.names import column_key, name_key, tidy
 from fedkin.data.readers.images.labels import FOLDER
 from fedkin.data.readers.options import ReadOptions
-from fedkin.data.readers.paths import read_paths
+from fedkin.data.readers.paths import kind_of, read_paths
 from fedkin.data.readers.records import Records
 from fedkin.errors import InputError, suggest
 from fedkin.tasks.base import Task
@@ -29,7 +29,8 @@ class NewExamples:
 
     path: Path
     records: Records
-    grouped_by: str | None = None
+    spellings: Sequence[str] = ()
+    """How the groups' names were written."""
 
     @classmethod
     def read(
@@ -43,20 +44,33 @@ class NewExamples:
         if not path.exists():
             raise InputError(f"There is nothing at {path}.")
         options = options or spec.options
-        group = (options.group or None) if per == GROUP else per
-        # An ignored column is kept as it was written.
-        ignore = (*options.ignore, group) if group else options.ignore
-        reading = options.model_copy(update={"group": group, "ignore": ignore}).for_new_examples()
-        [records] = read_paths([path], path, reading, spec.size)
+        column = options.group if per in (None, GROUP) else per
+        # The run's column of groups is no feature, and ignoring it keeps it as it was written.
+        ignore = (*options.ignore, options.group) if options.group else options.ignore
+        is_no_column = per and (name_key(column or "") == FOLDER or kind_of(path) == "arrays")
+        reading = options.model_copy(
+            update={"group": column if is_no_column else None, "ignore": ignore}
+        )
+        [records] = read_paths([path], path, reading.for_new_examples(), spec.size)
+
+        written = [step for file in records.files for step in file.split("/")[:-1]]
+        if cells := records.columns().get(column_key(column or records.grouped_by or GROUP)):
+            pairs = zip(cells.text.to_pylist(), cells.is_empty, strict=True)
+            names = ["" if is_empty else name for name, is_empty in pairs]
+            written += names
+            if column:
+                records = replace(records, groups=[name_key(name) or None for name in names])
+        elif per and column and not is_no_column:
+            raise InputError(f"{path} has no column '{column}', to group its examples by.")
         if per and not any(records.groups):
             raise InputError(
                 f"No example in {path} has a group. Give --per a column of the table or of a "
                 f"labels file, or {FOLDER} for the folder that holds each file."
             )
-        return cls(path, records, group or records.grouped_by)
+        return cls(path, records, list(dict.fromkeys(written)))
 
     def take(self, positions: Rows) -> "NewExamples":
-        return NewExamples(self.path, self.records.take(positions), self.grouped_by)
+        return replace(self, records=self.records.take(positions))
 
     @cached_property
     def items(self) -> list[str]:
@@ -69,10 +83,7 @@ class NewExamples:
 
     def groups(self) -> dict[str, list[int]]:
         """Returns each group's positions, by its name as written. Any other example is its own."""
-        written = [step for file in self.records.files for step in file.split("/")[:-1]]
-        if cells := self.records.columns().get(column_key(self.grouped_by or GROUP)):
-            written += cells.text.unique().to_pylist()
-        spelling = {name_key(name): tidy(name) for name in reversed(written)}
+        spelling = {name_key(name): tidy(name) for name in reversed(self.spellings)}
         taken, found = set(self.records.groups), dict[str, list[int]]()
         for at, (item, group) in enumerate(zip(self.items, self.records.groups, strict=True)):
             if group is None:

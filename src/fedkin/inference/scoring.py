@@ -13,17 +13,16 @@ from torch import Tensor
 from fedkin.core.state import Values
 from fedkin.core.text import printable
 from fedkin.data.classes import class_indices
-from fedkin.data.dataset import UNLABELED, Rows, numbered
+from fedkin.data.dataset import UNLABELED, numbered
 from fedkin.data.inputs import InputSpec
 from fedkin.data.masks import Mask
 from fedkin.data.modalities import modality_in
 from fedkin.data.modalities.base import Chunk
-from fedkin.data.names import column_key, in_order, name_key, some, value_key
+from fedkin.data.names import in_order, name_key, some, value_key
 from fedkin.data.readers.frames import Examples, as_path
 from fedkin.data.readers.images import mvtec
 from fedkin.data.readers.images.mask_files import whole_mask
 from fedkin.data.readers.paths import site_paths
-from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.table import Table
 from fedkin.data.splits.inherited import example_ids
 from fedkin.errors import InputError, suggest
@@ -218,7 +217,7 @@ def _summary(sites: Collection[Scored], subgroup: str | None = None) -> Values:
 
 def _by_subgroup(sites: Collection[Scored], column: str) -> dict[str, Values]:
     """Sites may spell a value differently."""
-    spelling = {value_key(name): name for own in sites for name in reversed(own.subgroups)}
+    spelling = {value_key(name): name for own in [*sites][::-1] for name in own.subgroups}
     if len(spelling) > MOST_SUBGROUPS:
         raise InputError(
             f"'{column}' has {len(spelling):,} values, and the limit for --by is "
@@ -274,7 +273,7 @@ def read_labeled(new: NewExamples, spec: InputSpec) -> LabeledData:
     if {"train", "test"} <= set(new.records.parts) or mvtec.is_category(path):
         new = new.take(np.flatnonzero([part == "test" for part in new.records.parts]))
         log.info("Of %s, only the test set is scored.", printable(path.name))
-    records = new.records
+    records = new.records.with_classes(spec.classes)
     for file, reason in records.skipped.items():
         log.warning("Skipped %s: %s.", printable(file), reason)
     if modality_in(records) is not spec.modality:
@@ -301,19 +300,11 @@ def read_labeled(new: NewExamples, spec: InputSpec) -> LabeledData:
         raise InputError(
             f"{path} holds examples of shape {list(inputs.shape[1:])}, not {list(spec.shape)}."
         )
-    groups = _groups(records, spec.options.group)
+    copies = numbered(records.digests) if records.digests else None
+    groups = joined(len(records), numbered(records.groups), copies)
     equal = None
     if inputs.ndim == 2:
         equal = equal_rows(inputs.numpy(), spec.columns.layout() if spec.columns else ())
     units = joined(len(inputs), groups[is_labeled], equal)
     truth = torch.from_numpy(targets[is_labeled]), torch.from_numpy(units)
     return LabeledData(new.take(np.flatnonzero(is_labeled)), inputs, *truth)
-
-
-def _groups(records: Records, column: str | None) -> Rows:
-    """Joins the groups that reading found, copies, and the run's column of groups if it is here."""
-    found = [numbered(records.groups), numbered(records.digests) if records.digests else None]
-    if cells := column and records.columns().get(column_key(column)):
-        pairs = zip(cells.text.to_pylist(), cells.is_empty, strict=True)
-        found.append(numbered(None if is_empty else name for name, is_empty in pairs))
-    return joined(len(records), *found)

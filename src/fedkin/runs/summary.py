@@ -1,19 +1,26 @@
 """A run's results as text."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from fedkin.core.state import Values
+from fedkin.metrics.base import Metrics
 from fedkin.privacy.guarantee import FROM_THE_SEED, ONLY_THE_SKETCH, OWN_MODEL
 from fedkin.privacy.statement import NOT_COVERED
 from fedkin.report import coefficients
+from fedkin.report.pages import render
 from fedkin.report.scores import (
+    between,
     classes_table,
     encoder_verdict,
     first_lines,
     kept_at_the_sites,
     metrics_in,
+    shown,
     since_parent,
-    sites_table,
+    sites_cells,
 )
-from fedkin.report.text import as_plain
+from fedkin.report.text import Rows, as_plain
 
 PROBES = {"few_shot": "few-shot probe", "linear": "linear probe", "knn": "kNN"}
 SEMI_SUPERVISED = "semi_supervised_"
@@ -31,8 +38,23 @@ def probe_title(name: str) -> str:
     return PROBES.get(name) or f"fine-tuned on {name.removeprefix(SEMI_SUPERVISED)}% of the labels"
 
 
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Rows
+
+
 def text(report: Values) -> str:
-    parts = []
+    """A table follows its title on the next line."""
+    parts = (f"\n{as_plain(*p)}" if isinstance(p, Table) else f"\n\n{p}" for p in _parts(report))
+    return "".join(parts).lstrip("\n")
+
+
+def as_html(report: Values) -> str:
+    return render("notebook.html", parts=_parts(report)).decode()
+
+
+def _parts(report: Values) -> list[str | Table]:
+    parts: list[str | Table] = []
     metrics = metrics_in(report["data"])
     if lines := first_lines(metrics, report.get("personalize", {})):
         parts.append("\n".join(lines))
@@ -41,15 +63,15 @@ def text(report: Values) -> str:
             [probe_title(r["score"]), *_compared(r["trained"], r["untrained"])]
             for r in probe_rows(section)
         ]
-        table = as_plain(["test accuracy, %", "trained", "untrained", "gain"], rows)
-        is_probed = section["few_shot"] is not None
-        parts.append(f"Shared encoder: {_title(section)}" + f"\n{table}" * is_probed)
+        parts.append(f"Shared encoder: {_title(section)}")
+        if section["few_shot"] is not None:
+            parts.append(Table(["test accuracy, %", "trained", "untrained", "gain"], rows))
     if section := report.get("finetune"):
         parts.append(f"Last blocks, with labels: {_title(section)}")
     if section := report.get("personalize"):
         contexts = f", {section['contexts']} contexts" if section.get("contexts", 1) > 1 else ""
-        table = sites_table(metrics, section)
-        parts.append(f"A model for each site: {_title(section)}{contexts}\n{table}")
+        parts.append(f"A model for each site: {_title(section)}{contexts}")
+        parts.append(Table(*sites_cells(metrics, section)))
         parts += filter(None, [coefficients.text(section), encoder_verdict(section)])
         if report.get("deployment", {}).get("role") == "server" and not section["test"]:
             parts.append(kept_at_the_sites(section))
@@ -57,13 +79,33 @@ def text(report: Values) -> str:
         parts.append(change)
     if section := report.get("privacy"):
         parts.append(_of_the_noise(section))
-    return "\n\n".join(parts)
+    return parts
 
 
 def of_new_labels(scores: Values) -> str:
     """Returns what `fedkin score` prints."""
-    lines = "\n".join(first_lines(metrics_in(scores), scores))
-    return "\n\n".join(filter(None, [lines, _of_pixels(scores), classes_table(scores)]))
+    metrics = metrics_in(scores)
+    lines = first_lines(metrics, scores) + ["Each group counts as one example."] * ("per" in scores)
+    parts = ["\n".join(lines), _of_pixels(scores), classes_table(scores)]
+    for title, name in (("site", "sites"), (scores.get("by", ""), "subgroups")):
+        if name in scores:
+            parts.append(_by_part(metrics, title, scores[name]))
+    return "\n\n".join(filter(None, parts))
+
+
+def _by_part(metrics: Metrics, title: str, parts: Values) -> str:
+    main, others = metrics.main, metrics.others[:3]
+    rows = [
+        [
+            name,
+            shown(scores[main.name], main),
+            between(scores.get(f"{main.name}_interval"), main),
+            *(shown(scores.get(each.name), each) for each in others),
+            scores["test"],
+        ]
+        for name, scores in parts.items()
+    ]
+    return as_plain([title, main.title, "interval", *(e.title for e in others), "tested"], rows)
 
 
 def _of_pixels(scores: Values) -> str | None:

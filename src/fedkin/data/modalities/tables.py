@@ -58,6 +58,11 @@ class Tables(Modality):
             raise InputError(f"There is nothing at {path}.")
         if not (spec.columns and path.is_file()):
             raise self.misfit(path)
+        if path.suffix.lower() == ".npz":
+            raise InputError(
+                "This run's models find a table's columns by name, and an array's columns have no "
+                "names. Give a table or a DataFrame."
+            )
         table = spec.columns.read(path, spec.options)
         if note := spec.columns.check(table, needs_all=True):
             log.warning("%s", note)
