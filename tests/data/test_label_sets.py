@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from label_files import LABELS, drawn, write_rows, write_site, write_sites
 from PIL import Image
 
 import fedkin
 from fedkin.errors import InputError
 from fedkin.tasks.labels import NO_LABELS
-from tests.label_files import LABELS, drawn, write_rows, write_site, write_sites
 
 NAN = np.nan
 

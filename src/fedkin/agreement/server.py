@@ -91,7 +91,10 @@ class Agreement:
             classes = task.with_strata(classes) if classes else ()
             if task.is_multilabel:
                 refuse_too_many_labels(task.output_names(classes))
-            if not task.output_names(classes) and any(own["labeled"] for own in counts.values()):
+            # One site alone may have only examples to which no label applies.
+            if not (task.output_names(classes) if len(counts) > 1 else classes) and any(
+                own["labeled"] for own in counts.values()
+            ):
                 raise InputError(
                     f"No site names a class, since the values of '{options.label}' are too rare to "
                     "be taken for classes. If they are, list the column in policy.not_ids."

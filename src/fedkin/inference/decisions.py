@@ -1,23 +1,26 @@
-"""From probabilities to decisions by thresholds, and the flags `unfamiliar` and `unsure`."""
+"""From probabilities to decisions by thresholds, and which of those are unsure."""
 
 import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 
 import torch
 from torch import Tensor
 
 from fedkin.core.text import printable
-from fedkin.data.names import name_key
-from fedkin.data.normal import ANOMALY
+from fedkin.data.names import name_key, some
 from fedkin.errors import InputError, suggest
-from fedkin.inference.outputs import Outputs
 from fedkin.metrics.base import crowding
-from fedkin.runs.novelty import FamiliarRows, read_familiar
 from fedkin.runs.result import Result
 from fedkin.scoring.sums import HeldOut
+from fedkin.tasks import TASKS
+from fedkin.tasks.labels import joined
 
+FEW_POSITIVES = 5
+LEAST_THRESHOLD = 0.1
+"""Only a wanted recall gives a label that is less probable than this."""
 log = logging.getLogger("fedkin")
 
 
@@ -41,9 +44,11 @@ class Decisions:
         error_rate: float = 0.05,
     ) -> "Decisions":
         """The rule that a site's held-out examples give. A run may have stored none."""
-        nothing = HeldOut(torch.zeros(0, len(result.classes)), torch.zeros(0).long(), "folds")
+        task = TASKS[result._run.metadata.spec.options.task]
+        nothing = HeldOut(*task.metrics(result.classes).nothing(), "folds")
         held = result._run.held_out.get(site, nothing)
-        return cls.fit(held, result.classes, recall or {}, error_rate)
+        kind = LabelDecisions if task.is_multilabel else Decisions
+        return kind.fit(held, result.classes, recall or {}, error_rate)
 
     @classmethod
     def fit(
@@ -51,16 +56,18 @@ class Decisions:
     ) -> "Decisions":
         if not 0 < error_rate < 1:
             raise InputError(f"The error rate is a share between 0 and 1, and not {error_rate:g}.")
-        rule = cls({}, 0, held.offsets)
+        rule = cls._usual(held)
         probabilities = rule.probabilities(held.outputs)
         groups = torch.arange(len(held.labels)) if held.groups is None else held.groups
         for name, wanted in recall.items():
             at = _position(name, classes)
-            own = held.labels == at
+            own = rule._have(held.labels, at)
             threshold = _threshold_for(wanted, probabilities[own, at], groups[own], classes[at])
             rule = replace(rule, thresholds=rule.thresholds | {at: threshold})
         answers, confidences = rule.answers(held.outputs)
-        least_sure = _least_sure(confidences, answers != held.labels, groups, error_rate)
+        least_sure = _least_sure(
+            confidences, rule._are_wrong(answers, held.labels), groups, error_rate
+        )
         return replace(rule, least_sure=least_sure)
 
     def probabilities(self, logits: Tensor) -> Tensor:
@@ -77,6 +84,69 @@ class Decisions:
     def is_unsure(self, confidences: Tensor) -> Tensor:
         return confidences.double() < self.least_sure
 
+    def named(self, answers: Tensor, classes: Sequence[str]) -> list[str]:
+        """Returns the `answers` as the column "label" has them."""
+        return [classes[answer] for answer in answers.tolist()]
+
+    def announce(self, classes: Sequence[str]) -> None:
+        """Logs what a user would not expect of the rule."""
+
+    @classmethod
+    def _usual(cls, held: HeldOut) -> "Decisions":
+        return cls({}, 0, held.offsets)
+
+    def _have(self, targets: Tensor, at: int) -> Tensor:
+        return targets == at
+
+    def _are_wrong(self, answers: Tensor, targets: Tensor) -> Tensor:
+        return answers != targets
+
+
+@dataclass(frozen=True)
+class LabelDecisions(Decisions):
+    """Each of several labels is answered once its probability reaches its own threshold.
+
+    The confidence is the probability that all of an example's answers are right, were the labels
+    independent. An example is wrong if any of its known labels is.
+    """
+
+    unchecked: tuple[int, ...] = ()
+    """The labels that no held-out example has, so that nothing here bears out the model."""
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def answers(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether each label applies, [examples, labels], and each example's confidence."""
+        probabilities = self.probabilities(logits)
+        applies = probabilities >= probabilities.new_tensor(list(self.thresholds.values()))
+        return applies, probabilities.where(applies, 1 - probabilities).prod(1)
+
+    def named(self, answers: Tensor, classes: Sequence[str]) -> list[str]:
+        return joined(answers, classes)
+
+    def announce(self, classes: Sequence[str]) -> None:
+        each = (f"{classes[at]} {threshold:.2f}" for at, threshold in self.thresholds.items())
+        log.info("A label is given from these probabilities: %s.", printable(", ".join(each)))
+        if self.unchecked:
+            log.warning(
+                "No held-out example of this site has %s, so those answers are untested here.",
+                printable(some(classes[at] for at in self.unchecked)),
+            )
+
+    @classmethod
+    def _usual(cls, held: HeldOut) -> "Decisions":
+        columns = zip(held.outputs.double().sigmoid().T, held.labels.T, strict=True)
+        thresholds = dict(enumerate(starmap(_threshold_for_f1, columns)))
+        unchecked = (~(held.labels == 1).any(0)).nonzero()[:, 0].tolist()
+        return cls(thresholds, 0, unchecked=tuple(unchecked))
+
+    def _have(self, targets: Tensor, at: int) -> Tensor:
+        return targets[:, at] == 1
+
+    def _are_wrong(self, answers: Tensor, targets: Tensor) -> Tensor:
+        return (targets == 1 - answers.double()).any(1)
+
 
 def offsets_of(result: Result, site: str) -> Tensor | None:
     held = result._run.held_out.get(site)
@@ -88,6 +158,23 @@ def _position(name: str, classes: Sequence[str]) -> int:
     if name_key(name) not in keys:
         raise InputError(f"There is no class named '{name}'. {suggest(name, classes[:100])}")
     return keys.index(name_key(name))
+
+
+def _threshold_for_f1(probabilities: Tensor, targets: Tensor) -> float:
+    """Half of the best F1, at which a calibrated model reaches it (Lipton and others, 2014).
+
+    That varies far less than the best cut of the examples themselves. The probabilities stand in
+    for unknown targets, and partly for those of a label with few examples. F1 rewards giving a
+    label to all when nothing tells them apart, so an example must also be likelier than usual.
+    """
+    if not len(targets):
+        return 0.5
+    found = (targets == 1).sum()
+    expected = probabilities.lerp(targets.double(), found.double() / (found + FEW_POSITIVES))
+    expected = probabilities.where(targets.isnan(), expected)
+    hits = expected[probabilities.argsort(descending=True)].cumsum(0)
+    best = (2 * hits / (hits[-1] + 1 + torch.arange(len(hits)))).max()
+    return min(0.5, max(float(best) / 2, float(probabilities.mean()), LEAST_THRESHOLD))
 
 
 def _threshold_for(recall: float, own: Tensor, groups: Tensor, name: str) -> float:
@@ -127,41 +214,3 @@ def _worth_of_a_new_one(values: Tensor, groups: Tensor) -> float:
     """Returns how many of these examples one independent example is worth."""
     values = values.double()
     return float(crowding(values - values.mean(), groups).mean()) if len(values) else 1.0
-
-
-def flags_of(
-    result: Result, site: str, found: Outputs, is_unsure: Tensor, error_rate: float, is_asked: bool
-) -> list[str]:
-    """Returns each example's flag, and logs how many there are of each."""
-    is_unfamiliar = _unfamiliar(result, site, found)
-    if is_unfamiliar is None:
-        is_unfamiliar = torch.zeros_like(is_unsure)
-        if is_asked:
-            log.warning("This run knows too little of the site's examples to flag unfamiliar ones.")
-    flags = [
-        "unfamiliar" if unfamiliar else "unsure" if unsure else ""
-        for unfamiliar, unsure in zip(is_unfamiliar.tolist(), is_unsure.tolist(), strict=True)
-    ]
-    hint = "" if is_asked else " --flags marks them."
-    # An anomaly is meant to be unlike the training data.
-    is_expected = result._run.metadata.spec.options.task == ANOMALY
-    if (count := flags.count("unfamiliar")) and not is_expected:
-        log.warning(
-            "%d of %d examples are unfamiliar: they are unlike the site's training data, so their "
-            "answers may mean nothing.%s",
-            *(count, len(flags), hint),
-        )
-    if count := flags.count("unsure"):
-        log.info(
-            "%d of %d answers are unsure. Of those without a flag, at most %g%% should be wrong.%s",
-            *(count, len(flags), 100 * error_rate, hint),
-        )
-    return flags
-
-
-def _unfamiliar(result: Result, site: str, found: Outputs) -> Tensor | None:
-    familiar, columns = read_familiar(result, site), result._run.metadata.spec.columns
-    if isinstance(familiar, FamiliarRows):
-        assert found.table is not None and columns
-        return familiar.is_unfamiliar(found.table, columns)
-    return familiar.is_unfamiliar(found.points) if familiar else None

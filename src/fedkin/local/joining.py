@@ -253,7 +253,8 @@ def _plan(federation: Federation, result: Result, config: Config) -> tuple[int, 
     context, has_new_class = _nearest(shared, data, inputs, known), classes > known
     given = shared.network(context)
     assert isinstance(given, nn.Sequential)
-    starts_afresh = has_new_class and isinstance(method, TableMethod)
+    is_multilabel = TASKS[inputs.task].is_multilabel
+    starts_afresh = has_new_class and (isinstance(method, TableMethod) or is_multilabel)
     if starts_afresh:
         log.warning(
             "The run's model has no class '%s', so this site's is fitted on its own rows alone. "
@@ -301,7 +302,9 @@ def _nearest(candidates: Trained, data: StageData, inputs: Inputs, known_classes
         outputs = embed(candidates.module(model), data.inputs, rows).double()
         if task.has_classes:
             return float(cross_entropy(outputs, targets))
-        return task.expand(outputs[:, :1].numpy(), targets.double().numpy()).loss
+        width = task.width(known_classes)  # a new label has no output yet
+        known = targets[:, :width] if task.is_multilabel else targets
+        return task.expand(outputs[:, :width].numpy(), known.double().numpy()).loss
 
     return min(range(candidates.weights.width), key=loss)
 

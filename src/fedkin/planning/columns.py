@@ -19,7 +19,18 @@ from fedkin.data.readers.tables.values import recoding_of
 from fedkin.errors import InputError
 from fedkin.planning.survival import is_named_like_a_time
 
-LABEL_NAMES = ("label", "class", "target", "diagnosis", "outcome", "fault", "defect", "result", "y")
+LABEL_NAMES = (
+    "label",
+    "labels",
+    "class",
+    "target",
+    "diagnosis",
+    "outcome",
+    "fault",
+    "defect",
+    "result",
+    "y",
+)
 OUTCOME = re.compile(
     r"\b(label|class|target|diagnosis|outcome|fault|defect|result|disease|died|death|survived"
     r"|response|failure|fraud|churn|malignant|readmitted)"

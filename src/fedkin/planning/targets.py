@@ -4,16 +4,17 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedkin.data.names import column_key, some
-from fedkin.data.normal import ANOMALY
+from fedkin.data.names import column_key, some, value_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
+from fedkin.data.readers.sources import read_sites
 from fedkin.data.readers.tables.grid import Floats
 from fedkin.data.readers.tables.numbers import AMOUNT, Readings, matches
 from fedkin.data.readers.tables.table import Table
@@ -23,6 +24,7 @@ from fedkin.errors import InputError, suggest
 from fedkin.planning import survival
 from fedkin.planning.survival import Pooled
 from fedkin.tasks import TASKS
+from fedkin.tasks.labels import JOINER, Labels
 
 MOST_WHOLE_CLASSES, MOST_FRACTIONAL_CLASSES = 20, 10
 LEAST_NUMERIC = 0.9  # of the labels; a few words among numbers are slips, which reading names
@@ -92,6 +94,10 @@ def choose_task(
     if task not in (None, *TASKS):
         raise InputError(f"--task cannot be '{task}'. {suggest(str(task), list(TASKS))}")
     name = f"'{settings.label}'" if settings.label else "the label"
+    if settings.label_columns:
+        return TaskChoice(Labels.name, None, "--label names a column for each")
+    if not (task or event) and _join_labels(read):
+        return TaskChoice(Labels.name, None, f"{name} holds names joined by {JOINER}")
     key, labels = column_key(settings.label or "label"), _Labels.of(read)
     pooled = Pooled.of(read, settings.label or "label")
     are_codes = not labels.are_numbers or labels.are_codes(key)
@@ -107,7 +113,7 @@ def choose_task(
         reason = f"{name} is the time until '{event}'"
         return TaskChoice(task or "survival", event, reason, labels.has_unit)
     if task:
-        has_unit = labels.has_unit and not TASKS[task].has_classes and task != ANOMALY
+        has_unit = labels.has_unit and not TASKS[task].reads_names
         return TaskChoice(task, None, "--task says so", has_unit)
     if not are_codes:
         reason = f"{name} holds {len(labels.distinct):,} different numbers"
@@ -118,6 +124,27 @@ def choose_task(
     return TaskChoice("classes", None, f"{name} holds {what}")
 
 
+def _join_labels(read: Mapping[str, Records]) -> bool:
+    """Tells "a|b" beside "a" from names that only have that sign in them, as a hierarchy's do."""
+    cells = {label for own in read.values() for label in own.labels if label}
+    parts = [[value_key(part) for part in cell.split(JOINER)] for cell in cells]
+    first, alone = {own[0] for own in parts}, {own[0] for own in parts if len(own) == 1}
+    return any(not first.isdisjoint(own[1:]) for own in parts) or any(
+        len(own) > 1 and own[0] in alone for own in parts
+    )
+
+
+def lists_columns(root: Path, settings: ReadOptions) -> bool:
+    """Whether data.label lists a column for each label, and is not one heading with a comma."""
+    if "," not in (settings.label or ""):
+        return False
+    try:
+        read_sites(root, settings)
+    except InputError:
+        return True
+    return False
+
+
 def guess_unlabeled(
     read: Mapping[str, Records], settings: ReadOptions, task: str
 ) -> dict[str, dict[str, str]]:
@@ -126,10 +153,10 @@ def guess_unlabeled(
     The records were read as classes, since a code such as -99 cannot be read as a time.
     """
     read = {name: own for name, own in read.items() if own.indices is None}  # arrays have no cells
-    if settings.trust_target or not read:
+    if settings.trust_target or not read or TASKS[task].is_multilabel:
         return {}
     label = settings.label or "label"
-    if TASKS[task].has_classes or task == ANOMALY:
+    if TASKS[task].reads_names:
         suspects = suspect_classes(read, settings)
     else:
         columns = zip(read, Pooled.of(read, label).sites, strict=True)

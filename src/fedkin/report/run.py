@@ -54,6 +54,7 @@ def write_report(run: Path) -> Path:
         first_lines=lines,
         encoder_verdict=scores.encoder_verdict(own or {}),
         coefficients=coefficients_table(own) if own and own.get("coefficients") else None,
+        by_label=scores.labels_cells(own or {}),
         lower_is_better=metrics.main.name in LOWER_IS_BETTER,
         change=since_parent(results),
         contexts=_contexts(own["sites"]) if own else {},

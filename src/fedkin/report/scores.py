@@ -126,6 +126,8 @@ def sites_cells(metrics: Metrics, section: Values) -> tuple[list[str], list[list
 
 def classes_table(scores: Values) -> str | None:
     """Lists each class's recall and precision. Of many classes, it gives those found least."""
+    if cells := labels_cells(scores):
+        return as_plain(*cells)
     if not (support := scores.get("support")):
         return None
     recall, precision = scores["recall"], scores["precision"]
@@ -139,13 +141,34 @@ def classes_table(scores: Values) -> str | None:
     return as_plain(["class", "recall, %", "precision, %", "tested"], rows)
 
 
+def labels_cells(scores: Values) -> tuple[list[str], list[list[Any]]] | None:
+    """Lists the AUC of each of several labels, beside that of training alone."""
+    if not (scores.get("labels") and scores.get("test")):
+        return None
+    alone, figure = scores.get("labels_alone", {}), Figure("auc", "AUC", ".3f")
+    rows = [
+        {
+            "label": name,
+            figure.title: shown(own["auc"], figure),
+            "interval": between(own["auc_interval"], figure),
+            "alone": shown(alone.get(name), figure),
+            "with it": own["positive"],
+            "without": own["negative"],
+        }
+        for name, own in scores["labels"].items()
+    ]
+    header = [title for title in rows[0] if any(row[title] is not None for row in rows)]
+    return header, [[row[title] for title in header] for row in rows]
+
+
 def since_parent(results: Values) -> str | None:
     """Says what changed since the parent run. None if there is nothing to compare."""
     before, after = results.get("parent", {}), results.get("personalize")
     if not (after and before.get("sites")):
         return None
     changes = [f"labels {_labels(before):,} to {_labels(after):,}"]
-    for name, (title, digits) in SCORES.items():
+    compared = {"auc": ("mean AUC", 3)} | SCORES if "labels" in after else SCORES
+    for name, (title, digits) in compared.items():
         old, new = before.get(name), after.get(name)
         if old is not None and new is not None:
             changes.append(

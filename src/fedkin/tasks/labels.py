@@ -23,7 +23,7 @@ def label_names(classes: Iterable[str]) -> tuple[str, ...]:
 
 
 def joined(applies: Tensor, classes: Sequence[str]) -> list[str]:
-    """Writes each example's labels as one cell, which reads back as the same labels.
+    """Writes each example's labels as one cell, which is empty if none applies.
 
     >>> joined(torch.tensor([[True, True], [False, False]]), ["anger", "fear"])
     ['anger|fear', '']
@@ -72,10 +72,10 @@ class Labels(Task):
         return LabelMetrics(label_names(classes))
 
     def width(self, classes: int) -> int:
-        return classes - 1
+        return max(0, classes - 1)
 
     def target_shape(self, classes: int) -> tuple[int, ...]:
-        return (max(0, classes - 1),)
+        return (self.width(classes),)
 
     def output_names(self, classes: Sequence[str]) -> tuple[str, ...]:
         return label_names(classes)

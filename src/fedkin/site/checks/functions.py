@@ -92,7 +92,7 @@ class Checked:
         elif "event" in others.task.columns and evidence.has_mirrored_events():
             yield Objection(kind="codes"), f"{evidence.targets.mean():.0%} of its rows are events"
         else:
-            pairs = evidence.pairs() if others.task.has_classes else [()]
+            pairs = evidence.pairs() if others.task.names_classes else [()]
             names = [tuple(others.classes[at] for at in pair) for pair in pairs]
             found = {each: self.opposition(evidence, each) for each in names}
             worst = max(found, key=lambda each: found[each].grade, default=())
@@ -102,7 +102,7 @@ class Checked:
                 yield Objection(kind="evidence", classes=worst, grade=grade), figures
 
     def opposition(self, evidence: Evidence, classes: tuple[str, ...]) -> Opposition:
-        if self.others.task.has_classes:
+        if self.others.task.names_classes:
             return evidence.on_pair(*map(self.others.classes.index, classes))
         return evidence.on_number() if self.others.task.has_unit else evidence.on_pair(0, 1)
 

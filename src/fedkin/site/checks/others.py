@@ -185,8 +185,9 @@ class ExactOthers(Others):
                 is_used = column.key in table.cells and features[:, column.start].any()
                 own = table.cells[column.key].numbers[records.rows[rows.train]] if is_used else []
                 found.append((column_key(column.name), _filled(np.array(own))))
-        if federation.targets is None:
+        if self.task.names_classes:
             return [*found]
+        assert federation.targets is not None
         targets = federation.targets.numpy()[self.rows]
         return [*found, (None, targets[:, 0] if targets.ndim > 1 else targets)]
 
@@ -223,14 +224,14 @@ class NoisyOthers(Others):
                 yield Compared(key, _filled(own), self._without(own, **told))
 
     def class_counts(self) -> dict[str, float]:
-        if "strata" not in self.told():
+        if "strata" not in self.told() or self.task.is_multilabel:
             return {}
         [(_, counts, noise)] = self._answers(linear.strata)
         bar = max(SURE * noise, 0.5)
         return {n: c for n, c in zip(self.classes, counts, strict=False) if c > bar}
 
     def evidence(self) -> Evidence | None:
-        if "gradient" not in self.told():
+        if "gradient" not in self.told() or self.task.is_multilabel:  # whose sums are not by class
             return None
         own, rows = self._records, max(self.told()["rows"] - self._weights.sum(), 1)
         steps = list(self._answers(linear.gradient))

@@ -321,7 +321,7 @@ def _columns(
     unused = [key for key in others if key not in (file, group)]
     if sheet.path.name.lower() in METADATA:  # which may hold only captions, or ages
         unused = [key for key in unused if _may_be_labels(sheet, key, has_class_folders)]
-    if not label and (settings.label or unused):
+    if not label and settings.expects_labels and (settings.label or unused):
         flags = [key for key in others if set(map(value_key, sheet.text(key))) <= {"0", "1"}]
         one_hot = " If each label has a column, list them there, with commas between."
         raise InputError(

@@ -26,6 +26,7 @@ from fedkin.data.readers.tables.table import Table
 from fedkin.data.readers.tables.values import empty_words, recoding_of
 from fedkin.errors import InputError, suggest
 from fedkin.tasks import TASKS
+from fedkin.tasks.labels import JOINER
 
 Names = list[str | None]
 
@@ -41,13 +42,21 @@ def labels_in(sheet: Sheet, key: str, settings: ReadOptions) -> tuple[Names, lis
     nothing = {*NO_LABEL, *map(value_key, (*(settings.missing or ()), *special_missing(words)))}
     is_nothing = empty_words(pa.array(words, pa.large_string()), settings)
     others = {value_key(word) for word in itertools.compress(words, ~is_nothing)} - nothing
-    if len(others) > 2 and all(map(PLAIN_NUMBER.fullmatch, others - {"none"})):
+    is_multilabel = TASKS[settings.task].is_multilabel
+    if (
+        len(others) > 2
+        and not is_multilabel
+        and all(map(PLAIN_NUMBER.fullmatch, others - {"none"}))
+    ):
         nothing.add("none")  # among names, it is often a class
     labels: Names = []
     for at, word in enumerate(words):
         if recoding and value_key(word) in recoding:
             labels.append(tidy(recoding[value_key(word)]) or None)
             is_nothing[at] = False
+        elif recoding and is_multilabel and JOINER in word:
+            parts = (recoding.get(value_key(part), part) for part in word.split(JOINER))
+            labels.append(tidy(JOINER.join(filter(None, parts))) or None)
         else:
             is_nothing[at] |= value_key(word) in nothing
             labels.append(None if is_nothing[at] else tidy(word))
