@@ -17,7 +17,7 @@ def init(
     ),
     label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The label column.")] = None,
     task: Annotated[
-        str | None, typer.Option(metavar="T", help="classes, number, survival or anomaly.")
+        str | None, typer.Option(metavar="T", help="classes, labels, number, survival or anomaly.")
     ] = None,
     normal: Annotated[
         str | None,

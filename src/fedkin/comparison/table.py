@@ -52,6 +52,8 @@ def row_for(entry: Entry, own: Sections, baseline: Sections | None, score: str) 
     }
     if entry.run.stage == "personalize":
         row["alone"] = mean(ALONE[score]) if score in ALONE else None
+        if score == "auc" and all("auc_interval" in section for section in own.values()):
+            row["alone"] = mean("alone")  # only a main score has an interval
     if entry.run.stage == "pretrain":
         row["untrained"] = mean(score, [section["untrained"] for section in own.values()])
     sent = [sum(section["bytes_sent"].values()) for section in own.values()]

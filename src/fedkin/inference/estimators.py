@@ -77,8 +77,24 @@ class Classifier(ClassifierMixin, Estimator):
         return self._decisions.probabilities(self._outputs(examples).double()).numpy()
 
 
+class LabelsClassifier(Classifier):
+    """Its answers are a matrix of 1 and 0, with a column for each of `classes_`."""
+
+    def __init__(self, run: Result, site: str, as_text: bool = True) -> None:
+        super().__init__(run, site, as_text)
+        self.classes_ = np.array(run.classes)
+
+    def predict(self, X: Examples) -> NDArray[Any]:
+        return self._decisions.answers(self._outputs(X))[0].long().numpy()
+
+    def predict_proba(self, X: Examples) -> NDArray[np.float64]:
+        return self._probabilities(X)
+
+
 def estimator_of(result: Result, site: str, as_text: bool) -> Estimator:
     task = TASKS[result._run.metadata.spec.options.task]
+    if task.is_multilabel:
+        return LabelsClassifier(result, site)
     if task.has_classes:
         return Classifier(result, site, as_text)
     return Regressor(result, site) if task.has_unit else Estimator(result, site)

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedkin.core.state import Values
 from fedkin.errors import InputError, RunError, needing_extra
-from fedkin.inference.decisions import offsets_of
+from fedkin.inference.decisions import Decisions, offsets_of
 from fedkin.inference.mappers import Mapper, mapper_of, scale_of
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.opening import OwnModel, PathLike, classifier, open_site
@@ -30,17 +30,17 @@ AT_TIMES = (HEAT_MAPS, OVERLAYS, f"{MODEL}.data", f"{HEAT_MAPS}.data")
 
 
 class _Exported(nn.Module):
-    """Gives a model's probabilities, or without ``offsets`` its outputs, and then any heat maps."""
+    """Gives probabilities, or without ``decisions`` the outputs, and then any heat maps."""
 
-    def __init__(self, model: nn.Module, offsets: list[float] | None) -> None:
+    def __init__(self, model: nn.Module, decisions: Decisions | None) -> None:
         super().__init__()
         self.model = model
-        self.offsets = None if offsets is None else nn.Buffer(torch.tensor(offsets))
+        self.decisions = decisions
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
         found = self.model(inputs)
         outputs, *maps = found if isinstance(self.model, Mapper) else (found,)
-        return outputs if self.offsets is None else (outputs + self.offsets).softmax(1), *maps
+        return self.decisions.probabilities(outputs) if self.decisions else outputs, *maps
 
 
 def export(
@@ -72,12 +72,14 @@ def export(
     found = offsets_of(result, site)
     offsets = [0.0] * len(metadata.classes) if found is None else found.tolist()
     about = _description(metadata, site) | {"offsets": offsets}
-    names = ["probabilities" if task.has_classes else "outputs"]
+    decisions = Decisions.for_site(result, site) if task.names_classes else None
+    about["thresholds"] = list(decisions.thresholds.values()) if decisions else []
+    names = ["probabilities" if decisions else "outputs"]
     mapper = mapper_of(module, metadata.shape, task) if metadata.spec.size else None
     if mapper:
         names.append("heatmaps")
         about["heatmaps"] = scale_of(mapper, task)._asdict()
-    exported = _Exported(mapper or module, offsets if task.has_classes else None)
+    exported = _Exported(mapper or module, decisions)
     program = _as_onnx(exported, tuple(metadata.shape), names)
     tensors = {name: tensor.clone().contiguous() for name, tensor in module.state_dict().items()}
     own = package_files(__package__)

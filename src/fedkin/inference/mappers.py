@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool1d, pad
 
-from fedkin.data.normal import ANOMALY
 from fedkin.inference.overlays import Scale
 from fedkin.models.adapted import Adapted, without_adapter
 from fedkin.models.embedding import COSTLY_PARAMETERS
@@ -69,6 +68,9 @@ class Evidence:
 
     def rise(self, outputs: Tensor, before: Tensor, after: Tensor) -> Tensor:
         """``outputs`` decide the answer. The other two are [images, 1 or places, outputs]."""
+        if self.task.is_multilabel:  # the likeliest label
+            is_answer = outputs.argmax(1)[:, None] == torch.arange(outputs.shape[1]).to(outputs)
+            return ((after - before) * is_answer[:, None]).sum(2)
         if not self.task.has_classes:
             weights = outputs.new_tensor(next(iter(self.task.answer_columns.values())))
             rise = ((after - before) * weights).sum(2)
@@ -221,7 +223,7 @@ def mapper_of(
 def scale_of(mapper: Mapper, task: Task) -> Scale:
     if mapper.is_evidence:
         return OF_EVIDENCE
-    return OF_SCORES if task.name == ANOMALY else OF_PROBABILITIES
+    return OF_PROBABILITIES if task.needs_labels else OF_SCORES
 
 
 class _Around(nn.Module):

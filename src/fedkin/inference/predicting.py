@@ -40,7 +40,8 @@ def predict(
     """Returns what ``fedkin predict`` writes: each example's item, label and confidence.
 
     For a number, a value with a 90% interval stands in place of the last two. For survival, a risk.
-    For anomaly, a score stands in place of the confidence, and above 1 is an anomaly.
+    For anomaly, a score stands in place of the confidence, and above 1 is an anomaly. Several
+    labels are joined by ``|``.
 
     Args:
         run: The run folder, or a result.
@@ -69,7 +70,7 @@ def predict(
     result._run.personalized()  # a run without models is refused before anything is read
     spec = result._run.metadata.spec
     task, decisions = TASKS[spec.options.task], None
-    if task.has_classes:
+    if task.names_classes:
         decisions = Decisions.for_site(result, site, recall, error_rate)
     elif probabilities or recall:
         raise InputError(
@@ -98,7 +99,8 @@ def predict(
         by_class = decisions.probabilities(outputs)
         answers, confidences = decisions.answers(outputs)
         classes = result.classes
-        columns["label"] = [classes[answer] for answer in answers.tolist()]
+        columns["label"] = decisions.named(answers, classes)
+        decisions.announce(classes)
         columns["confidence"] = _rounded(confidences)
         for name, column in zip(classes, by_class.T, strict=True) if probabilities else ():
             columns[f"probability:{name}"] = _rounded(column)

@@ -282,6 +282,10 @@ def read_labeled(new: NewExamples, spec: InputSpec) -> LabeledData:
     if table and spec.columns and (note := spec.columns.check(table, needs_all=True)):
         log.warning("%s", note)
 
+    named = set(records.named(np.arange(len(records)))[1]) if records.has_label_sets else set()
+    if lacking := {n for n in named if n and class_indices([n], spec.classes) >= len(spec.classes)}:
+        log.warning("The model has no label %s, so that is not scored.", some(sorted(lacking)))
+    records = records.with_classes(spec.classes)
     labels = class_indices(records.labels, spec.classes)
     is_labeled = labels != UNLABELED
     targets = labels if records.targets is None else records.targets

@@ -11,6 +11,8 @@ ends of a 90% interval, and what float32 rounded off the mean and those ends. Fo
 a risk, and for anomaly a score, where above 1 is an anomaly. The functions below make those inputs.
 A large model needs model.onnx.data beside it.
 
+Of several labels, each applies once its probability reaches its entry in "thresholds".
+
 With --heatmaps, each image gets DIR/IMAGE.png and DIR/IMAGE.npy. Those come from heatmaps.onnx,
 which is the same model with a second output, "heatmaps", that overlays.py enlarges and draws.
 """
@@ -211,6 +213,13 @@ def _as_text(cell: str) -> str:
 def _answer(outputs: Any) -> dict[str, Any]:
     if ABOUT["task"] == "anomaly":
         return {"label": _as_text(ABOUT["classes"][int(outputs[0] > 1)]), "score": outputs[0]}
+    if ABOUT["thresholds"]:
+        applies = outputs >= np.array(ABOUT["thresholds"], outputs.dtype)
+        label = "|".join(np.array(ABOUT["classes"])[applies])
+        return {
+            "label": _as_text(label),
+            "confidence": np.where(applies, outputs, 1 - outputs).prod(),
+        }
     if ABOUT["answers"]:
         return {name: outputs.astype(float) @ weights for name, weights in ABOUT["answers"].items()}
     # A class that is rare at the site is the answer before it is the most probable.

@@ -84,8 +84,11 @@ def _suggested(
     picked = herd(points.float(), uncertainty.float().clamp(min=1e-6), is_labeled, count)
     columns = {"item": [items[at] for at in picked]}
     answers = {} if outputs is None else task.answers(outputs[picked], result.classes)
-    if outputs is not None and task.has_classes:
-        confidences = Decisions.for_site(result, site).answers(outputs[picked])[1]
+    if outputs is not None and task.names_classes:
+        decisions = Decisions.for_site(result, site)
+        guesses, confidences = decisions.answers(outputs[picked])
+        # An empty cell would leave the example unlabeled.
+        answers["label"] = [own or "none" for own in decisions.named(guesses, result.classes)]
         answers["confidence"] = [round(each, 6) for each in confidences.tolist()]
     for name, column in answers.items():
         columns["guess" if name == "label" else name] = column

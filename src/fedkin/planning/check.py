@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from fedkin.core.text import printable
 from fedkin.data import Federation
 from fedkin.data.findings import with_places
 from fedkin.data.names import some
-from fedkin.data.normal import ANOMALY, is_normal
+from fedkin.data.normal import is_normal
 from fedkin.data.readers.locations import cache_folder
 from fedkin.privacy.guarantee import CROWDS, FROM_THE_SEED
 from fedkin.privacy.statement import EXACT, NOT_COVERED, described
@@ -29,6 +30,7 @@ from fedkin.simulation.estimate import frozen_encoder, in_words, training_second
 from fedkin.simulation.tuning_estimate import activation_bytes
 from fedkin.site.patches import MOST_KEPT
 from fedkin.site.stage_data import StageData
+from fedkin.tasks import TASKS
 
 MOST_SITES, MOST_COPIES = 100, 20
 LIBRARIES = 400_000_000  # bytes that Python and PyTorch take before any work
@@ -62,7 +64,9 @@ def _data(federation: Federation) -> Iterator[str]:
         kind = f"{'grey' if shape[0] == 1 else 'colour'} images of {shape[1]} x {shape[2]}"
     options = load_info.reading
     target = f"{len(section['classes'])} classes"
-    if options.task == ANOMALY:
+    if TASKS[options.task].is_multilabel:
+        target = f"{len(federation.spec.answers)} labels, of which any may apply"
+    if TASKS[options.task].needs_images:
         target = printable(f"normal is {some([options.normal])}") if options.normal else "anomalies"
     yield f"Data: {len(federation)} sites, {kind}, {target}"
     counts = ["train", "labeled", "validation", "test", "skipped"]
@@ -81,7 +85,13 @@ def _data(federation: Federation) -> Iterator[str]:
         classes = [f"{name} {count}" for name, count in site["classes"].items()]
         more = f", and {len(classes) - 20} more classes" * (len(classes) > 20)
         yield printable(f"  {name}: {', '.join(classes[:20]) or 'none'}{more}")
-    if options.task == ANOMALY:
+    if federation.targets is not None and TASKS[options.task].is_multilabel:
+        for own in federation.sites[:MOST_SITES]:
+            is_unknown = federation.targets[own.labeled].isnan().all(0).tolist()
+            if len(own.labeled) and any(is_unknown):
+                unknown = some(compress(federation.spec.answers, is_unknown))
+                yield printable(f"  {own.name} never recorded {unknown}, so that is unknown there.")
+    if TASKS[options.task].needs_images:
         kinds = {kind for records, _ in load_info.files for kind in records.kinds}
         if others := sorted(kind for kind in kinds if not is_normal(kind, options.normal)):
             yield printable(f"  The anomalies, which are only scored, are {some(others, 20)}.")

@@ -46,7 +46,7 @@ from fedkin.planning.encoder import FROM_SCRATCH, Images, choose_encoder
 from fedkin.planning.groups import guess_group
 from fedkin.planning.schema import draft
 from fedkin.planning.survival import Pooled, other_outcomes
-from fedkin.planning.targets import TaskChoice, choose_task, guess_unlabeled
+from fedkin.planning.targets import TaskChoice, choose_task, guess_unlabeled, lists_columns
 from fedkin.planning.tuning import choose_tuning
 from fedkin.planning.views import choose_views
 from fedkin.planning.writing import render, with_settings
@@ -54,6 +54,7 @@ from fedkin.runs import inputs
 from fedkin.runs.opening import PathLike
 from fedkin.store import files
 from fedkin.tasks import TASKS
+from fedkin.tasks.labels import Labels
 
 VIEWS_ON_CPU, VIEWS_ON_GPU = 1_000_000, 10_000_000
 EPOCHS, LEAST_ROUNDS, MOST_ROUNDS = 50, 20, 200
@@ -91,7 +92,7 @@ def init(
     out: PathLike = "fedkin.toml",
     *,
     encoder: PathLike | None = None,
-    label: str | None = None,
+    label: str | list[str] | None = None,
     task: str | None = None,
     normal: str | None = None,
     masks: PathLike | None = None,
@@ -110,6 +111,7 @@ def init(
         out: The config to write. It must not exist.
         encoder: For images: a Hugging Face name, a folder, or "none" to train a new one.
             Without it, one is chosen.
+        label: The label column, or a list with a column for each of several labels.
         normal: The class of the good images, which implies the task "anomaly". That is also
             chosen if the labeled training images have only one class.
         schema: A file in which to draft the classes and columns, for the sites to check.
@@ -179,7 +181,7 @@ def _first_files(
             f"No labeled image in {root} has a mask. Give --masks the folder that mirrors it, and "
             "label the images that have masks."
         )
-    is_anomaly = task.task == ANOMALY
+    is_anomaly = TASKS[task.task].needs_images
     reads_patches = is_anomaly or bool(settings.masks)
     if tune and reads_patches:
         raise InputError(
@@ -286,6 +288,8 @@ def _guessed(root: Path, given: Table) -> tuple[ReadOptions, dict[str, Records],
         choice = TaskChoice(data.settings.task, data.settings.event, "--task says so")
         return data.settings, data.sites, choice
     data = _Reading(root, chosen)
+    if given.get("task", Labels.name) == Labels.name and lists_columns(root, data.settings):
+        data.add(task=Labels.name)
     if data.settings.label is None:
         data.add(label=guess_label(data.sites))
     data.add(missing=guess_missing_words(data.sites))

@@ -7,6 +7,7 @@ import tomli_w
 from fedkin.core.state import Values
 from fedkin.data import Federation
 from fedkin.data.readers.tables.columns import RARE
+from fedkin.tasks.labels import label_names
 
 DEVIATIONS = 2
 """How far from its mean a column's range reaches. A wider one leaves less signal in the noise."""
@@ -22,7 +23,7 @@ HEADER = """\
 
 def draft(federation: Federation) -> str:
     """Returns the text of a schema file for what the sites agreed on."""
-    text = HEADER + tomli_w.dumps({"format": 1, "classes": list(federation.classes)})
+    text = HEADER + tomli_w.dumps({"format": 1, "classes": list(label_names(federation.classes))})
     columns = federation.load_info.columns
     for column in columns.columns if columns else ():
         if declared := _declared(column):

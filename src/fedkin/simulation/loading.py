@@ -62,6 +62,8 @@ def federation_for(
 def require_two_classes(config: Config, federation: Federation) -> None:
     """Refuses images of one class, on which any model would be right every time."""
     spec = federation.spec
+    if config.personalize and spec.classes and not spec.answers:
+        raise InputError("No label applies to any labeled example, so there is nothing to learn.")
     if config.personalize and not config.stored and spec.size and spec.options.task == "classes":
         trained = federation.labels[federation.rows("labeled")].unique()
         if len(trained) == 1:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fedkin.data.findings import Finding
+from fedkin.data.names import column_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.grid import (
     LARGEST_FILE,
@@ -18,6 +19,7 @@ from fedkin.data.readers.tables.grid import (
     require_at_most,
     require_size,
 )
+from fedkin.tasks.labels import JOINER
 
 
 def read_parquet_table(path: Path, settings: ReadOptions) -> tuple[list[str], Grid, list[Finding]]:
@@ -45,6 +47,11 @@ def read_parquet_table(path: Path, settings: ReadOptions) -> tuple[list[str], Gr
         elif is_coded and (text := _text_or_none(column)) is not None:  # a category, or a factor
             text = pc.utf8_trim_whitespace(text).combine_chunks()
             column = pa.chunked_array([text.dictionary_encode()])
+        elif column_key(name) == column_key(settings.label or "label") and _lists_names(column):
+            cells = (
+                None if own is None else JOINER.join(own) or "none" for own in column.to_pylist()
+            )
+            column = pa.chunked_array([pa.array(cells, pa.large_string())])
         elif _is_number(column.type):
             column = column.cast(pa.float32()) if pa.types.is_float16(column.type) else column
             stored[len(header)] = column.cast(pa.float64(), safe=False).to_numpy()
@@ -55,6 +62,15 @@ def read_parquet_table(path: Path, settings: ReadOptions) -> tuple[list[str], Gr
         header.append(name)
         columns.append(column)
     return header, Grid(columns, np.arange(1, table.num_rows + 1), stored), findings
+
+
+def _lists_names(column: Any) -> bool:
+    is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+    return (
+        is_list
+        and "string" in str(column.type.value_type)
+        and not pc.list_flatten(column).null_count
+    )
 
 
 def _is_number(kind: Any) -> bool:
