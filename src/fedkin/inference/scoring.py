@@ -273,7 +273,7 @@ def read_labeled(new: NewExamples, spec: InputSpec) -> LabeledData:
     if {"train", "test"} <= set(new.records.parts) or mvtec.is_category(path):
         new = new.take(np.flatnonzero([part == "test" for part in new.records.parts]))
         log.info("Of %s, only the test set is scored.", printable(path.name))
-    records = new.records.with_classes(spec.classes)
+    records = new.records
     for file, reason in records.skipped.items():
         log.warning("Skipped %s: %s.", printable(file), reason)
     if modality_in(records) is not spec.modality:

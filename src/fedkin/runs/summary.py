@@ -15,6 +15,7 @@ from fedkin.report.scores import (
     encoder_verdict,
     first_lines,
     kept_at_the_sites,
+    labels_cells,
     metrics_in,
     shown,
     since_parent,
@@ -72,6 +73,8 @@ def _parts(report: Values) -> list[str | Table]:
         contexts = f", {section['contexts']} contexts" if section.get("contexts", 1) > 1 else ""
         parts.append(f"A model for each site: {_title(section)}{contexts}")
         parts.append(Table(*sites_cells(metrics, section)))
+        if cells := labels_cells(section):
+            parts += ["Each label:", Table(*cells)]
         parts += filter(None, [coefficients.text(section), encoder_verdict(section)])
         if report.get("deployment", {}).get("role") == "server" and not section["test"]:
             parts.append(kept_at_the_sites(section))
