@@ -23,7 +23,7 @@ from fedkin.data.pixels import LUMA
 from fedkin.data.streams import Generator
 from fedkin.errors import InputError
 
-Preset = Literal["natural", "strong", "grey", "digits", "table", "vectors", "none"]
+Preset = Literal["natural", "strong", "grey", "digits", "signals", "table", "vectors", "none"]
 Array = NDArray[np.float64]
 
 _PHOTO = {"stretch": 4 / 3, "flip": 0.5, "greyscale": 0.2}
@@ -42,6 +42,7 @@ PRESETS: dict[str, dict[str, float]] = {
         "warp": 0.025,
         "gamma": 4,
     },
+    "signals": {"crop": 0.9, "shift": 0.1, "gain": 1.2, "noise": 0.05},
     "table": {"corruption": 0.4},
     "vectors": {"noise": 0.3},
     "none": {},
@@ -89,12 +90,12 @@ class Augment(Settings):
     """How pretraining makes views of an example. A part that is set overrides the preset's."""
 
     preset: Preset = "none"
-    """natural (FedSC's), strong (FedEMA's), grey, digits, table, vectors or none.
+    """natural (FedSC's), strong (FedEMA's), grey, digits, signals, table, vectors or none.
 
     Default: by the data.
     """
     crop: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The least share of the image's area that a crop keeps."""
+    """The least share of the image's area, or of a window's length, that a crop keeps."""
     zoom: Annotated[float, Field(ge=1)] = 1.0
     """The most by which the image grows or shrinks."""
     stretch: Annotated[float, Field(ge=1)] = 1.0
@@ -104,7 +105,7 @@ class Augment(Settings):
     shear: NonNegative = 0.0
     """The largest slant, as sideways movement per unit of height."""
     shift: Fraction = 0.0
-    """The largest shift, as a share of the side."""
+    """The largest shift, as a share of the side or of a window's length."""
     warp: Fraction = 0.0
     """The deviation of a smooth random distortion, as a share of the side."""
     flip: Fraction = 0.0
@@ -128,8 +129,11 @@ class Augment(Settings):
     """Pixels are raised to a power between 1 / gamma and gamma, which thickens or thins strokes."""
     greyscale: Fraction = 0.0
     """The chance that a colour image turns grey."""
+    gain: Annotated[float, Field(ge=1)] = 1.0
+    """For signals: the most by which a channel grows or shrinks around its level."""
     noise: NonNegative = 0.0
-    """The deviation of Gaussian noise, added after standardising."""
+    """The deviation of Gaussian noise, added after standardising. For signals, it is a share of
+    the channel's deviation within the window."""
     corruption: Fraction = 0.0
     """For tables and vectors: the chance that a column is replaced by a random value."""
 
@@ -150,7 +154,7 @@ class Augment(Settings):
         given = self.model_dump(exclude_unset=True)
         suited = Augment.model_validate(given if "preset" in given else {**usual, **given})
         if unfit := suited.model_dump(exclude_defaults=True).keys() - {"preset", *applies}:
-            others = "tables" if "corruption" in unfit else "images"
+            others = {"corruption": "tables", "gain": "signals"}.get(min(unfit), "images")
             raise InputError(
                 f"augment.{min(unfit)} applies to {others}, and these examples are {kind}. "
                 f'Remove it, or use augment.preset = "{usual["preset"]}".'

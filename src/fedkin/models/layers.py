@@ -21,6 +21,21 @@ class LayerNorm(nn.Module):
         return layer_norm(x, x.shape[1:])
 
 
+class AveragePool1d(nn.Module):
+    """This is torch's adaptive pooling as a matrix product, which mps and ONNX take at any size."""
+
+    weights: Tensor
+
+    def __init__(self, steps: int, pooled: int) -> None:
+        super().__init__()
+        starts, at = torch.arange(pooled) * steps, torch.arange(steps)[:, None]
+        is_inside = (starts // pooled <= at) & (at * pooled < starts + steps)
+        self.register_buffer("weights", is_inside / is_inside.sum(0), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.weights
+
+
 class AveragePool(nn.AdaptiveAvgPool2d):
     """This is torch's adaptive pooling, also on mps for sizes that the output's do not divide."""
 
@@ -50,7 +65,7 @@ def norm_layer(norm: Norm, channels: int, spatial: bool = True) -> nn.Module:
 def he_initialize(module: nn.Module, mode: Literal["fan_in", "fan_out"] = "fan_in") -> None:
     """He et al. (2015): unlike torch's default, keeps the signal's size through ReLU layers."""
     for layer in module.modules():
-        if isinstance(layer, nn.Conv2d | nn.Linear):
+        if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Linear):
             nn.init.kaiming_normal_(layer.weight, mode=mode, nonlinearity="relu")
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)

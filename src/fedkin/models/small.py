@@ -3,7 +3,7 @@
 from torch import nn
 
 from fedkin.errors import InputError
-from fedkin.models.layers import AveragePool, Norm, he_initialize, norm_layer
+from fedkin.models.layers import AveragePool, AveragePool1d, Norm, he_initialize, norm_layer
 
 
 def linear() -> nn.Module:
@@ -59,9 +59,29 @@ def small_conv(
     if max(sides) > grid:
         sides = [min(side, grid) for side in sides]
         layers.append(AveragePool((sides[0], sides[1])))
-    layers.append(nn.Flatten())
+    return _with_dense_layer(layers, channels * sides[0] * sides[1], features, norm)
+
+
+def small_conv_1d(
+    shape: tuple[int, ...], width: int, norm: Norm, grid: int, features: int
+) -> nn.Module:
+    """`small_conv` for signals. A longer window gets more layers, so the last sees much of it."""
+    channels, steps = shape
+    layers: list[nn.Module] = []
+    for depth in range(max(3, steps.bit_length() - 4)):
+        outputs = width * 2 ** min(depth, 2)
+        convolution = nn.Conv1d(channels, outputs, 5, stride=2, padding=2)
+        layers += [convolution, nn.ReLU(), norm_layer(norm, outputs, spatial=False)]
+        channels, steps = outputs, (steps + 1) // 2
+    if steps > grid:
+        layers.append(AveragePool1d(steps, grid))
+    return _with_dense_layer(layers, channels * min(steps, grid), features, norm)
+
+
+def _with_dense_layer(layers: list[nn.Module], inputs: int, features: int, norm: Norm) -> nn.Module:
+    layers = [*layers, nn.Flatten()]
     if features:
-        dense = nn.Linear(channels * sides[0] * sides[1], features)
+        dense = nn.Linear(inputs, features)
         layers += [dense, nn.ReLU(), norm_layer(norm, features, spatial=False)]
     encoder = nn.Sequential(*layers)
     he_initialize(encoder)

@@ -110,13 +110,13 @@ class BatchLoader:
 
     def view_of(self, records: Tensor, rng: Generator) -> Tensor:
         """One standardised view of each record."""
-        augment = self.augment
-        records = modality_of(records.shape[1:]).distorted(records, augment, rng, self.holds_bytes)
+        augment, modality = self.augment, modality_of(records.shape[1:])
+        records = modality.distorted(records, augment, rng, self.holds_bytes)
         view = self.standardize.in_place(records, were_bytes=False)
         if augment.corruption:
             marginals = self.data.marginals or Marginals.standard(view.shape[1])
             view = marginals.corrupt(view, augment.corruption, rng)
-        if augment.noise:
+        if augment.noise and not modality.adds_own_noise:
             view += augment.noise * send(rng.standard_normal(view.shape), view)
         return view
 

@@ -16,6 +16,7 @@ from fedkin.core import Inputs, Key
 from fedkin.data import Federation
 from fedkin.data.dataset import Rows, numbered
 from fedkin.data.identities import content_digests
+from fedkin.data.modalities.signals import Signals
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.table import Table
 from fedkin.metrics.base import Metrics
@@ -161,7 +162,13 @@ class _SiteExamples:
         if self.are_images and not has_groups:
             found += [self._near(points, COPY) for points in self.image_points]
         if not self.records.files and store.is_floating_point():
-            found.append(self._in_stretches(likeness.overlapping(self.as_written, self.classes)))
+            recordings = likeness.overlapping(self.as_written, self.classes)
+            if isinstance(self.federation.spec.modality, Signals):  # each may have been scaled
+                turns = likeness.turns(store[self.rows].cpu())
+                recordings = likeness.joined(
+                    len(turns), recordings, likeness.overlapping(turns, self.classes)
+                )
+            found.append(self._in_stretches(recordings))
         return found
 
     def alike(self, groups: Rows) -> list[Rows]:
@@ -264,7 +271,7 @@ class _SiteExamples:
     @property
     def are_images(self) -> bool:
         is_dealt = self.federation.load_info.is_dealt
-        return len(self.inputs.shape) > 1 and bool(self.records.files or not is_dealt)
+        return bool(self.federation.spec.size) and bool(self.records.files or not is_dealt)
 
     @cached_property
     def image_points(self) -> list[Tensor]:

@@ -32,6 +32,7 @@ TEXTURE_SIDE = 32
 
 RUN, MARKS, LEAST_SHARED = 4, 128, 0.08
 """Windows are compared by some of their runs of values, of which two must have this share alike."""
+TURNS = 100 * np.pi  # no ratio of whole numbers then lies where rounding could go either way
 VALUES_AT_ONCE = 1 << 22
 MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -160,6 +161,17 @@ def overlapping(values: NDArray[np.floating], classes: Rows) -> Rows:
     ends = first[is_linked], second[is_linked]
     edges = scipy.sparse.coo_array((np.ones(len(ends[0])), ends), shape=(count, count))
     return scipy.sparse.csgraph.connected_components(edges, directed=False)[1].astype(np.int64)
+
+
+def turns(windows: Tensor) -> NDArray[np.floating]:
+    """Returns each step's share of two in a row, which no scaling of a window changes.
+
+    They are rounded, so that `overlapping` finds them equal: [windows, values].
+    """
+    steps = windows.double().diff()
+    both = steps[..., 1:].abs() + steps[..., :-1].abs()
+    shares = steps[..., 1:] / both.clamp(min=1e-300)
+    return (TURNS * shares).round().flatten(1).float().numpy() + 0.0  # never -0.0
 
 
 def _marks(values: NDArray[np.floating]) -> tuple[Rows, Rows, NDArray[np.uint64]]:

@@ -26,7 +26,7 @@ INPUTS, LABELS = ("x", "inputs", "images", "features", "data"), ("y", "labels", 
 LARGEST_UNPACKED = 64 << 30  # bytes
 
 
-def from_torch(data: Any) -> Dataset:
+def from_torch(data: Any, settings: ReadOptions | None = None) -> Dataset:
     """Reads it once. An item is an input, a pair of input and label, or a dict of those."""
     is_streamed = isinstance(data, torch.utils.data.IterableDataset)
     inputs, labels = [], []
@@ -50,7 +50,9 @@ def from_torch(data: Any) -> Dataset:
             f"The data set's inputs need one shape, and have {some(shapes) or 'none'}."
         )
     names = getattr(data, "classes", None)  # as torchvision's data sets have
-    return Dataset.from_arrays(np.stack(inputs), labels, classes=names and list(map(str, names)))
+    layout = settings.model_dump(include={"kind", "channels_last"}) if settings else {}
+    classes = names and list(map(str, names))
+    return Dataset.from_arrays(np.stack(inputs), labels, classes=classes, **layout)
 
 
 def in_frame(data: Dataset, settings: ReadOptions, size: tuple[int, int] | None = None) -> Dataset:
@@ -94,13 +96,20 @@ def read_npz(
     return data, findings
 
 
+def inputs_in(path: Path) -> Any:
+    """Returns a file's inputs as they were saved."""
+    with _opened(path, ReadOptions()) as archive:
+        return archive.first_of("train", "", "test").inputs
+
+
 def _joined(own: Part, held: Part | None, settings: ReadOptions) -> Dataset:
     data = Dataset.from_arrays(
         *own[:2],
         test=held and held[:2],
         groups=own.groups,
         classes=settings.label_columns or None,
-        channels_last=guess(own.inputs) if (guess := settings.decoder.has_channels_last) else None,
+        kind=settings.kind,
+        channels_last=_has_channels_last(own.inputs, settings),
         task=settings.task,
     )
     if held is None or own.groups is None or held.groups is None:
@@ -110,6 +119,12 @@ def _joined(own: Part, held: Part | None, settings: ReadOptions) -> Dataset:
         raise ValueError(f"it has {len(data)} examples but {len(names)} groups")
     origin = replace(data.origin or SourceInfo(), group_names=names_by_number(names))
     return replace(data, groups=numbered(names), origin=origin)
+
+
+def _has_channels_last(inputs: Any, settings: ReadOptions) -> bool | None:
+    if settings.kind == "signals":
+        return settings.channels_last
+    return guess(inputs) if (guess := settings.decoder.has_channels_last) else None
 
 
 def _group_names(settings: ReadOptions) -> tuple[str, ...]:
