@@ -17,6 +17,7 @@ from fedkin.errors import InputError
 from fedkin.methods import LinearFedSC
 from fedkin.methods.auto import CHOICES, Auto
 from fedkin.models import Model
+from fedkin.models.catalog import RANDOM_CONV
 from fedkin.privacy import Policy, Privacy
 from fedkin.report.settings import Report
 from fedkin.store.plans import FREE, StoredPlan
@@ -81,7 +82,8 @@ class Config:
         refuse_unknown(table, [Runtime], "", also=(*SECTIONS, "extends"))
         privacy = build(Privacy, section(table, "privacy"), "privacy")
         model = section(table, "model")
-        facts = privacy.adds_noise, "weights" in model and not model.get("tune_blocks")
+        is_given = "weights" in model or model.get("name") == RANDOM_CONV
+        facts = privacy.adds_noise, is_given and not model.get("tune_blocks")
         stages = {
             name: resolve_stage(name, section(table, name), stage_overrides.get(name, {}), *facts)
             for name in STAGES

@@ -19,6 +19,7 @@ from fedkin.data.pixels import interpolated
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Details, Records
 from fedkin.data.readers.tables.table import Table
+from fedkin.data.windows import as_windows
 from fedkin.errors import InputError
 from fedkin.tasks import task_named
 from fedkin.tasks.base import Task
@@ -34,7 +35,8 @@ class Dataset:
     """A data set holds examples and their labels. `fedkin.load` and `from_arrays` make one."""
 
     inputs: Tensor
-    """Images as [examples, channels, height, width], or vectors as [examples, features].
+    """Images as [examples, channels, height, width], signals as [examples, channels, time], or
+    vectors as [examples, features].
 
     A table has no features yet: `split` makes them, from the training rows alone.
     """
@@ -66,6 +68,7 @@ class Dataset:
         test: tuple[Any, Any] | None = None,
         classes: Sequence[str] | None = None,
         groups: Any = None,
+        kind: str | None = None,
         channels_last: bool | None = None,
         task: str = "classes",
         normal: str | None = None,
@@ -74,15 +77,18 @@ class Dataset:
 
         Args:
             inputs: Vectors, or images as uint8 or as floats (best from 0 to 1), with the channels
-                first, last or absent.
+                first, last or absent; or signals.
             labels: Class indices with -1 for none, or class names with None for none.
             test: The inputs and labels of a test set. Without one, `split` holds examples out.
             classes: The names that class indices stand for.
             groups: For each of ``inputs``, a name such as its patient's. `split` keeps a group
                 at one site, and on one side of a held-out split.
+            kind: "signals" for [windows, channels, time], or [windows, time] of one channel.
+                Otherwise an array of three axes is grey images.
             channels_last: Whether images are [height, width, channels]. By default the shape
                 decides: the channels are an end axis of at most 4, or else the one beside two
-                equal sides, or else the shorter end.
+                equal sides, or else the shorter end. For signals, whether they are
+                [windows, time, channels].
             task: For "number", each label is a number, or NaN for none. For "survival", it is a
                 time and a 1 if the event was seen then, or a 0 if not. For "anomaly", it is a
                 class, as usual. For "labels", it is a row of 1, 0 or NaN for unknown, whose
@@ -90,7 +96,7 @@ class Dataset:
             normal: For "anomaly", the class of the good images. Default: 0, normal, good or ok.
         """
         parts = [(inputs, labels)] if test is None else [(inputs, labels), test]
-        tensors = [_as_inputs(part, channels_last) for part, _ in parts]
+        tensors = [_as_inputs(part, kind, channels_last) for part, _ in parts]
         if len({(tensor.shape[1:], tensor.dtype) for tensor in tensors}) > 1:
             found = " and ".join(f"{list(t.shape[1:])} ({t.dtype})" for t in tensors)
             raise InputError(f"Training and test examples differ in shape or type: {found}.")
@@ -99,22 +105,23 @@ class Dataset:
             for tensor, (_, part) in zip(tensors, parts, strict=True)
             for label in _as_list(part, len(tensor))
         ]
-        kind = task_named(task)
-        is_matrix = kind.is_multilabel and any(isinstance(own, list | tuple) for own in given)
-        targets = None if kind.reads_names and not is_matrix else _as_targets(given, kind)
+        asked = task_named(task)
+        is_matrix = asked.is_multilabel and any(isinstance(own, list | tuple) for own in given)
+        targets = None if asked.reads_names and not is_matrix else _as_targets(given, asked)
         if targets is not None and is_matrix:
-            classes = (*kind.strata, *_label_names(classes, targets.shape[1]))
-            given = [None if own else kind.strata[0] for own in targets.isnan().all(1).tolist()]
+            classes = (*asked.strata, *_label_names(classes, targets.shape[1]))
+            given = [None if own else asked.strata[0] for own in targets.isnan().all(1).tolist()]
         elif targets is not None:
-            given, classes = kind.labels_of(targets.numpy()), kind.strata
+            given, classes = asked.labels_of(targets.numpy()), asked.strata
         indices, names = _index_labels(given, classes)
         test_size = len(given) - len(tensors[0])
         data = cls(torch.cat(tensors), indices, names, test_size, targets=targets)
         if targets is not None and is_matrix:
-            data = data._as_in(records_of(data).with_targets(kind, names, targets.numpy()))
-        if not kind.has_classes or normal is not None:
-            stated: dict[str, Any] = {"task": task} | {n: n for n in kind.columns[1:]}
+            data = data._as_in(records_of(data).with_targets(asked, names, targets.numpy()))
+        if not asked.has_classes or normal is not None or kind == "signals":
+            stated: dict[str, Any] = {"task": task} | {n: n for n in asked.columns[1:]}
             stated |= {"label": names[1:]} if is_matrix else {}
+            stated |= {"kind": kind, "channels_last": channels_last} if kind == "signals" else {}
             reading = ReadOptions.model_validate(
                 stated | ({} if normal is None else {"normal": normal})
             )
@@ -225,13 +232,17 @@ def _group_names(data: Dataset) -> list[str | None]:
     return [names[number] for number in numbers]
 
 
-def _as_inputs(given: Any, channels_last: bool | None) -> Tensor:
+def _as_inputs(given: Any, kind: str | None, channels_last: bool | None) -> Tensor:
+    if kind not in (None, "images", "signals"):
+        raise InputError(f'kind is "images" or "signals", and not {kind!r}.')
     try:
         inputs = (
             given.detach().cpu() if isinstance(given, Tensor) else torch.tensor(np.array(given))
         )
     except (TypeError, ValueError) as error:
         raise InputError(f"The inputs are not an array of numbers: {error}") from error
+    if kind == "signals":
+        return as_windows(inputs, channels_last)
     if inputs.ndim not in (2, 3, 4) or not inputs.numel():
         raise InputError(
             f"Inputs of shape {list(inputs.shape)} are neither vectors nor images. "

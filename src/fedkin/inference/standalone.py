@@ -3,7 +3,7 @@
     python predict.py IMAGE...        8-bit images
     python predict.py IMAGE... --heatmaps DIR
     python predict.py TABLE.csv       UTF-8, with commas between cells and points in numbers
-    python predict.py VECTORS.npy
+    python predict.py VECTORS.npy     or signals, laid out as in training
 
 model.onnx takes "inputs", float32 of shape [examples, *shape], and gives "probabilities", one for
 each of the classes in preprocessing.json. For a number it gives "outputs": a mean, a deviation, the
@@ -124,6 +124,17 @@ def vector_inputs(path: str) -> Any:
     return inputs
 
 
+def signal_inputs(path: str) -> Any:
+    """As [windows, channels, time]."""
+    windows = np.load(path, allow_pickle=False)
+    if windows.ndim == 3 and ABOUT["channels_last"]:
+        windows = windows.transpose(0, 2, 1)
+    windows = windows[:, None] if windows.ndim == 2 else windows
+    if list(windows.shape[1:]) != ABOUT["shape"] or not np.isfinite(windows).all():
+        sys.exit(f"{path} must hold windows of {ABOUT['shape']} channels and steps, without gaps.")
+    return windows
+
+
 def probabilities(inputs: Any) -> Any:
     session = onnxruntime.InferenceSession(HERE / "model.onnx")
     return session.run(None, {"inputs": np.asarray(inputs, np.float32)})[0]
@@ -231,7 +242,8 @@ def _outputs(paths: list[str], heatmaps: Path | None) -> Any:
     if ABOUT["kind"] != "images":
         if heatmaps:
             sys.exit("Heat maps need a model of images. Leave --heatmaps out.")
-        read = table_inputs if ABOUT["kind"] == "table" else vector_inputs
+        readers = {"table": table_inputs, "signals": signal_inputs}
+        read = readers.get(ABOUT["kind"], vector_inputs)
         return probabilities(read(paths[0]))
     if not heatmaps:
         return probabilities(list(map(image_input, paths)))

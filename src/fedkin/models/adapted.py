@@ -67,6 +67,8 @@ def feature_depths(encoder: nn.Module, shape: tuple[int, ...]) -> list[tuple[int
         return feature_depths(encoder.base, shape)
     if isinstance(encoder, Adapted) and hasattr(encoder.adapter, "parts"):
         return [tuple(encoder.adapter.parts)]  # type: ignore[arg-type]
+    if hasattr(encoder, "depth_widths"):
+        return list(encoder.depth_widths)  # type: ignore[arg-type]
     if isinstance(encoder, PoolingEncoder):
         # A trial costs as much as an image, and a run asks several times for each site.
         known = vars(encoder.eval()).setdefault("_feature_depths", {})

@@ -14,6 +14,7 @@ from fedkin.models import fixup, huggingface, resnet, small
 from fedkin.models.layers import Norm
 from fedkin.models.pooling import Pooling
 from fedkin.models.published import Published, RunsEncoder, TransformersModel
+from fedkin.models.random_conv import RandomConvolutions
 from fedkin.models.size import refuse_too_large
 from fedkin.models.trained import Standardize
 from fedkin.models.tuned import Tuned
@@ -28,10 +29,10 @@ WIDTHS = {
     "resnet20": 128,
     "resnet50": 64,
 }
-TRANSFORMERS = "transformers"
+TRANSFORMERS, RANDOM_CONV = "transformers", "random-conv"
 TUNING = {"tune_views": 3, "tune_patches": 16}
 RESNETS = ("resnet18", "resnet50")
-NAMES = (*WIDTHS, TRANSFORMERS)
+NAMES = (*WIDTHS, RANDOM_CONV, TRANSFORMERS)
 log = logging.getLogger("fedkin")
 
 
@@ -39,7 +40,7 @@ class Model(Settings):
     """The encoder. Each stage adds the heads that it needs."""
 
     name: str = "linear"
-    """linear, mlp, cnn, small-conv, resnet18, resnet20, resnet50, or module:callable.
+    """linear, mlp, cnn, small-conv, resnet18, resnet20, resnet50, random-conv, or module:callable.
 
     With `weights`, leave it out: they say what it is, which may also be "transformers".
     """
@@ -48,7 +49,8 @@ class Model(Settings):
     stem: resnet.Stem = "small"
     """resnet18 and resnet50: 3 x 3 as in the papers, or 7 x 7 with pooling as on ImageNet."""
     width: Count | None = None
-    """Units or channels in the first layer. Default: 128 (mlp, resnet20), 64 (ResNets), else 32."""
+    """Units or channels in the first layer. Default: 128 (mlp, resnet20), 64 (ResNets), else 32.
+    For random-conv, its kernels: 256, or 512 above 16 channels."""
     bottleneck: Count | None = None
     """mlp: units in a second hidden layer. Default: no such layer."""
     grid: Count = 4
@@ -85,7 +87,9 @@ class Model(Settings):
         if ":" in name:
             return name
         if name.strip().lower() not in NAMES:
-            raise ValueError(f"there is no model named '{name}'. {suggest(name, WIDTHS)}")
+            raise ValueError(
+                f"there is no model named '{name}'. {suggest(name, [*WIDTHS, RANDOM_CONV])}"
+            )
         return name.strip().lower()
 
     @property
@@ -94,8 +98,13 @@ class Model(Settings):
 
     @property
     def is_published(self) -> bool:
-        """Whether it starts from published weights. A real site is told only their digest."""
-        return bool(self.weights or self.digest)
+        """Whether no site's data has shaped its weights. A real site is told only their digest."""
+        return bool(self.has_weights or self.digest)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether this machine has all its weights, without any training."""
+        return bool(self.weights) or self.name == RANDOM_CONV
 
     @property
     def is_for_colour(self) -> bool:
@@ -198,13 +207,19 @@ class Model(Settings):
         return self._built_in(shape)
 
     def _built_in(self, shape: tuple[int, ...]) -> nn.Module:
-        width = self.width or WIDTHS[self.name]
-        if self.name in ("linear", "resnet20") and self.norm not in (None, "none"):
+        if self.name in ("linear", "resnet20", RANDOM_CONV) and self.norm not in (None, "none"):
             raise InputError(f"The model '{self.name}' has no normalisation. Remove model.norm.")
+        if self.name == RANDOM_CONV:
+            if len(shape) != 2:
+                raise InputError(f"The model '{self.name}' needs data.kind = \"signals\".")
+            return RandomConvolutions(shape, self.width)
+        width = self.width or WIDTHS[self.name]
         if self.name == "linear":
             return small.linear()
         if self.name == "mlp":
             return small.mlp(math.prod(shape), width, self.bottleneck or 0, self.norm or "none")
+        if self.name == "small-conv" and len(shape) == 2:
+            return small.small_conv_1d(shape, width, self.norm or "layer", self.grid, self.features)
         if len(shape) != 3:
             raise InputError(f"The model '{self.name}' needs images. Use 'linear' or 'mlp'.")
         if self.name == "cnn":

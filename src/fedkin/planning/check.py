@@ -62,6 +62,8 @@ def _data(federation: Federation) -> Iterator[str]:
     kind = f"rows of {shape[0]} features"
     if federation.spec.size:
         kind = f"{'grey' if shape[0] == 1 else 'colour'} images of {shape[1]} x {shape[2]}"
+    elif len(shape) > 1:
+        kind = federation.spec.modality.described(shape)
     options = load_info.reading
     target = f"{len(section['classes'])} classes"
     if TASKS[options.task].is_multilabel:

@@ -18,6 +18,7 @@ from fedkin.config.schema import SECTIONS, policies_in
 from fedkin.config.sections import Data, Runtime, resolve_split
 from fedkin.config.text import parse
 from fedkin.config.tuning import for_tuning
+from fedkin.data.modalities.signals import Signals
 from fedkin.data.names import column_key, some
 from fedkin.data.normal import ANOMALY, one_class
 from fedkin.data.readers.options import ReadOptions
@@ -27,6 +28,7 @@ from fedkin.data.readers.sources import read_sites
 from fedkin.errors import InputError
 from fedkin.local.federating import Terms, federate
 from fedkin.methods.sums.masks.base import HALVES
+from fedkin.models.catalog import RANDOM_CONV
 from fedkin.planning.advice import advising
 from fedkin.planning.anomalies import (
     longer_side,
@@ -45,6 +47,7 @@ from fedkin.planning.columns import (
 from fedkin.planning.encoder import FROM_SCRATCH, Images, choose_encoder
 from fedkin.planning.groups import guess_group
 from fedkin.planning.schema import draft
+from fedkin.planning.signals import choose_for_signals, guess_layout
 from fedkin.planning.survival import Pooled, other_outcomes
 from fedkin.planning.targets import TaskChoice, choose_task, guess_unlabeled, lists_columns
 from fedkin.planning.tuning import choose_tuning
@@ -59,7 +62,7 @@ from fedkin.tasks.labels import Labels
 VIEWS_ON_CPU, VIEWS_ON_GPU = 1_000_000, 10_000_000
 EPOCHS, LEAST_ROUNDS, MOST_ROUNDS = 50, 20, 200
 IN_TEMPLATE = (
-    *("label", "task", "normal", "masks", "event", "group"),
+    *("kind", "channels_last", "label", "task", "normal", "masks", "event", "group"),
     *("recode", "missing", "numeric", "ignore"),
 )
 """The settings of [data] that the template writes."""
@@ -146,7 +149,8 @@ def init(
     if encoder is not None and not (encoder := os.fspath(encoder).strip()):
         raise InputError(f"--encoder needs a Hugging Face name, a folder, or {FROM_SCRATCH}.")
     if encoder is None and (model := section(given, "model")).keys() & {"weights", "name"}:
-        encoder = str(model.get("weights", FROM_SCRATCH))
+        is_fixed = model.get("name") == RANDOM_CONV
+        encoder = str(model.get("weights", RANDOM_CONV if is_fixed else FROM_SCRATCH))
     tune = tune or bool(section(given, "model").get("tune_blocks"))
     texts = _first_files(Path(data).expanduser(), path, drafted, given, encoder, tune)
     for each, text in texts.items():
@@ -191,6 +195,7 @@ def _first_files(
     examples, choice, views, weights = sum(map(len, read.values())), None, None, None
     sides = [records.usual_side for records in read.values() if records.usual_side]
     labeled, tuning = len(federation.rows("labeled")) + len(federation.rows("test")), None
+    signals = None
     if federation.spec.size:
         side = int(statistics.median(sides or [min(federation.shape[1:])]))
         if reads_patches:
@@ -211,6 +216,9 @@ def _first_files(
         raise InputError(
             f"--tune trains a published encoder of images, and {root} holds none. Leave it out."
         )
+    elif isinstance(federation.spec.modality, Signals):
+        signals = choose_for_signals(encoder)
+        log.info("%s", signals.reason)
     elif encoder not in (None, FROM_SCRATCH):
         raise InputError(f"--encoder is for images, and {root} holds none.")
     if weights and Path(weights).expanduser().exists():
@@ -230,7 +238,8 @@ def _first_files(
         examples=examples,
         labeled=labeled,
         is_table=federation.load_info.columns is not None,
-        has_no_encoder=bool(federation.classes) and not federation.spec.size,
+        has_no_encoder=bool(federation.classes) and not (federation.spec.size or signals),
+        signals=signals,
         images=choice,
         views=views,
         tuning=tuning,
@@ -274,6 +283,7 @@ class _Reading:
 
 def _guessed(root: Path, given: Table) -> tuple[ReadOptions, dict[str, Records], TaskChoice]:
     """Completes the settings of [data], and reads the files by them."""
+    given = guess_layout(root, given) | given
     given = {"task": ANOMALY} | given if "normal" in given else given
     if "normal" in given and given["task"] != ANOMALY:
         raise InputError("--normal is for the task anomaly, so it goes with no other --task.")

@@ -196,7 +196,7 @@ class Features:
         for image, key in zip(images, keys, strict=True):
             rng = Key("view", key.hex()).generator()
             view = modality.view_of(image[None], augment, rng)
-            if augment.noise:  # its deviation is that after standardising
+            if augment.noise and not modality.adds_own_noise:  # in standardised units
                 noise = torch.from_numpy(rng.standard_normal(view.shape)).to(view)
                 view = view + augment.noise * deviation * noise
             views.append(view)

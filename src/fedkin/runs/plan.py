@@ -182,7 +182,7 @@ class RunPlan:
             encoder = networks.new_encoder(
                 model, federation.shape, runtime.seed, _adapts_model(config), announce=True
             )
-            is_published = bool(config.model and config.model.weights)
+            is_published = bool(config.model and config.model.has_weights)
             is_frozen = bool(stage and (is_published or stage.train_encoder is False))
             if config.pretrain:
                 is_frozen = bool(config.pretrain.method.feature_views)

@@ -73,7 +73,10 @@ def load_sites(
     hold_out = HoldOut(**stated, time=time, by_record=bool(by_record))
     given: Path | dict[str, Dataset]
     if isinstance(sites, Mapping):
-        given = {str(n): d if isinstance(d, Dataset) else from_torch(d) for n, d in sites.items()}
+        given = {
+            str(name): data if isinstance(data, Dataset) else from_torch(data, settings)
+            for name, data in sites.items()
+        }
     else:
         given = Path(sites).expanduser().absolute()
     return Source(given, hold_out, settings, seed, Terms(by_site(policy))).federation()

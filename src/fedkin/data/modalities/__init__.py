@@ -4,12 +4,13 @@ from torch import Tensor
 
 from fedkin.data.modalities.base import Form, Modality
 from fedkin.data.modalities.images import Images
+from fedkin.data.modalities.signals import Signals
 from fedkin.data.modalities.tables import Tables
 from fedkin.data.modalities.vectors import Vectors
 from fedkin.data.readers.records import Records
 from fedkin.errors import InputError
 
-MODALITIES: list[Modality] = [Tables(), Images(), Vectors()]
+MODALITIES: list[Modality] = [Tables(), Images(), Signals(), Vectors()]
 
 
 def modality_of(form: Form) -> Modality:

@@ -52,6 +52,8 @@ class Modality(ABC):
     """Whether `prepare` scales the inputs, so that the sites need not agree on a scaling."""
     has_features: ClassVar[bool] = False
     """Whether a frozen encoder can stand between its examples and the heads."""
+    adds_own_noise: ClassVar[bool] = False
+    """Whether `distorted` adds augment.noise, in units of its own choosing."""
     augments: ClassVar[frozenset[str]] = frozenset({"noise"})
     """The parts of [augment] that apply."""
 

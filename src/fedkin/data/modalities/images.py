@@ -34,7 +34,7 @@ class Images(Modality):
     name = "images"
     files = "images"
     has_features = True
-    augments = frozenset(Augment.model_fields) - {"corruption"}
+    augments = frozenset(Augment.model_fields) - {"corruption", "gain"}
 
     def has_form(self, form: Form) -> bool:
         return not isinstance(form, str) and len(form) == 3

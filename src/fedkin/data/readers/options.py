@@ -29,6 +29,9 @@ class ReadOptions(Settings):
     kind: Literal["images", "signals"] | None = None
     """What arrays of three axes are: grey "images", or "signals" of [examples, channels, time].
     Default: images."""
+    channels_last: bool | None = None
+    """For signals: whether the arrays are [examples, time, channels]. It must be stated if their
+    middle axis is the longer."""
     text: Annotated[str, Field(min_length=1)] | None = None
     """The column of a table that holds each example's text."""
     covariates: tuple[str, ...] | None = None

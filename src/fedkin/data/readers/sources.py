@@ -58,7 +58,7 @@ def read_source(source: Source, settings: ReadOptions) -> Dataset:
         require_normal(records.kinds, settings.normal)
         data, source = _from_records(records, path, settings), path.absolute()
     else:
-        source = source if isinstance(source, Dataset) else from_torch(source)
+        source = source if isinstance(source, Dataset) else from_torch(source, settings)
         data = in_frame(source, settings)
 
     data = data.for_task(settings)
