@@ -20,7 +20,7 @@ from fedkin.tasks import TASKS
 TRUTHS = {"false": False, "true": True}
 
 
-class Estimator(BaseEstimator):
+class Estimator(BaseEstimator):  # type: ignore[misc]
     """One site's fitted model. It takes whatever `fedkin.predict` does, and gives arrays.
 
     This base answers with the first number that the task gives: a value, a risk or a score.
@@ -53,11 +53,11 @@ class Estimator(BaseEstimator):
             return self._model.on(path).outputs
 
 
-class Regressor(RegressorMixin, Estimator):
+class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
     pass
 
 
-class Classifier(ClassifierMixin, Estimator):
+class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     """Its `classes_` are sorted, as scikit-learn's metrics take them to be."""
 
     def __init__(self, run: Result, site: str, as_text: bool = False) -> None:

@@ -201,7 +201,7 @@ def _all_sites(result: Result, root: Path, masks: PathLike | None) -> dict[str, 
             "Each site has its own model, so name one, or give a folder that holds each site's "
             f"data under its name. {suggest('', names[:100])}"
         )
-    return site_paths(root, masks and str(masks))
+    return site_paths(root, str(masks) if masks else None)
 
 
 def _total(sites: Collection[Scored], subgroup: str | None = None) -> tuple[Metrics, Sums]:
