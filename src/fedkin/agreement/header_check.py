@@ -21,6 +21,8 @@ def has_sure_header(records: Records) -> bool:
     table = records.store
     if not isinstance(table, Table) or "label" in records.headers:
         return True
+    if records.are_texts:  # whose headings stay at the site
+        return True
     if all(path.suffix.lower() == ".parquet" for path in table.paths):
         return True
     found = [cells for key, cells in table.targets.items() if key in records.headers]

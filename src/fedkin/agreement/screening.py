@@ -65,6 +65,7 @@ class Screening:
                     f"{rows.name} cannot be sure that the first row of its table holds names and "
                     "not a record. Add a header row, or list the columns in its policy.columns."
                 )
+            _refuse_unlisted_text(records, rows.name, policy, settings)
             train = np.sort(records.rows[rows.train])
             screening = screening._with_columns(records, table, train, policy)
             declared = settings.schema.columns if settings.schema else ()
@@ -161,6 +162,15 @@ class Screening:
             for (n, count), at in zip(ranked, least, strict=False)
             if count < min(at, self.min_count)
         )
+
+
+def _refuse_unlisted_text(
+    records: Records, site: str, policy: Policy, settings: ReadOptions
+) -> None:
+    key = column_key(settings.text or "")
+    is_listed = policy.columns is None or key in map(column_key, policy.columns)
+    if key in records.headers and not is_listed:
+        raise Withheld(f"data.text is '{settings.text}', which policy.columns at {site} lacks.")
 
 
 def _refuse_numbering(targets: Floats, records: int, site: str, heading: str) -> None:

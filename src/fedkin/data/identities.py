@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedkin.core.text_rows import are_texts, as_texts, digest_of
 from fedkin.data.readers.tables.grid import Rows
 from fedkin.data.readers.tables.table import Table
 
@@ -21,6 +22,10 @@ ROWS_AT_ONCE, IMAGES_AT_ONCE = 256, 32
 
 def content_digests(store: Tensor | Table, rows: Rows) -> list[bytes]:
     """Returns a digest of each row's values."""
+    if isinstance(store, Table) and store.texts is not None:
+        return list(map(digest_of, store.texts.take(rows).to_pylist()))
+    if isinstance(store, Tensor) and are_texts(store.shape[1:]):
+        return [digest_of(as_texts(store[row][None])[0]) for row in rows]
     if isinstance(store, Table):
         store, rows = torch.from_numpy(_as_words(store, rows)), np.arange(len(rows))
     digests, at_once = [], ROWS_AT_ONCE if store.ndim < 4 else IMAGES_AT_ONCE

@@ -1,12 +1,17 @@
 """Fetching a model's files from Hugging Face, or finding them in its local cache."""
 
+import json
 import logging
+from collections.abc import Iterator
+from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
 
 from fedkin.errors import InputError
+from fedkin.models import sentence_files
+from fedkin.models.sentence_files import CONFIG as CONFIG
+from fedkin.models.sentence_files import WEIGHTS as WEIGHTS
 
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
 PROCESSOR, JOINT_PROCESSOR = "preprocessor_config.json", "processor_config.json"
 """A model of images and text may keep its image processor's settings in the second."""
 PROCESSORS = (PROCESSOR, JOINT_PROCESSOR)
@@ -78,7 +83,7 @@ def _downloaded(name: str, revision: str) -> Path:
 
     config = Path(hf_hub_download(name, CONFIG, revision=revision))
     commit = config.parent.name  # a branch can move between two files
-    for file in PROCESSORS if _is_for_transformers(config) else ():
+    for file in _wanted(config.parent):
         try:
             hf_hub_download(name, file, revision=commit)
         except RemoteEntryNotFoundError:
@@ -87,6 +92,7 @@ def _downloaded(name: str, revision: str) -> Path:
             response = getattr(error.__cause__, "response", None)
             if response is None or response.status_code != HTTPStatus.NOT_FOUND:
                 raise
+            _note_absence(config.parent, file)
     log.info("Fetching %s from Hugging Face. This is done once.", name)
     return Path(hf_hub_download(name, WEIGHTS, revision=commit))
 
@@ -111,12 +117,26 @@ def _is_whole(name: str, snapshot: Path) -> bool:
 
     if not ((snapshot / CONFIG).exists() and (snapshot / WEIGHTS).exists()):
         return False
-    has_processor = any((snapshot / file).exists() for file in PROCESSORS)
-    if has_processor or not _is_for_transformers(snapshot / CONFIG):
+    if any((snapshot / file).exists() for file in PROCESSORS):
         return True
     # The cache also remembers that a file does not exist. None means that nobody has asked.
-    return all(try_to_load_from_cache(name, file, revision=snapshot.name) for file in PROCESSORS)
+    found = (try_to_load_from_cache(name, own, revision=snapshot.name) for own in _wanted(snapshot))
+    return all(found)
 
 
-def _is_for_transformers(config: Path) -> bool:
-    return b'"model_type"' in config.read_bytes()
+def _wanted(snapshot: Path) -> Iterator[str]:
+    """Names the files that say how the model's inputs are prepared, and its outputs pooled."""
+    # Whatever is wrong with these files is told when they are read.
+    with suppress(ValueError, LookupError, TypeError):
+        config = dict(json.loads((snapshot / CONFIG).read_bytes()))
+        if "model_type" in config:
+            is_for_text = sentence_files.is_for_text(config)
+            yield from sentence_files.wanted_in(snapshot) if is_for_text else PROCESSORS
+
+
+def _note_absence(snapshot: Path, file: str) -> None:
+    """Does what the hub's client does after the hub's own 404, so that a run resumes offline."""
+    marker = snapshot.parent.with_name(".no_exist") / snapshot.name / file
+    with suppress(OSError):
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()

@@ -1,4 +1,4 @@
-"""Image encoders from the `transformers` library, which takes seconds to import and so is late.
+"""Encoders from the `transformers` library, which takes seconds to import and so is late.
 
 An architecture is the text of a config.json. It may come from a run folder or from a server, so it
 is treated as data: see `_configured`.
@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -27,17 +27,32 @@ IMAGE_HALF = "vision_model."
 UNUSED = ("id2label", "label2id", "architectures", "transformers_version", "_name_or_path")
 # Self-supervised BEiT has no such layer. transformers then leaves it a plain normalisation.
 OPTIONAL = ("pooler.layernorm.weight", "pooler.layernorm.bias")
+RECIPE = "sentence_recipe"
+"""The entry that a sentence encoder's architecture has beside its config."""
 
 
-class HuggingFaceEncoder(PoolingEncoder):
-    """A `transformers` network whose tokens, or feature maps, are pooled to one vector an image."""
+class TransformersEncoder(PoolingEncoder):
+    """A `transformers` network, which is stored under its published tensor names."""
 
     def __init__(self, network: Any, architecture: str, pooling: Pooling) -> None:
         super().__init__()
-        if hasattr(getattr(network, "pooler", None), "dense"):
-            network.pooler = None  # ViT's is a pretraining head, and most files leave it out
         self.network, self.architecture, self.pooling = network, architecture, pooling
         self.saved_names = _saved_names(network)
+
+    def extra_repr(self) -> str:
+        return f"pooling={self.pooling}, architecture={self.architecture}"
+
+
+Encoder = TypeVar("Encoder", bound=TransformersEncoder)
+
+
+class HuggingFaceEncoder(TransformersEncoder):
+    """A `transformers` network whose tokens, or feature maps, are pooled to one vector an image."""
+
+    def __init__(self, network: Any, architecture: str, pooling: Pooling) -> None:
+        if hasattr(getattr(network, "pooler", None), "dense"):
+            network.pooler = None  # ViT's is a pretraining head, and most files leave it out
+        super().__init__(network, architecture, pooling)
         self.options: dict[str, bool] = {}
         if "interpolate_pos_encoding" in inspect.signature(network.forward).parameters:
             self.options["interpolate_pos_encoding"] = True  # for sizes other than its own
@@ -59,9 +74,6 @@ class HuggingFaceEncoder(PoolingEncoder):
         summary = None if pooled is None else pooled.flatten(1)
         return Tokens([self._layer(each, images) for each in outputs], images.shape[2:], summary)
 
-    def extra_repr(self) -> str:
-        return f"pooling={self.pooling}, architecture={self.architecture}"
-
     def _layer(self, output: Tensor, images: Tensor) -> Layer:
         if output.ndim == 4 or not isinstance(getattr(self.network.config, "patch_size", ""), int):
             return Layer(as_tokens(output))
@@ -80,7 +92,7 @@ def stable_names(module: nn.Module) -> dict[str, str]:
     """
     names: dict[str, str] = {}
     for path, layer in module.named_modules():
-        if isinstance(layer, HuggingFaceEncoder):
+        if isinstance(layer, TransformersEncoder):
             prefix = f"{path}.network.".lstrip(".")
             names |= {prefix + own: prefix + saved for own, saved in layer.saved_names.items()}
         elif saved_names := getattr(layer, "saved_names", None):  # a copy of some of its layers
@@ -97,7 +109,7 @@ def as_built(module: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tenso
     own_names = {stable: own for own, stable in stable_names(module).items()}
     tensors = {own_names.get(name, name): tensor for name, tensor in stored.items()}
     for path, layer in module.named_modules():
-        if not isinstance(layer, HuggingFaceEncoder):
+        if not isinstance(layer, TransformersEncoder):
             continue
         prefix, needed = f"{path}.network.".lstrip("."), layer.network.state_dict().keys()
         found = {n.removeprefix(prefix): t for n, t in stored.items() if n.startswith(prefix)}
@@ -107,7 +119,7 @@ def as_built(module: nn.Module, stored: Mapping[str, Tensor]) -> dict[str, Tenso
         loaded = []
         for at in range(max(map(len, found.values()))):
             one = {n: t[at % len(t)] for n, t in found.items()}  # a frozen tensor stands once
-            model = pretrained(layer.architecture, layer.pooling, one)
+            model = pretrained(layer.architecture, layer.pooling, one, type(layer))
             loaded.append(model.network.to(dtype).state_dict())
         tensors = {name: t for name, t in tensors.items() if not name.startswith(prefix)}
         tensors |= {prefix + name: torch.stack([own[name] for own in loaded]) for name in needed}
@@ -121,17 +133,45 @@ def architecture_in(config: Mapping[str, Any]) -> str:
     return json.dumps({key: config[key] for key in sorted(config) if key not in UNUSED})
 
 
-def untrained(architecture: str, pooling: Pooling) -> HuggingFaceEncoder:
-    with _building():
+def text_architecture_in(config: Mapping[str, Any], recipe: Mapping[str, Any]) -> str:
+    """Does the same for a sentence encoder. Its class brings older settings up to date."""
+    if "AutoModel" in config.get("auto_map", {}):
+        raise InputError(
+            "This encoder comes with code of its own, and fedkin runs none. If transformers' own "
+            f"'{str(config['model_type'])[:100]}' is the same network, remove auto_map from its "
+            "config.json."
+        )
+    with building():
+        _, kind = _text_classes(config["model_type"])
+        current = json.loads(kind.from_dict(dict(config)).to_json_string(use_diff=False))
+    kept = {*_fields_of(kind), "model_type"}
+    return json.dumps(
+        {key: current[key] for key in sorted(kept & current.keys())} | {RECIPE: recipe}
+    )
+
+
+def is_for_text(architecture: str | None) -> bool:
+    return f'"{RECIPE}"' in (architecture or "")
+
+
+def untrained(
+    architecture: str,
+    pooling: Pooling,
+    wrapper: type[Encoder] = HuggingFaceEncoder,  # type: ignore[assignment]
+) -> Encoder:
+    with building():
         kind, config = _configured(architecture)
-        return HuggingFaceEncoder(kind(config), architecture, pooling)
+        return wrapper(kind(config), architecture, pooling)
 
 
 def pretrained(
-    architecture: str, pooling: Pooling, tensors: dict[str, Tensor]
-) -> HuggingFaceEncoder:
+    architecture: str,
+    pooling: Pooling,
+    tensors: dict[str, Tensor],
+    wrapper: type[Encoder] = HuggingFaceEncoder,  # type: ignore[assignment]
+) -> Encoder:
     """Returns the encoder with published tensors. Those of a classifier are set aside."""
-    with _building():
+    with building():
         kind, config = _configured(architecture)
         is_half = config.model_type in IMAGE_HALVES.values()
         if is_half and not any(name.startswith(IMAGE_HALF) for name in tensors):
@@ -144,7 +184,7 @@ def pretrained(
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-    encoder = HuggingFaceEncoder(network, architecture, pooling)
+        encoder = wrapper(network, architecture, pooling)
     unfilled = {*loading["missing_keys"]} - {*OPTIONAL}
     unfilled |= {name for name, *_ in loading["mismatched_keys"]}
     # Counters and tables of indices are not learnt, and the library fills them in.
@@ -166,7 +206,7 @@ def saved_processor(folder: Path) -> dict[str, Any]:
 
 def _saved_names(network: Any) -> dict[str, str]:
     """Returns the name under which transformers would save each tensor that it has renamed."""
-    with _building():  # it is not public, so a later version may move it
+    with building():  # it is not public, so a later version may move it
         from transformers.core_model_loading import revert_weight_conversion
 
     network._weight_conversions = None  # those of its class, and not of the file that it came from
@@ -179,14 +219,19 @@ def _saved_names(network: Any) -> dict[str, str]:
 def _configured(architecture: str) -> tuple[Any, Any]:
     """Returns the network's class and its config, neither of which can load anything else.
 
-    The class is one of the library's own image encoders. The config keeps only that class's own
-    fields, and so no `auto_map`, `attn_implementation` or `quantization_config`, which name code.
+    The class is one of the library's own encoders. The config keeps only that class's own fields,
+    and so no `auto_map`, `attn_implementation` or `quantization_config`, which name code.
     """
-    from transformers import CONFIG_MAPPING, MODEL_MAPPING, PreTrainedConfig
+    from transformers import CONFIG_MAPPING, MODEL_MAPPING
     from transformers.models.auto import modeling_auto
 
     given = json.loads(architecture)
     name = given["model_type"]
+    if RECIPE in given:
+        network, kind = _text_classes(name)
+        config = kind(**{key: given[key] for key in _fields_of(kind) & given.keys()})
+        config.use_cache = False
+        return network, config
     for_images = {
         *modeling_auto.MODEL_FOR_IMAGE_MAPPING_NAMES,
         *modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
@@ -198,16 +243,48 @@ def _configured(architecture: str) -> tuple[Any, Any]:
             'fedkin runs no code that comes with a model. Use model.name = "module:callable".'
         )
     kind = CONFIG_MAPPING[name]
-    own = {field.name for field in dataclasses.fields(kind)}
-    own -= {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    own = _fields_of(kind)
     settings = {key: value for key, value in given.items() if key in own}
     if "mask_ratio" in own:
         settings["mask_ratio"] = 0.0  # a masked autoencoder would drop patches at random
     return MODEL_MAPPING[kind], kind(**settings)
 
 
+def _text_classes(name: str) -> tuple[Any, Any]:
+    """Returns the classes of a network that turns tokens into vectors, and of its config."""
+    from transformers import CONFIG_MAPPING, MODEL_FOR_TEXT_ENCODING_MAPPING, MODEL_MAPPING
+    from transformers.models.auto import modeling_auto
+
+    for_text = {
+        *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    }
+    if name in modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES:  # T5 without its decoder
+        mapping = MODEL_FOR_TEXT_ENCODING_MAPPING
+    elif name in for_text - {*modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES}:
+        mapping = MODEL_MAPPING
+    else:
+        mapping = None
+    if mapping is None or CONFIG_MAPPING[name].sub_configs:
+        raise InputError(
+            f"'{str(name)[:100]}' is not an encoder of text that transformers builds by itself, "
+            "and fedkin runs no code that comes with a model."
+        )
+    return mapping[CONFIG_MAPPING[name]], CONFIG_MAPPING[name]
+
+
+def _fields_of(config: Any) -> set[str]:
+    """The settings that a class of config adds to those of every model, and is_causal."""
+    from transformers import PreTrainedConfig
+
+    own, general = (
+        {f.name for f in dataclasses.fields(each)} for each in (config, PreTrainedConfig)
+    )
+    return own - general | {"is_causal"}
+
+
 @contextmanager
-def _building() -> Iterator[None]:
+def building() -> Iterator[None]:
     """Keeps the library's progress bars and loading reports out of the terminal."""
     from transformers.utils import logging
 

@@ -1,7 +1,7 @@
 """Published weights: finding them, what they are for, and how their images were prepared.
 
-Three layouts are known: a ResNet as timm or torchvision has it, a `transformers` model, and the
-encoder of a finished run.
+Four layouts are known: a ResNet as timm or torchvision has it, a `transformers` model of images,
+a sentence encoder, and the encoder of a finished run.
 """
 
 import hashlib
@@ -14,13 +14,17 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from fedkin.core.state import Values, from_bytes, under
+from fedkin.core.state import Values, digest, from_bytes, under
+from fedkin.core.text_rows import are_texts
 from fedkin.errors import InputError
-from fedkin.models import hub, huggingface
+from fedkin.models import hub, huggingface, sentence_files
+from fedkin.models.pooling import Pooling
 from fedkin.models.preprocessing import IMAGENET, from_timm, from_transformers
+from fedkin.models.sentences import SentenceEncoder
 
 HUB_NAME = re.compile(r"[\w-]+/[\w.-]+")
 RUNS_ENCODER = "encoder.safetensors"
@@ -56,7 +60,8 @@ class Published:
         if not for_users_module and not found._resnet_prefixes():
             config = found._beside(hub.CONFIG)
             if "model_type" in config:
-                return TransformersModel(path, commit)
+                is_for_text = sentence_files.is_for_text(config)
+                return (SentenceModel if is_for_text else TransformersModel)(path, commit)
         return found
 
     def architecture(self) -> Values | None:
@@ -188,6 +193,54 @@ class TransformersModel(Published):
         return hub.PROCESSOR if self.path.with_name(hub.PROCESSOR).exists() else None
 
 
+class SentenceModel(Published):
+    """A `transformers` model of text, beside its tokenizer and any files on its pooling."""
+
+    def architecture(self) -> Values:
+        with self._following():
+            recipe = sentence_files.recipe_in(self.path.parent).model_dump(mode="json")
+            described = huggingface.text_architecture_in(self._beside(hub.CONFIG), recipe)
+        return {"name": "transformers", "architecture": described}
+
+    def preprocessing(self) -> Values:
+        return {}
+
+    def digest(self) -> str:
+        """Also covers the tokenizer, the pooling and any later layers, as all shape a vector."""
+        with self._following():
+            recipe = sentence_files.recipe_in(self.path.parent)
+        return digest(self._beside_the_network(recipe), [super().digest(), recipe.model_dump()])
+
+    def sentence_encoder(self, architecture: str, pooling: Pooling) -> SentenceEncoder:
+        encoder = huggingface.pretrained(architecture, pooling, self.tensors(), SentenceEncoder)
+        with self._following():
+            encoder.load_state_dict(self._beside_the_network(encoder.recipe), strict=False)
+        return encoder
+
+    def _beside_the_network(self, recipe: sentence_files.Recipe) -> dict[str, Tensor]:
+        saved = bytearray(sentence_files.tokenizer_in(self.path.parent)[1])
+        tensors = {"tokenizer": torch.frombuffer(saved, dtype=torch.uint8)}
+        for at, step in enumerate(recipe.steps):
+            if isinstance(step, sentence_files.Dense):
+                with Published(self.path.parent / step.folder / hub.WEIGHTS)._opened() as file:
+                    for name in ("weight", "bias")[: 1 + step.bias]:
+                        tensors[f"steps.{at}.0.{name}"] = file.get_tensor(f"linear.{name}")
+        return tensors
+
+    @contextmanager
+    def _following(self) -> Iterator[None]:
+        with huggingface.building():
+            try:
+                yield
+            except InputError:
+                raise
+            except Exception as error:  # its files can hold anything
+                raise InputError(
+                    f"The sentence encoder in {self.path.parent} cannot be used: "
+                    f"{str(error).rstrip('.')}."
+                ) from error
+
+
 class RunsEncoder(Published):
     """The encoder.safetensors of a finished run, which describes itself."""
 
@@ -198,6 +251,8 @@ class RunsEncoder(Published):
 
     def preprocessing(self) -> Values:
         about = self._metadata()
+        if are_texts(about["shape"]):
+            return {}
         with self._opened() as file:
             settings: Values = {
                 name: tuple(file.get_tensor(name).flatten().tolist())
@@ -225,6 +280,14 @@ class RunsEncoder(Published):
         if published := under("base.published.network.", tensors):
             return published | under("base.tuned.", tensors)
         return under("base.network.", tensors) or under("network.", tensors)
+
+    def sentence_encoder(self, architecture: str, pooling: Pooling) -> SentenceEncoder:
+        tensors = self.network_tensors()
+        encoder = huggingface.pretrained(architecture, pooling, tensors, SentenceEncoder)
+        held = under("base.", tensors := self.tensors()) or tensors
+        beside = {name: t for name, t in held.items() if not name.startswith("network.")}
+        encoder.load_state_dict(beside, strict=False)
+        return encoder
 
     def _metadata(self) -> Values:
         with self._opened() as file, self._reading(self.path.name):

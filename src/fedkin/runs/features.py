@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fedkin.core import Key, devices
 from fedkin.core.state import digest
+from fedkin.core.text_rows import as_texts
 from fedkin.data import Augment
 from fedkin.data.dataset import Rows
 from fedkin.data.modalities import modality_for
@@ -19,6 +20,8 @@ from fedkin.models.adapted import without_adapter
 from fedkin.models.catalog import count_features
 from fedkin.models.embedding import as_input, embed, is_costly, outputs_of
 from fedkin.models.patches import Span, features_and_grid
+from fedkin.models.pooling import joined
+from fedkin.models.sentences import SentenceEncoder
 from fedkin.models.tuned import Trunk, Tuned
 from fedkin.runs.progress import counting
 from fedkin.store.features import FeatureCache
@@ -26,6 +29,7 @@ from fedkin.store.features import FeatureCache
 # The fewest images in a batch, the most, and the pixel values that it may otherwise hold.
 BATCHES = {"cpu": (8, 32, 1 << 18), "gpu": (32, 256, 1 << 23)}
 USUAL_PIXELS = 224 * 224
+TEXTS_AT_ONCE, TEXTS_TIMED = 256, 32
 
 
 class Features:
@@ -34,6 +38,7 @@ class Features:
     A costly encoder's features are kept on disk. They are found again by the encoder's digest and
     that of the image's pixels after scaling, whatever the file is called and however it is labeled.
     They are kept as they are before any adapter, so that all runs on one base share them.
+    Of a text only the sentence vector is kept, since its words are hashed as fast as they are read.
 
     Args:
         bfloat16: Whether a costly encoder's layers compute in that type, where the device has it.
@@ -143,13 +148,29 @@ class Features:
 
     def seconds_an_example(self, inputs: Tensor) -> float:
         """Times a batch, and keeps nothing of it."""
+        if isinstance(self._network, SentenceEncoder):
+            return self._seconds_a_text(self._network, inputs)
         size = self._batch_size(inputs)
         self._padded_outputs(inputs[:1], 1)  # the first call has one-off work
         started = time.perf_counter()
         self._padded_outputs(inputs[:size], size)
         return (time.perf_counter() - started) / size
 
+    @torch.no_grad()
+    def _seconds_a_text(self, network: SentenceEncoder, inputs: Tensor) -> float:
+        """Times copies of a middling text, since others would fill few of their batches."""
+        texts = sorted(as_texts(inputs[:: len(inputs) // TEXTS_AT_ONCE + 1]), key=len)
+        usual = texts[len(texts) // 2]
+        with self._autocast():
+            network.sentences([usual])  # the first call has one-off work
+            started = time.perf_counter()
+            network.sentences([usual] * TEXTS_TIMED)
+        times = sum(map(len, texts)) / len(texts) / max(1, len(usual))
+        return (time.perf_counter() - started) / TEXTS_TIMED * times
+
     def _batch_size(self, inputs: Tensor) -> int:
+        if isinstance(self._network, SentenceEncoder):  # which makes its own batches of these
+            return TEXTS_AT_ONCE
         is_cpu = self._like.device.type == "cpu"
         fewest, most, values = BATCHES["cpu" if is_cpu else "gpu"]
         if is_cpu:  # larger images would fill the memory, and gain no speed
@@ -161,8 +182,11 @@ class Features:
         vectors = self._cache.read(keys) if self.is_cached else {}
         missing = {key: row for key, row in zip(keys, rows, strict=True) if key not in vectors}
         title = self.title and (f"{self.title}, view {view}" if view else self.title)
-        with counting(title, len(missing), "images") as advance:
-            for batch in _batches(list(missing), self._batch_size(inputs)):
+        waiting, are_texts = list(missing), isinstance(self._network, SentenceEncoder)
+        if are_texts:  # so that those which are embedded together need little padding
+            waiting.sort(key=lambda key: -int(inputs[missing[key]].count_nonzero()))
+        with counting(title, len(missing), "texts" if are_texts else "images") as advance:
+            for batch in _batches(waiting, self._batch_size(inputs)):
                 own = np.array([missing[key] for key in batch])
                 features = self._of_batch(inputs, own, batch, augment, view)
                 fresh = _as_bytes(batch, features)
@@ -170,13 +194,27 @@ class Features:
                     self._cache.write(fresh)
                 vectors |= fresh
                 advance(len(batch))
-        joined = bytearray().join(vectors[key] for key in keys)
-        return torch.frombuffer(joined, dtype=self._dtype).view(len(keys), -1)
+        raw = bytearray().join(vectors[key] for key in keys)
+        found = torch.frombuffer(raw, dtype=self._dtype).view(len(keys), -1)
+        if isinstance(self._network, SentenceEncoder):
+            return joined(self._network.with_words(found, self._texts(inputs, rows, keys, augment)))
+        return found
+
+    def _texts(
+        self, inputs: Tensor, rows: Rows, keys: list[bytes], augment: Augment | None
+    ) -> list[str]:
+        each = (inputs[row][None] for row in rows)
+        if augment:
+            each = (self._augmented(own, [k], augment) for own, k in zip(each, keys, strict=True))
+        return [as_texts(own)[0] for own in each]
 
     def _of_batch(
         self, inputs: Tensor, rows: Rows, keys: list[bytes], augment: Augment | None, view: int
     ) -> Tensor:
         network, size = self._network, self._batch_size(inputs)
+        if isinstance(network, SentenceEncoder):
+            with torch.no_grad(), self._autocast():
+                return network.sentences(self._texts(inputs, rows, keys, augment)).cpu()
         if isinstance(network, Tuned) and len(self.trunk._cache.read(keys)) == len(keys):
             # Tuning has left their activations, so only the last blocks need to run.
             tokens = self.trunk._computed(inputs, rows, augment, view).to(self._like.device)

@@ -23,7 +23,7 @@ OFFERED = ("seed", "precision", "split", "model", *STAGES, "privacy")
 # Settings that name a file. A server has no say in what a site opens.
 PATHS = (("model", "weights"), ("privacy", "secrets"))
 # The settings of [data] that give a column another role than that of a feature.
-ROLES = ("label", "event", "group")
+ROLES = ("label", "event", "group", "text")
 
 
 @dataclass(frozen=True)

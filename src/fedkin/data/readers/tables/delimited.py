@@ -14,6 +14,7 @@ import pyarrow.csv
 
 from fedkin.core.text import decode, encoding_of
 from fedkin.data.findings import Finding
+from fedkin.data.names import column_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.grid import CELLS_AT_ONCE, MOST_CHARACTERS, Grid, Row, require_size
 
@@ -50,6 +51,8 @@ class Delimited:
         if hint := re.match(r'"?sep=(.)"?\W*?\n', text, re.IGNORECASE):  # Excel's
             return cls("\n" + text[hint.end() :], hint[1], findings)
         sample = text[:SAMPLE_CHARACTERS]
+        if separator := _beside_heading(sample, settings.text):
+            return cls(text, separator, findings)
         if path.suffix.lower() == ".txt" and not any(mark in sample for mark in SEPARATORS):
             return cls(re.sub(r" +$", "", text, flags=re.MULTILINE), " ", findings)  # as R writes
         return cls(text, _separator(sample), findings)
@@ -99,6 +102,15 @@ class Delimited:
         cell = rf'("([^"\n]|"")*"|[^"\n{self.separator}]*)'
         pattern = rf"\A({cell}[\n{self.separator}])*{cell}\z"
         return pc.match_substring_regex(pa.scalar(body, pa.large_binary()), pattern).as_py()
+
+
+def _beside_heading(sample: str, heading: str | None) -> str | None:
+    """Prose is full of marks, so the header of a table of texts alone says which one separates."""
+    first = sample.partition("\n")[0]
+    for separator in SEPARATORS if heading else ():
+        if column_key(heading or "") in (column_key(c.strip('" ')) for c in first.split(separator)):
+            return separator
+    return None
 
 
 def _separator(sample: str) -> str:

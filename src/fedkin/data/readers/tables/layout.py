@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedkin.data.findings import Finding
+from fedkin.data.names import column_key
 from fedkin.data.readers.decoder import LiteralLayout
 from fedkin.data.readers.tables import header
 from fedkin.data.readers.tables.grid import (
@@ -35,6 +36,8 @@ class Layout:
     expected: Collection[str]
     """The keys of some columns that it may have."""
     literal: LiteralLayout | None = None
+    text: str = ""
+    """The key of a column of texts. A row with one is an example, whatever it looks like."""
 
     def split(self, rows: Iterator[Row]) -> tuple[list[str], Iterator[Row], list[Finding]]:
         """Returns the header, the rows below it and any units, and the account of the rest."""
@@ -61,7 +64,8 @@ class Layout:
             )
         if not self.literal and header.starts_with_values(head[at:], self.expected):
             raise ValueError(f"row {filled[at][0]} holds values, not names. Add a header row")
-        units = [filled[at + 1][0]] if rules.starts_with_units(head[at + 1 :]) else []
+        has_units = not self._has_texts(head[at]) and rules.starts_with_units(head[at + 1 :])
+        units = [filled[at + 1][0]] if has_units else []
         last = max(filled[at][0], *units, 0)
         blank = [line for line, cells in read if line < last and is_blank(cells)]
         findings = [
@@ -74,6 +78,9 @@ class Layout:
             names = names[:-1]
         return names, itertools.chain((row for row in read if row[0] > last), rows), findings
 
+    def _has_texts(self, headings: Sequence[str]) -> bool:
+        return bool(self.text) and self.text in map(column_key, headings)
+
     def without_filler(self, grid: Grid, names: Sequence[str]) -> tuple[Grid, list[Finding]]:
         """Drops empty rows, notes, and repeats of the header in files that were joined."""
         columns = [pc.utf8_trim_whitespace(column) for column in grid.columns]
@@ -83,7 +90,7 @@ class Layout:
         notes = np.arange(0)
         if not self.literal:
             _refuse_another_header(columns, headings, grid.lines, repeats)
-            notes = _notes(columns, repeats)
+            notes = notes if self._has_texts(names[:1]) else _notes(columns, repeats)
         findings = [
             *left_out_rows(self.path, sorted([*grid.blank_lines, *grid.lines[blank]]), "empty"),
             *left_out_rows(self.path, grid.lines[repeats], "a repeat of the header"),

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -57,6 +58,8 @@ class Table:
     targets: dict[str, Cells] = field(default_factory=dict)
     """The columns to predict, such as the label. `numbers` and `place` find these too."""
     findings: list[Finding] = field(default_factory=list)
+    texts: Any = None
+    """An Arrow array of each row's text, if the examples are texts. There are then no `cells`."""
 
     @classmethod
     def of(
