@@ -162,10 +162,10 @@ def _about_unused(site: SiteFiles) -> list[Finding]:
     is_used = np.zeros(len(site.records), dtype=bool)
     is_used[np.concatenate([site.rows.train, site.rows.validation, site.rows.test])] = True
     unused = np.flatnonzero(~is_used)
-    reason = "it shares a group or a picture with a held-out example, or is held out unlabeled"
+    reason = "it shares a group or its content with a held-out example, or is held out unlabeled"
     if site.records.times is not None:
         reason += ", or has nothing in the column split.time"
-    if isinstance(site.records.store, Table):
+    if isinstance(site.records.store, Table) and not site.records.files:
         found = site.table.about("left out", site.records.rows[unused], reason)
         return [replace(finding, unit="row") for finding in found]
     if site.records.files:
@@ -313,7 +313,7 @@ def _in_memory(read: Sequence[Records], spec: InputSpec) -> tuple[Tensor, list[R
         return spec.prepare(read[0].store, rows), places
 
     held = [records for records in read if len(records)]
-    if spec.columns:
+    if all(isinstance(records.store, Table) for records in held):
         return torch.cat([spec.prepare(records.store, records.rows) for records in held]), places
     parts = [r.store[torch.from_numpy(r.rows)] for r in held if not isinstance(r.store, Table)]
     if len({part.dtype for part in parts}) > 1:

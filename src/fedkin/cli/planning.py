@@ -16,6 +16,9 @@ def init(
         "fedkin.toml"
     ),
     label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The label column.")] = None,
+    text: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column that holds each text.")
+    ] = None,
     task: Annotated[
         str | None, typer.Option(metavar="T", help="classes, labels, number, survival or anomaly.")
     ] = None,
@@ -46,7 +49,7 @@ def init(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="For images: a Hugging Face name, a folder, or none to train a new one.",
+            help="A Hugging Face name or a folder, or for images none to train a new one.",
         ),
     ] = None,
     schema: Annotated[
@@ -65,7 +68,7 @@ def init(
     from fedkin.planning.init import init
 
     columns = {"label": label, "task": task, "event": event, "group": group}
-    columns |= {"decimal": decimal, "sheet": sheet, "normal": normal}
+    columns |= {"decimal": decimal, "sheet": sheet, "normal": normal, "text": text}
     overrides = options.overrides(settings)
     init(
         data,

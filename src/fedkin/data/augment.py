@@ -23,7 +23,9 @@ from fedkin.data.pixels import LUMA
 from fedkin.data.streams import Generator
 from fedkin.errors import InputError
 
-Preset = Literal["natural", "strong", "grey", "digits", "signals", "table", "vectors", "none"]
+Preset = Literal[
+    "natural", "strong", "grey", "digits", "signals", "table", "vectors", "text", "none"
+]
 Array = NDArray[np.float64]
 
 _PHOTO = {"stretch": 4 / 3, "flip": 0.5, "greyscale": 0.2}
@@ -45,6 +47,7 @@ PRESETS: dict[str, dict[str, float]] = {
     "signals": {"crop": 0.9, "shift": 0.1, "gain": 1.2, "noise": 0.05},
     "table": {"corruption": 0.4},
     "vectors": {"noise": 0.3},
+    "text": {"crop": 0.5},
     "none": {},
 }
 
@@ -90,12 +93,12 @@ class Augment(Settings):
     """How pretraining makes views of an example. A part that is set overrides the preset's."""
 
     preset: Preset = "none"
-    """natural (FedSC's), strong (FedEMA's), grey, digits, signals, table, vectors or none.
+    """natural (FedSC's), strong (FedEMA's), grey, digits, signals, table, vectors, text or none.
 
     Default: by the data.
     """
     crop: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The least share of the image's area, or of a window's length, that a crop keeps."""
+    """The least share of an image's area, a window's length or a text's words that a crop keeps."""
     zoom: Annotated[float, Field(ge=1)] = 1.0
     """The most by which the image grows or shrinks."""
     stretch: Annotated[float, Field(ge=1)] = 1.0

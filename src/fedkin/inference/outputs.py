@@ -110,8 +110,9 @@ def with_progress(
     """Yields the chunks, while showing how far a costly encoder has come through them."""
     title = "embedding" if is_shown and features.is_cached else None
     total = len(Listing.of(path).images) if title and path.is_dir() else 0
-    # A folder comes in chunks, which share one bar. A file of many images comes whole.
-    features.title = title if path.name.lower().endswith(DATA_FILES) else None
+    is_whole = path.is_dir() and not total
+    # A folder of images comes in chunks, which share one bar. Other examples come in large ones.
+    features.title = title if path.name.lower().endswith(DATA_FILES) or is_whole else None
     with counting(title if total > FEW_IMAGES else None, total, "images") as advance:
         for names, inputs in chunks:
             yield names, inputs

@@ -11,6 +11,7 @@ from torch import nn
 from fedkin.data.inputs import InputSpec
 from fedkin.data.names import column_key
 from fedkin.data.readers.frames import Examples, as_path
+from fedkin.data.readers.tables.sheets import read_sheet
 from fedkin.errors import InputError, suggest
 from fedkin.inference.decisions import Decisions, offsets_of
 from fedkin.inference.flags import flags_of, unfamiliar
@@ -167,9 +168,12 @@ def kept_columns(path: Path, spec: InputSpec, names: Sequence[str]) -> dict[str,
     """The cells of those columns as they were written, one for each row of the file."""
     if not names or not path.exists():
         return {}
-    if not (spec.columns and path.is_file()):
-        raise InputError("--keep copies a column of a table. An image is known by its item.")
-    sheet = spec.columns.sheet(path, spec.options)
+    if not ((spec.columns or spec.options.text) and path.is_file()):
+        raise InputError("--keep copies a column of a table. A file is known by its item.")
+    if spec.columns:
+        sheet = spec.columns.sheet(path, spec.options)
+    else:
+        sheet = read_sheet(path, spec.options, {column_key(spec.options.text or "")})
     for name in names:
         if column_key(name) not in sheet.names:
             hint = suggest(name, list(sheet.names.values())[:100])

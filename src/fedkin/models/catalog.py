@@ -9,12 +9,14 @@ from pydantic import Field, field_validator
 from torch import nn
 
 from fedkin.core.settings import Count, Positive, Settings
+from fedkin.core.text_rows import are_texts
 from fedkin.errors import InputError, suggest
 from fedkin.models import fixup, huggingface, resnet, small
 from fedkin.models.layers import Norm
 from fedkin.models.pooling import Pooling
-from fedkin.models.published import Published, RunsEncoder, TransformersModel
+from fedkin.models.published import Published, RunsEncoder, SentenceModel, TransformersModel
 from fedkin.models.random_conv import RandomConvolutions
+from fedkin.models.sentences import SentenceEncoder
 from fedkin.models.size import refuse_too_large
 from fedkin.models.trained import Standardize
 from fedkin.models.tuned import Tuned
@@ -66,7 +68,8 @@ class Model(Settings):
     pooling: Pooling | None = None
     """transformers, resnet18 and resnet50: "class" alone; "patches", with their mean and deviation;
     or "depths", also with the image's centre and three earlier layers. Default: "depths" for auto
-    on classes with frozen published weights, else "patches" for transformers, else "class"."""
+    on classes with frozen published weights, else "patches" for transformers, else "class".
+    For texts, "class" is the sentence vector, and "depths" adds the hashed words."""
     tune_blocks: Annotated[int, Field(ge=0)] | None = None
     """transformers: [pretrain] and [finetune] train only this many last blocks, from cached
     activations. The untuned features stay beside theirs. It makes the run exact."""
@@ -128,10 +131,11 @@ class Model(Settings):
                 "ResNet-18 or ResNet-50 as timm or torchvision has them. For another encoder, set "
                 'model.name = "module:callable".'
             )
-        if isinstance(published, TransformersModel):
+        if isinstance(published, TransformersModel | SentenceModel):
             if given.get("name", TRANSFORMERS) != TRANSFORMERS:
                 raise InputError(f"{self.weights} is not a '{self.name}'. Remove model.name.")
             given["digest"] = self.digest or published.digest()
+        if isinstance(published, TransformersModel):
             given["pooling"] = self.pooling or "patches"
             if not (published.processor_file() or self.mean or self.deviation):
                 log.warning(
@@ -174,6 +178,8 @@ class Model(Settings):
                 f"The weights in {published.path} have the digest {found[: len(self.digest)]}, and "
                 f"model.digest is {self.digest}. Remove model.digest if you meant to change them."
             )
+        if are_texts(shape) or huggingface.is_for_text(model.architecture):
+            return model._for_texts(shape, published)
         if isinstance(published, TransformersModel):
             return huggingface.pretrained(*model._for_transformers(shape), published.tensors())
         if isinstance(published, RunsEncoder) and model.name == TRANSFORMERS:
@@ -188,6 +194,26 @@ class Model(Settings):
         if self.weights is None:
             return None
         return Published.find(self.weights, self.revision, for_users_module=not self.is_built_in)
+
+    def _for_texts(self, shape: tuple[int, ...], published: Published | None) -> nn.Module:
+        if not (self.architecture and huggingface.is_for_text(self.architecture)):
+            raise InputError(
+                "Texts need a published sentence encoder. Set model.weights, for example to "
+                '"sentence-transformers/all-MiniLM-L6-v2", and remove any model.name.'
+            )
+        if not are_texts(shape):
+            raise InputError(
+                "The model in model.weights is not an image encoder, but reads texts. Name their "
+                "column in data.text, or choose another model."
+            )
+        for_images = ("mean", "deviation", "norm", "width", "tune_blocks")
+        odd = [name for name in for_images if getattr(self, name)]
+        if odd := odd + ["pooling"] * (self.pooling == "patches"):
+            raise InputError(f"A sentence encoder is used as published. Remove model.{odd[0]}.")
+        pooling = self.pooling or "class"
+        if isinstance(published, SentenceModel | RunsEncoder):
+            return published.sentence_encoder(self.architecture, pooling)
+        return huggingface.untrained(self.architecture, pooling, SentenceEncoder)
 
     def _for_transformers(self, shape: tuple[int, ...]) -> tuple[str, Pooling]:
         if self.architecture is None:

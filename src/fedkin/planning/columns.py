@@ -42,7 +42,7 @@ log = logging.getLogger("fedkin")
 
 def guess_label(read: Mapping[str, Records]) -> str | None:
     """Returns data.label for tables, and announces it."""
-    tables = [records for records in read.values() if isinstance(records.store, Table)]
+    tables = [records for records in read.values() if records.headers]
     if not tables:
         return None
     label = _guess_label(tables, {key: n for own in tables for key, n in own.headers.items()})
@@ -85,11 +85,12 @@ def guess_missing_words(read: Mapping[str, Records]) -> list[str]:
     return sorted(found)
 
 
-def _features(read: Iterable[Records]) -> dict[str, list[Cells]]:
+def _features(read: Iterable[Records], beside_text: bool = False) -> dict[str, list[Cells]]:
     columns = defaultdict(list)
     for records in read:
         if isinstance(records.store, Table):
-            for key, cells in records.store.cells.items():
+            own = records.columns() if beside_text and records.are_texts else records.store.cells
+            for key, cells in own.items():
                 columns[key].append(cells)
     return columns
 
@@ -135,7 +136,7 @@ class _FewValues(NamedTuple):
 
 def _with_few_values(tables: list[Records]) -> dict[str, _FewValues]:
     rows, found = sum(map(len, tables)), {}
-    for key, at_sites in _features(tables).items():
+    for key, at_sites in _features(tables, beside_text=True).items():
         numbers: set[float] = set()
         words: set[str] = set()
         for cells in at_sites:

@@ -19,6 +19,7 @@ from fedkin.config.sections import Data, Runtime, resolve_split
 from fedkin.config.text import parse
 from fedkin.config.tuning import for_tuning
 from fedkin.data.modalities.signals import Signals
+from fedkin.data.modalities.text import Text
 from fedkin.data.names import column_key, some
 from fedkin.data.normal import ANOMALY, one_class
 from fedkin.data.readers.options import ReadOptions
@@ -50,6 +51,7 @@ from fedkin.planning.schema import draft
 from fedkin.planning.signals import choose_for_signals, guess_layout
 from fedkin.planning.survival import Pooled, other_outcomes
 from fedkin.planning.targets import TaskChoice, choose_task, guess_unlabeled, lists_columns
+from fedkin.planning.texts import choose_for_texts, guess_text
 from fedkin.planning.tuning import choose_tuning
 from fedkin.planning.views import choose_views
 from fedkin.planning.writing import render, with_settings
@@ -62,7 +64,7 @@ from fedkin.tasks.labels import Labels
 VIEWS_ON_CPU, VIEWS_ON_GPU = 1_000_000, 10_000_000
 EPOCHS, LEAST_ROUNDS, MOST_ROUNDS = 50, 20, 200
 IN_TEMPLATE = (
-    *("kind", "channels_last", "label", "task", "normal", "masks", "event", "group"),
+    *("kind", "channels_last", "text", "label", "task", "normal", "masks", "event", "group"),
     *("recode", "missing", "numeric", "ignore"),
 )
 """The settings of [data] that the template writes."""
@@ -96,6 +98,7 @@ def init(
     *,
     encoder: PathLike | None = None,
     label: str | list[str] | None = None,
+    text: str | None = None,
     task: str | None = None,
     normal: str | None = None,
     masks: PathLike | None = None,
@@ -112,7 +115,7 @@ def init(
     Args:
         data: The folder, with a sub-folder or a table for each site.
         out: The config to write. It must not exist.
-        encoder: For images: a Hugging Face name, a folder, or "none" to train a new one.
+        encoder: A Hugging Face name or a folder, or for images "none" to train a new one.
             Without it, one is chosen.
         label: The label column, or a list with a column for each of several labels.
         normal: The class of the good images, which implies the task "anomaly". That is also
@@ -139,7 +142,7 @@ def init(
             raise InputError(f"{each} exists. Delete it, or choose another {option}.")
     named = {"label": label, "task": task, "event": event, "normal": normal}
     named |= {"masks": None if masks is None else os.fspath(masks)}
-    named |= {"group": group, "decimal": decimal, "sheet": sheet}
+    named |= {"group": group, "decimal": decimal, "sheet": sheet, "text": text}
     options = {f"data.{name}": value for name, value in named.items() if value is not None}
     given = table_of({**(overrides or {}), **options})
     if section(given, "data").keys() & {"sites", "source"}:
@@ -153,10 +156,10 @@ def init(
         encoder = str(model.get("weights", RANDOM_CONV if is_fixed else FROM_SCRATCH))
     tune = tune or bool(section(given, "model").get("tune_blocks"))
     texts = _first_files(Path(data).expanduser(), path, drafted, given, encoder, tune)
-    for each, text in texts.items():
+    for each, content in texts.items():
         with files.writing(each):
             each.parent.mkdir(parents=True, exist_ok=True)
-        files.replace_file(each, text.encode())
+        files.replace_file(each, content.encode())
     return path
 
 
@@ -219,8 +222,12 @@ def _first_files(
     elif isinstance(federation.spec.modality, Signals):
         signals = choose_for_signals(encoder)
         log.info("%s", signals.reason)
+    elif isinstance(federation.spec.modality, Text):
+        choice = choose_for_texts(encoder, read, has_gpu)
+        log.info("%s", choice.reason)
+        weights = choice.model and choice.model.weights
     elif encoder not in (None, FROM_SCRATCH):
-        raise InputError(f"--encoder is for images, and {root} holds none.")
+        raise InputError(f"--encoder is for images or texts, and {root} holds none.")
     if weights and Path(weights).expanduser().exists():
         weights = _as_seen_from(out, Path(weights).expanduser())
 
@@ -241,6 +248,7 @@ def _first_files(
         has_no_encoder=bool(federation.classes) and not (federation.spec.size or signals),
         signals=signals,
         images=choice,
+        texts=choice if isinstance(federation.spec.modality, Text) else None,
         views=views,
         tuning=tuning,
         weights=weights,
@@ -300,6 +308,8 @@ def _guessed(root: Path, given: Table) -> tuple[ReadOptions, dict[str, Records],
     data = _Reading(root, chosen)
     if given.get("task", Labels.name) == Labels.name and lists_columns(root, data.settings):
         data.add(task=Labels.name)
+    if data.settings.text is None:
+        data.add(text=guess_text(data.sites, data.settings))
     if data.settings.label is None:
         data.add(label=guess_label(data.sites))
     data.add(missing=guess_missing_words(data.sites))

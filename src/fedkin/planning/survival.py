@@ -90,8 +90,10 @@ class Pooled:
         sites = []
         headers: dict[str, str] = {}
         for records in read.values():
-            if isinstance(table := records.store, Table):
-                sites.append(table.cells | table.targets)
+            if isinstance(table := records.store, Table) and not records.files:
+                sites.append(
+                    (records.columns() if records.are_texts else table.cells) | table.targets
+                )
                 headers |= {key: name for key, name in records.headers.items() if key in sites[-1]}
             else:
                 text = pa.array([own or "" for own in records.labels], pa.large_string())

@@ -18,8 +18,10 @@ from fedkin.errors import InputError
 from fedkin.methods import FedAvg
 from fedkin.methods.auto import FINE_TUNING, FINE_TUNING_RATES, Auto, Situation
 from fedkin.methods.pretrain.fedsc_linear import LinearFedSC
+from fedkin.methods.sums.heads.base import HeadMethod
 from fedkin.models import Model
-from fedkin.models.published import RunsEncoder
+from fedkin.models.published import RunsEncoder, SentenceModel
+from fedkin.objectives import Supervised
 from fedkin.privacy.settings import USUAL_DELTA
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.store.plans import StoredPlan
@@ -76,10 +78,16 @@ def _with_depths(config: Config) -> Config:
     model, first, stage = config.model, config.pretrain, config.personalize
     assert model and config.data
     is_frozen = not model.tune_blocks and (first is None or isinstance(first.method, LinearFedSC))
-    is_weighed = stage and isinstance(stage.method, Auto) and not stage.train_encoder
-    if model.pooling or not (is_frozen and is_weighed and config.data.task == "classes"):
+    if model.pooling or not (is_frozen and stage and not stage.train_encoder):
         return config
-    published = model.published() if model.is_built_in else None
+    published, task = model.published() if model.is_built_in else None, TASKS[config.data.task]
+    is_weighed = isinstance(stage.method, Auto) and task.has_classes
+    if isinstance(published, SentenceModel):  # only the heads keep its words at the site
+        is_auto = isinstance(stage.method, Auto) and stage.method.objective == Supervised()
+        is_weighed = isinstance(stage.method, HeadMethod)
+        is_weighed |= is_auto and (task.has_classes or task.is_multilabel)
+    if not is_weighed:
+        return config
     if published is None or isinstance(published, RunsEncoder) or not published.architecture():
         return config
     return replace(config, model=model.model_copy(update={"pooling": "depths"}))

@@ -78,7 +78,8 @@ class ModelMetadata:
         columns = Columns(self.columns) if self.columns else None
         common = Common.from_json(self.common) if self.common else None
         classes, shape = tuple(self.classes), tuple(self.shape)
-        return InputSpec(classes, shape, options, columns, self.ranges, common)
+        spec = InputSpec(classes, shape, options, columns, self.ranges, common)
+        return replace(spec, options=spec.modality.reading(options))
 
     def of_inputs(self, spec: InputSpec) -> "ModelMetadata":
         """Returns the same for a model that reads such inputs."""

@@ -16,6 +16,7 @@ from fedkin.core.releases import Common, CrowdKind, releases_of
 from fedkin.core.state import Values, digest
 from fedkin.data import Augment, Federation
 from fedkin.data.augment import FOR_A_PUBLISHED_ENCODER
+from fedkin.data.inputs import InputSpec
 from fedkin.data.vectors import LEAST_DENSE
 from fedkin.errors import InputError
 from fedkin.methods import PERSONALIZE, HeadBlend
@@ -166,6 +167,7 @@ class RunPlan:
         config = with_chosen_method(config, spec.modality.name, spec.options.task, start, is_dense)
         runtime, stage, encoders = config.runtime, config.personalize, None
         device, standardize = runtime.find_device(), None
+        _refuse_training(config, spec)
         if isinstance(model, Pretrained):
             federation, encoders, metadata = model.for_federation(federation, device, runtime.dtype)
             encoders = frozen_part(encoders) if config.tunes else encoders  # it gets a new map
@@ -512,6 +514,16 @@ class RunPlan:
             stage.share_of_sites,
             runtime,
             standardize=standardize,
+        )
+
+
+def _refuse_training(config: Config, spec: InputSpec) -> None:
+    first, stage = config.pretrain, config.personalize
+    trains = config.tunes or (first and not first.method.feature_views)
+    if (trains or (stage and stage.train_encoder)) and not spec.modality.trains_encoders:
+        raise InputError(
+            f"The encoder of {spec.modality.described(spec.form)} stays frozen. Remove any "
+            "personalize.train_encoder and model.tune_blocks, and any [pretrain] but fedsc-linear."
         )
 
 

@@ -6,11 +6,12 @@ from fedkin.data.modalities.base import Form, Modality
 from fedkin.data.modalities.images import Images
 from fedkin.data.modalities.signals import Signals
 from fedkin.data.modalities.tables import Tables
+from fedkin.data.modalities.text import Text
 from fedkin.data.modalities.vectors import Vectors
 from fedkin.data.readers.records import Records
 from fedkin.errors import InputError
 
-MODALITIES: list[Modality] = [Tables(), Images(), Signals(), Vectors()]
+MODALITIES: list[Modality] = [Text(), Tables(), Images(), Signals(), Vectors()]
 
 
 def modality_of(form: Form) -> Modality:

@@ -54,6 +54,8 @@ class Modality(ABC):
     """Whether a frozen encoder can stand between its examples and the heads."""
     adds_own_noise: ClassVar[bool] = False
     """Whether `distorted` adds augment.noise, in units of its own choosing."""
+    trains_encoders: ClassVar[bool] = True
+    """False if its examples reach a model only through a frozen encoder."""
     augments: ClassVar[frozenset[str]] = frozenset({"noise"})
     """The parts of [augment] that apply."""
 
@@ -67,6 +69,10 @@ class Modality(ABC):
     @abstractmethod
     def usual_views(self, shape: tuple[int, ...]) -> str:
         """Returns the preset of [augment] for data that names none."""
+
+    def reading(self, options: ReadOptions) -> ReadOptions:
+        """Returns the options by which a run on such examples reads new ones."""
+        return options
 
     def has_prepared(self, inputs: Tensor) -> bool:
         return self.has_form(inputs.shape[1:])

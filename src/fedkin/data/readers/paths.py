@@ -23,6 +23,7 @@ from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.files import read_tables
 from fedkin.data.readers.tables.sheets import OTHER_PROGRAMS
+from fedkin.data.readers.text_files import is_labels_file, read_text_files, text_files
 from fedkin.errors import InputError
 from fedkin.tasks import TASKS
 
@@ -30,7 +31,7 @@ DATA_FILES = (*TABLES, ".npz")
 IMAGE_FILES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".dcm", ".ima")
 NOTES = re.compile(r"read.?me|licen[cs]e|notes?$|changelog|codebook|dictionary|requirements|^meta_")
 OWN_MASKS = "masks"
-Kind = Literal["image folder", "image Parquet", "arrays", "table"]
+Kind = Literal["image folder", "text folder", "image Parquet", "arrays", "table"]
 
 
 def site_paths(root: Path, masks: str | bool | None = None) -> dict[str, Path]:
@@ -156,7 +157,9 @@ def _read(
     listings = []
     for path in paths:
         found = _listing_or_files(path, _masks_of(path, root, settings))
-        if isinstance(found, Listing):
+        if texts := _texts_at(path, found, settings):
+            read[path] = read_text_files(texts, settings)
+        elif isinstance(found, Listing):
             listings.append(found)
         elif isinstance(settings.masks, str):
             raise InputError(
@@ -175,7 +178,9 @@ def _read(
 def kind_of(path: Path) -> Kind:
     """Tells what `read_paths` would take a path for, without reading its examples."""
     found = _listing_or_files(path)
-    return "image folder" if isinstance(found, Listing) else _kind_of_files(path, found, ())
+    if isinstance(found, Listing):
+        return "text folder" if _has_texts(found) else "image folder"
+    return _kind_of_files(path, found, ())
 
 
 def fingerprint(read: Mapping[str, Records]) -> str | None:
@@ -186,11 +191,41 @@ def fingerprint(read: Mapping[str, Records]) -> str | None:
 
 
 def _listing_or_files(path: Path, masks: Path | None = None) -> Listing | list[Path]:
-    """The listing of an image folder, or else the data files."""
+    """The listing of a folder of images or texts, or else the data files."""
     if not path.is_dir():
         return [path]
     listing = Listing.of(path, masks)
-    return listing if _has_images(listing) else _data_files(listing) or listing
+    is_listed = _has_images(listing) or _has_texts(listing)
+    return listing if is_listed else _data_files(listing) or listing
+
+
+def _has_texts(listing: Listing) -> bool:
+    """Tells .txt files of one text each from a table, or from tables that share a header."""
+    paths = [listing.folder / name for name in text_files(listing)]
+    data = (Path(name) for name in listing.documents if name.lower().endswith(DATA_FILES))
+    if len(paths) < 2 or _has_images(listing) or not all(map(is_labels_file, data)):
+        return False
+    steps = {step for path in paths for step in path.relative_to(listing.folder).parts[:-1]}
+    if not all(_part(listing.folder / step, listing.folder) for step in steps):
+        return True  # they lie in folders of classes
+    if not (tables := _tables_in_text(paths)):
+        return True
+    parts = [_part(path, listing.folder) for path in tables]
+    is_one_a_part = len(tables) == 1 or len(set(parts) - {None}) == len(parts)
+    header = _first_row(tables[0])
+    return not (is_one_a_part or (len(header) > 1 and all(_first_row(p) == header for p in tables)))
+
+
+def _texts_at(path: Path, found: Listing | list[Path], settings: ReadOptions) -> Listing | None:
+    """For a model of texts, a lone .txt file is one too, unless it is headed as a table of them."""
+    if isinstance(found, Listing):
+        return found if _has_texts(found) else None
+    if settings.expects_labels or not settings.text:
+        return None
+    key = column_key(settings.text)
+    if any(file.suffix.lower() != ".txt" or key in _first_row(file) for file in found):
+        return None
+    return Listing.of(path) if path.is_dir() else Listing(path.parent, {}, [path.name], [])
 
 
 def _has_images(listing: Listing) -> bool:

@@ -65,7 +65,7 @@ class Records:
     parts: list[str | None]
     """train, validation or test, where the files say."""
     digests: list[str] | None = None
-    """Of each image's pixels, by which copies are found."""
+    """Of each image's pixels or each text, by which copies are found."""
     has_colour: NDArray[np.bool_] | None = None
     files: list[str] = field(default_factory=list)
     usual_side: int = 0
@@ -103,6 +103,10 @@ class Records:
     def has_label_sets(self) -> bool:
         """Whether ``targets`` has a column for each of the ``classes`` but the first."""
         return self.targets is not None and (self.classes or ())[:1] == (NO_LABELS,)
+
+    @property
+    def are_texts(self) -> bool:
+        return isinstance(self.store, Table) and self.store.texts is not None
 
     def take(self, positions: NDArray[np.int64]) -> "Records":
         """Returns the records at those positions, in the same store."""

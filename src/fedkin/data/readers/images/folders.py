@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from torch import Tensor
 
 from fedkin.data.findings import Finding
 from fedkin.data.masks import Mask
@@ -21,7 +22,7 @@ from fedkin.data.readers.images.findings import (
     about_masks,
     like_masks,
 )
-from fedkin.data.readers.images.groups import groups_of
+from fedkin.data.readers.images.groups import Groups, groups_of
 from fedkin.data.readers.images.labels import FOLDER, Annotation, is_exported
 from fedkin.data.readers.images.layout import annotate
 from fedkin.data.readers.images.mask_files import masks_among, matched, read_masks
@@ -29,7 +30,9 @@ from fedkin.data.readers.images.masks import named_masks, says_mask
 from fedkin.data.readers.locations import walk
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Details, Records
+from fedkin.data.readers.tables.grid import Rows
 from fedkin.data.readers.tables.sheets import OTHER_SPREADSHEETS, SUFFIXES
+from fedkin.data.readers.tables.table import Table
 from fedkin.errors import InputError
 from fedkin.tasks import TASKS
 
@@ -99,7 +102,9 @@ def read_folders(
 ) -> list[Records]:
     """Reads folders at or below ``root``, whose images share one store."""
     # Before the slow part, unless it must first be known which files are masks.
-    early = [None if any(map(says_mask, e.images)) else _annotations(e, settings) for e in listings]
+    early = [
+        None if any(map(says_mask, e.images)) else annotations_in(e, settings) for e in listings
+    ]
     prefixes = ["".join(f"{step}/" for step in e.folder.relative_to(root).parts) for e in listings]
     stamps = {
         prefix + name: stamp
@@ -116,7 +121,7 @@ def read_folders(
         }
         masks = _masks(entries, listing, settings)
         if masks or not annotated:
-            annotated = _annotations(listing, settings, masks)
+            annotated = annotations_in(listing, settings, masks)
         records = _records(cache, rows, prefix, *annotated, settings)
         read.append(_with_masks(records, listing, size or (side, side), settings))
     if name_key(settings.group or "") == FOLDER and not any(any(each.groups) for each in read):
@@ -156,7 +161,7 @@ def _masks(entries: Mapping[str, Entry], listing: Listing, settings: ReadOptions
     return masks | {name for name, is_beside in like_masks(entries).items() if is_beside}
 
 
-def _annotations(
+def annotations_in(
     listing: Listing, settings: ReadOptions, masks: Collection[str] = ()
 ) -> tuple[dict[str, Annotation], list[Finding]]:
     labels_files = _labels_files(listing, settings)
@@ -204,18 +209,11 @@ def _records(
     labels = {name: annotations[name].label for name in names}
     subjects = {name: entry.subjects for name, entry in entries.items()}
     groups = groups_of({name: annotations[name] for name in entries}, subjects, settings)
-    return Records(
-        cache.pixels,
-        np.array([rows[prefix + name] for name in names], dtype=np.int64),
-        list(labels.values()),
-        [groups.names.get(name) for name in names],
-        [annotations[name].part for name in names],
-        targets=_targets([annotations[name] for name in names], settings),
-        details=_details([annotations[name] for name in names], settings),
-        grouped_by=groups.grouped_by,
+    places = np.array([rows[prefix + name] for name in names], dtype=np.int64)
+    return replace(
+        described(cache.pixels, places, names, annotations, groups, settings),
         digests=[entries[name].digest for name in names],
         has_colour=np.array([entries[name].has_colour for name in names], dtype=bool),
-        files=names,
         usual_side=int(np.median([e.shorter_side for e in entries.values()] or [0])),
         skipped={name: cache.skipped[prefix + name] for name in annotations if name not in entries},
         findings=[
@@ -225,6 +223,29 @@ def _records(
             *about_masks(entries),
             *about_copies(entries, labels),
         ],
+    )
+
+
+def described(
+    store: Tensor | Table,
+    rows: Rows,
+    files: list[str],
+    annotations: Mapping[str, Annotation],
+    groups: Groups,
+    settings: ReadOptions,
+) -> Records:
+    """Returns the records of some files, which are at those rows of a store."""
+    own = [annotations[name] for name in files]
+    return Records(
+        store,
+        rows,
+        [each.label for each in own],
+        [groups.names.get(name) for name in files],
+        [each.part for each in own],
+        files=files,
+        targets=_targets(own, settings),
+        details=_details(own, settings),
+        grouped_by=groups.grouped_by,
     )
 
 

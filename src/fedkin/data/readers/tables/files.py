@@ -24,6 +24,7 @@ from fedkin.data.readers.tables.labels import (
 from fedkin.data.readers.tables.sheets import read_sheet
 from fedkin.data.readers.tables.table import Table
 from fedkin.data.readers.tables.totals import refuse_totals
+from fedkin.data.readers.texts import texts_in, with_texts
 from fedkin.errors import InputError, suggest
 
 
@@ -34,7 +35,8 @@ def read_tables(files: Mapping[Path, str | None], settings: ReadOptions) -> Reco
     group = column_key(settings.group or "")
     ignored = set(map(column_key, settings.ignore))
     event = event_key(settings)
-    named = {*keys, event, group, *ignored, *map(column_key, settings.categorical)} - {""}
+    text = column_key(settings.text or "")
+    named = {*keys, event, group, text, *ignored, *map(column_key, settings.categorical)} - {""}
     sheets = [read_sheet(path, settings, expected=named) for path in files]
     without = {*keys, event, group, *ignored}
     targets = []
@@ -63,6 +65,10 @@ def read_tables(files: Mapping[Path, str | None], settings: ReadOptions) -> Reco
             for key, name in sheet.names.items()
             if key in ignored
         ]
+    texts = texts_in(sheets, settings, without)
+    if text:  # a model reads no other column as a feature
+        ignored |= {key for sheet in sheets for key in sheet.names} - without - {text}
+        without |= {text, *ignored}
     table = Table.of(sheets, without, settings, targets=[*keys, event] if event else keys)
     if settings.infers_layout:
         refuse_totals(table)
@@ -82,7 +88,10 @@ def read_tables(files: Mapping[Path, str | None], settings: ReadOptions) -> Reco
     records = Records(
         table, rows, labels, groups, parts, headers=headers, notes=notes, details=details
     )
-    return replace(records, findings=findings, targets=np.concatenate(targets) if targets else None)
+    records = replace(
+        records, findings=findings, targets=np.concatenate(targets) if targets else None
+    )
+    return with_texts(records, texts, table.about) if text else records
 
 
 def refuse_unknown_columns(read: Collection[Records], settings: ReadOptions) -> None:

@@ -78,7 +78,7 @@ def read_sheet(
 
     ``expected`` holds the keys of columns that mark the header, should a title precede it.
     """
-    layout = Layout(path, expected, settings.decoder.layout)
+    layout = Layout(path, expected, settings.decoder.layout, column_key(settings.text or ""))
     with reading(path, "a table"):
         require_at_most(path.stat().st_size, LARGEST_FILE, "bytes")
         with path.open("rb") as file:
