@@ -138,6 +138,8 @@ class Inputs:
     """How many of the `parts` after the learnt ones each depth of the encoder has, last first."""
     is_tuned: bool = False
     """Whether the first of the `depths` is from tuned blocks, and the second its untuned twin."""
+    has_words: bool = False
+    """Whether the last of the `depths` holds a text's hashed words, which a dictionary can read."""
     grid: Shape = ()
     """The rows, columns and width of an image's patches, if the stage's method reads them."""
     has_masks: bool = False

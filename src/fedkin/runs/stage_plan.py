@@ -107,7 +107,11 @@ def features_of(inputs: Inputs, encoder: nn.Module) -> Inputs:
     features = replace(inputs, kind="features", shape=(sum(parts),), parts=parts, columns=())
     is_tuned = any(isinstance(layer, Tuned) for layer in encoder.modules())
     return replace(
-        features, learnt_parts=len(learnt), depths=tuple(map(len, depths)), is_tuned=is_tuned
+        features,
+        learnt_parts=len(learnt),
+        depths=tuple(map(len, depths)),
+        is_tuned=is_tuned,
+        has_words=any(getattr(layer, "has_words", False) for layer in encoder.modules()),
     )
 
 

@@ -1,18 +1,16 @@
 """A head on frozen features from each class's total, which is sent once."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize, one_hot, pad
+from torch.nn.functional import one_hot, pad
 
 from fedkin.core import (
     ANY_FIELD,
     PORTIONS,
     Allowance,
-    Batch,
     Site,
     Sites,
     State,
@@ -26,15 +24,14 @@ from fedkin.core.state import Values, digest
 from fedkin.core.sum_method import CommonPart
 from fedkin.methods import priors
 from fedkin.methods.sums.heads.base import (
-    evenly_spaced,
     head_of,
     with_head,
     with_one,
     zero_head,
 )
 from fedkin.methods.sums.heads.class_means import is_known
-from fedkin.methods.sums.heads.site_head import Examples, SiteHead, without_examples
-from fedkin.methods.sums.heads.site_space import SiteSpace
+from fedkin.methods.sums.heads.in_site_space import SiteSpaceMethod
+from fedkin.methods.sums.heads.site_head import SiteHead, without_examples
 from fedkin.methods.sums.in_contexts import SKETCH, ContextMethod, Contexts, class_sketch
 from fedkin.methods.sums.masks.base import MaskMethod
 
@@ -48,30 +45,13 @@ NEVER = -1e6
 """The logit of a class that is neither common nor labeled at the site."""
 
 
-class Terms(nn.Module):
-    """Returns some depths of the encoder's own features, each of length 1 with equal parts."""
-
-    def __init__(self, learnt: int, depths: Sequence[tuple[int, ...]]) -> None:
-        super().__init__()
-        self.learnt, self.depths = learnt, depths
-
-    def forward(self, features: Tensor) -> Tensor:
-        terms, start = [], self.learnt
-        for widths in self.depths:
-            own = features.flatten(1)[:, start : start + sum(widths)]
-            parts = own.where(own.isfinite(), 0).reshape(-1, len(widths), widths[0])
-            parts = parts / parts.abs().amax(2, keepdim=True).clamp(min=1e-30)  # no norm overflows
-            terms.append(normalize(normalize(parts, dim=2).flatten(1), dim=1))
-            start += sum(widths)
-        return torch.cat(terms, 1)
-
-
-class ClassTotals(MaskMethod, ContextMethod):
+class ClassTotals(SiteSpaceMethod, MaskMethod, ContextMethod):
     """fedkin's own method for frozen features, and `auto`'s choice there unless sums are exact.
 
     An example's term is its features at unit length. One exchange sums the terms of each class, as
     for the nearest class mean (FedNCM; Legate et al., 2023). It holds only the encoder's last
-    depth, since earlier ones show more of how the images look. The rest is done at each site:
+    depth, since earlier ones show more of how the images look. A text's hashed words count as such
+    an earlier depth, since a dictionary could read their total. The rest is done at each site:
 
     1. It solves FedSC (Jing et al., ICML 2024) for a linear map of its own examples' terms, and
        weighs the encoder's depths by the evidence of its labels.
@@ -92,13 +72,12 @@ class ClassTotals(MaskMethod, ContextMethod):
 
     Leaves a site: for each common class, the total of its labeled examples' terms, and their count;
     and any sketch.
-    Stays: all earlier depths, its map, its heads, its losses, its prior, every class that is not
-    common, and all that it learns from masks.
+    Stays: all earlier depths and words, its map, its heads, its losses, its prior, every class that
+    is not common, and all that it learns from masks.
     """
 
     name: ClassVar[str] = "class-totals"
     protected_by: ClassVar[Literal["crowd"]] = "crowd"
-    uses_views: ClassVar[bool] = True
     is_calibrated: ClassVar[bool] = True
     least_to_sketch: ClassVar[int] = 20  # fewer are lost in the noise
 
@@ -106,16 +85,6 @@ class ClassTotals(MaskMethod, ContextMethod):
     """The weight of a ridge head's squared norm, against the sum of the examples' losses."""
     self_training: bool = True
     """Whether a site's guesses for its unlabeled examples may correct its head."""
-
-    @property
-    def terms(self) -> Terms:
-        """Gives what the totals are of. No part that pretraining made is among it."""
-        return Terms(sum(self.learnt), self.depths[:1])
-
-    @property
-    def whole_terms(self) -> Terms:
-        """Gives what a head reads: the `terms`, and then the earlier depths."""
-        return Terms(sum(self.learnt), self.depths)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -183,7 +152,7 @@ class ClassTotals(MaskMethod, ContextMethod):
         positions = site.sizes.new_tensor(self.inputs.positions)
         none = torch.zeros(0, self.shape[1] - 1, device=positions.device)
         read = [(none, positions[:0], none[:, 0])] + [
-            (self.terms(batch.inputs[0]), positions[batch.labels[0]], batch.shares[0])
+            (self.terms(batch.inputs[0]), positions[batch.strata[0]], batch.shares[0])
             for batch in site.records()
         ]
         terms, places, shares = map(torch.cat, zip(*read, strict=True))
@@ -191,7 +160,7 @@ class ClassTotals(MaskMethod, ContextMethod):
 
     def received(self, model: Weights) -> Weights:
         totals, of_others, noise = self._common(model)
-        totals, classes = _in_context(totals, of_others), is_known(totals, noise)
+        totals, classes = in_context(totals, of_others), is_known(totals, noise)
         if not classes.any():
             return model
         return self._with_head(model, without_examples(totals[classes], self.penalty), classes)
@@ -235,7 +204,7 @@ class ClassTotals(MaskMethod, ContextMethod):
             examples = replace(examples, labels=classes.cumsum(0)[labels] - 1)
             fit = replace(alone, examples=examples, totals=totals, noise=noise, alone=alone)
             if of_others.any():
-                fit = replace(fit, totals=_in_context(totals, of_others[classes]), shared=fit)
+                fit = replace(fit, totals=in_context(totals, of_others[classes]), shared=fit)
             site.cache["fit"] = name, fit
         return site.cache["fit"][1], classes
 
@@ -247,22 +216,6 @@ class ClassTotals(MaskMethod, ContextMethod):
             settings = self.penalty, self.self_training, self.prior
             site.cache["alone"] = SiteHead(examples, none, 0.0, *settings)
         return site.cache["alone"], is_labeled
-
-    def _examples(self, site: Site) -> Examples:
-        """Reads the site's terms, and numbers the classes that it has labeled from 0."""
-        batches = list(site.records())
-        labels = torch.cat([batch.labels[0] for batch in batches]).cpu()
-        read = torch.cat([self._read(batch) for batch in (*batches, *site.unlabeled())], 1)
-        labeled, unlabeled = read[:, : len(labels)], evenly_spaced(read[:, len(labels) :])
-        terms, *views = torch.cat([labeled, unlabeled], 1).double()
-        space = SiteSpace.of(terms, views[0] if views else None, self.depths)
-        own = labels.unique(return_inverse=True)[1]
-        return Examples.of(terms, own, site.folds(), site.groups().cpu(), space)
-
-    def _read(self, batch: Batch) -> Tensor:
-        """Returns the terms of the examples, and of any one view: [1 or 2, examples, width]."""
-        features = batch.views(2)[0] if self.learnt else batch.inputs
-        return torch.stack([self.whole_terms(each) for each in features]).cpu()
 
     def _common(self, model: Weights) -> tuple[Tensor, Tensor, float]:
         """Returns the totals and the other contexts' part, in the order of the site's classes, and
@@ -288,7 +241,7 @@ class ClassTotals(MaskMethod, ContextMethod):
         return wide + priors.stated(self.prior, wide.new_zeros(len(classes)))
 
 
-def _in_context(totals: Tensor, of_others: Tensor) -> Tensor:
+def in_context(totals: Tensor, of_others: Tensor) -> Tensor:
     """Returns the context's totals, and all sites' for a class that it lacks."""
     own = totals - of_others
     return own.where(is_known(own, 0)[:, None], totals)

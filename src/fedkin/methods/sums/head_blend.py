@@ -13,7 +13,7 @@ from fedkin.core.method import OnDemand
 from fedkin.core.releases import Shape
 from fedkin.core.state import Values
 from fedkin.core.sum_method import LoneSite
-from fedkin.methods.sums.heads import depths, mixtures, ridge
+from fedkin.methods.sums.heads import depths, mixtures, ridge, word_heads
 from fedkin.methods.sums.heads.base import (
     FrozenHead,
     Labeled,
@@ -40,7 +40,7 @@ SITE_FIRMNESS = 2.0
 
 
 def _products(method: "HeadBlend", inputs: Inputs) -> Shape:
-    return (sum((width + 1) * (width + 2) // 2 for width in method.widths),)
+    return (sum((width + 1) * (width + 2) // 2 for width in method.summed_widths),)
 
 
 def _cross(method: "HeadBlend", inputs: Inputs) -> Shape:
@@ -48,7 +48,8 @@ def _cross(method: "HeadBlend", inputs: Inputs) -> Shape:
 
 
 MOMENTS = {"products": statistic(sized=_products), "cross": statistic(sized=_cross)}
-"""Each part's in turn, with an intercept of its own. Of its products, only the upper triangle."""
+"""Each part's in turn, with an intercept of its own. Of its products, only the upper triangle.
+Words have no products, and the site's own head on them in place of their rows of "cross"."""
 SOURCE_LOSSES = statistic(sized=lambda method, inputs: method.sources.shape)
 
 
@@ -98,6 +99,9 @@ class HeadBlend(FrozenHead, ExactMaskMethod, ContextMethod):
     4. Each site corrects that head in two ways: by its own labels, and by self-training on its
        unlabeled examples. The corrections are weighed against leaving the head as it is.
 
+    A text's words count as an earlier depth, but their head is the sum of the sites' own. See
+    `word_heads`. A site's labels correct it too.
+
     All weighings are by cross-validation. A site takes each fold of its labels out of the sums,
     solves again, and adds up the fold's log loss under every mixture and scale. The server averages
     the mixtures by how probable they are, so thin evidence gives a blend. Each site then moves that
@@ -105,8 +109,9 @@ class HeadBlend(FrozenHead, ExactMaskMethod, ContextMethod):
     that the site's other folds favour.
 
     Leaves a site, for sums only: its label counts, its features' sum and moments, and tables of
-    losses; with masks, also the moments of those images' patches. Every site gets the summed
-    moments. With six sites or more, a sketch leaves openly.
+    losses; with masks, also the moments of those images' patches; of words, only its head on those
+    that are common there. Every site gets these sums. With six sites or more, a sketch leaves
+    openly, which holds no words.
     Stays: its corrections, its own blend, its prior, and the head without each of its folds.
     """
 
@@ -120,6 +125,14 @@ class HeadBlend(FrozenHead, ExactMaskMethod, ContextMethod):
         return sum(self.depths, self.learnt)
 
     @property
+    def summed_widths(self) -> tuple[int, ...]:
+        return self.widths[:-1] if self.inputs.has_words else self.widths
+
+    @property
+    def ridge_penalty(self) -> float:
+        return self.penalty * (word_heads.SENTENCE_PENALTY if self.inputs.has_words else 1)
+
+    @property
     def sources(self) -> Mixtures:
         """The first parts' heads, the rest of the last depth's, and each earlier depth's."""
         return Mixtures(1 + len(self.depths))
@@ -128,6 +141,8 @@ class HeadBlend(FrozenHead, ExactMaskMethod, ContextMethod):
         """Each depth has half the share of the one after it. Tuned blocks take their twin's."""
         count = len(self.depths) - self.inputs.is_tuned
         last, *earlier = depths.falling(torch.tensor(USUAL_FRACTION), count).tolist()
+        if self.inputs.has_words:
+            last, earlier = 1 - depths.USUAL_SECOND, [depths.USUAL_SECOND]
         if self.inputs.is_tuned:
             last, earlier = USUAL_ON_TUNED * last, [(1 - USUAL_ON_TUNED) * last, *earlier]
         first = USUAL_ON_LEARNT if self.learnt else 0.5
@@ -162,7 +177,8 @@ class HeadBlend(FrozenHead, ExactMaskMethod, ContextMethod):
         corrections[:], scale[...] = CORRECTIONS.posterior(losses, corrections, scale)
 
         def head(**sums: Tensor) -> Tensor:
-            by_part = [ridge.solve(*own, self.penalty) for own in self.unpacked(**sums)]
+            by_part = [ridge.solve(*own, self.ridge_penalty) for own in self.unpacked(**sums)]
+            by_part += self.parts_of(sums["cross"])[len(by_part) :]
             return scale * mixed(sources, self.by_source(by_part))
 
         shared = head(**moments)
@@ -181,7 +197,7 @@ class HeadBlend(FrozenHead, ExactMaskMethod, ContextMethod):
         if not self.looks_for_contexts(sites):
             return None
         # Every class has the same weight in the moments, which so hold the classes' means.
-        by_part = shared["cross"].split([width + 1 for width in self.widths])
+        by_part = self.parts_of(shared["cross"])[: len(self.summed_widths)]
         means = torch.cat([own[:-1] for own in by_part]).T * counts.count_nonzero() / counts.sum()
         contexts = self.formed(sites, sites.ask(self.sketch, model=model, means=means))
         if contexts.count == 1:
@@ -203,7 +219,8 @@ class HeadBlend(FrozenHead, ExactMaskMethod, ContextMethod):
     def sketch(self, site: Site, model: Weights, means: Tensor) -> Values:
         own = Labeled.of(site, model)
         shares = torch.full_like(own.weights, 1 / len(own.weights))
-        found = class_sketch(own.features[:, :-1], own.targets.argmax(1), shares, means[0])
+        features = own.features[:, : sum(self.summed_widths)]
+        found = class_sketch(features, own.targets.argmax(1), shares, means[0])
         return {"sketch": found[None]}
 
     def join(self, state: State, sites: Sites) -> State:
@@ -257,7 +274,24 @@ class HeadBlend(FrozenHead, ExactMaskMethod, ContextMethod):
     def moments(self, site: Site, model: Weights, counts: Tensor) -> Values:
         sums = [ridge.sums(*own) for own in self.by_part(Labeled.of(site, model, counts[0]))]
         products = torch.cat([ridge.triangle(own) for own, _ in sums])
-        return {"products": products[None], "cross": torch.cat([own for _, own in sums])[None]}
+        cross = [own for _, own in sums]
+        if self.inputs.has_words:
+            cross.append(self.head_on_words(site, model, counts[0]))
+        return {"products": products[None], "cross": torch.cat(cross)[None]}
+
+    def head_on_words(
+        self, site: Site, model: Weights, counts: Tensor, without: int | None = None
+    ) -> Tensor:
+        """Returns the site's part of the shared head on the words, maybe ``without`` a fold."""
+        if (name := f"words without {without}") not in site.cache:
+            rest = site if without is None else site.fold(without)[0]
+            own = Labeled.of(rest, model)
+            words, groups = own.features[:, -1 - self.widths[-1] : -1], rest.groups()
+            targets = ridge.unexplained(0 * head_of(model), own)
+            site.cache[name] = word_heads.site_head(
+                words, targets, own.weights, groups.to(words.device)
+            )
+        return word_heads.share(site.sizes[0], counts.sum()) * site.cache[name]
 
     @on_site(releases={"losses": SOURCE_LOSSES}, batched=False)
     def judge_sources(self, site: Site, model: Weights, counts: Tensor, **sums: Tensor) -> Values:
@@ -311,25 +345,29 @@ class HeadBlend(FrozenHead, ExactMaskMethod, ContextMethod):
         numbers = _held_out_folds(site)
         held = [self.by_part(Labeled.of(site.fold(at)[1], model, counts)) for at in numbers]
         by_part = [
-            ridge.without_each(*sums, self.penalty, [own[part] for own in held])
+            ridge.without_each(*sums, self.ridge_penalty, [own[part] for own in held])
             for part, sums in enumerate(self.unpacked(products[0], cross[0]))
         ]
+        if self.inputs.has_words:
+            others = self.parts_of(cross[0])[-1] - self.head_on_words(site, model, counts)
+            by_part.append([others + self.head_on_words(site, model, counts, at) for at in numbers])
         return dict(zip(numbers, map(self.by_source, zip(*by_part, strict=True)), strict=True))
 
     def by_part(self, own: Labeled) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """Returns what `ridge.sums` takes for each part, with an intercept of its own."""
-        parts, targets = (
-            own.features[:, :-1].split(list(self.widths), 1),
-            ridge.centred(own.targets),
-        )
+        """Returns what `ridge.sums` takes for each summed part, with an intercept of its own."""
+        parts = own.features[:, :-1].split(list(self.widths), 1)[: len(self.summed_widths)]
+        targets = ridge.centred(own.targets)
         return [(with_one(part), targets, own.weights) for part in parts]
 
     def unpacked(self, products: Tensor, cross: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yields each part's sums, given `MOMENTS`."""
-        sides = [width + 1 for width in self.widths]
+        """Yields each summed part's sums, given `MOMENTS`."""
+        sides = [width + 1 for width in self.summed_widths]
         triangles = products.split([side * (side + 1) // 2 for side in sides])
-        for side, triangle, own in zip(sides, triangles, cross.split(sides), strict=True):
+        for side, triangle, own in zip(sides, triangles, self.parts_of(cross), strict=False):
             yield ridge.symmetric(triangle, side), own
+
+    def parts_of(self, cross: Tensor) -> list[Tensor]:
+        return list(cross.split([width + 1 for width in self.widths]))
 
     def by_source(self, by_part: Sequence[Tensor]) -> Tensor:
         """Returns the mean of each source's parts' heads: [sources, features + 1, classes]."""
@@ -350,10 +388,16 @@ class HeadBlend(FrozenHead, ExactMaskMethod, ContextMethod):
         # The first part and the intercept are enough, and keep the equations small.
         rows = torch.tensor([*range(self.widths[0]), -1], device=head.device)
         heads = head.repeat(3, 1, 1)
-        heads[1, rows] += ridge.own_correction(head, own, rows, penalty)
+        if self.inputs.has_words:
+            words = self.widths[-1]
+            heads[1] += word_heads.correction(head, own, words, penalty)
+            heads[2, -1 - words : -1] = heads[1, -1 - words : -1]
+            penalty *= word_heads.SENTENCE_PENALTY
+        else:
+            heads[1, rows] += ridge.own_correction(head, own, rows, penalty)
         if self.self_training:
             scale = Recipe.of(model).guessing_scale
-            heads[2, rows] += ridge.self_training(head, own, unlabeled, rows, penalty, scale)
+            heads[2, rows] += ridge.self_training(heads[2], own, unlabeled, rows, penalty, scale)
         return heads
 
     def summary(self, state: State) -> Values:

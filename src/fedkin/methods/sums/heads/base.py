@@ -22,7 +22,7 @@ MOST_UNLABELED = 4096
 
 CENSUS = {
     "label_counts": statistic(sized=lambda method, inputs: (inputs.classes,)),
-    "feature_sum": statistic(sized=lambda method, inputs: (sum(method.widths),)),
+    "feature_sum": statistic(sized=lambda method, inputs: (sum(method.summed_widths),)),
     "summed": statistic(),
 }
 
@@ -162,13 +162,19 @@ class FrozenHead(HeadMethod):
         """Those of the parts that the head reads: all but the encoder's earlier depths."""
         return self.learnt + self.depths[0]
 
+    @property
+    def summed_widths(self) -> tuple[int, ...]:
+        """Those of the first parts, whose sums and moments leave a site. Words are not centred."""
+        return self.widths
+
     def layers(self, features: int, classes: int) -> dict[str, nn.Module]:
         return {"unit": UnitParts(self.widths), "head": zero_head(sum(self.widths), classes)}
 
     def fit(self, state: State, sites: Sites) -> State:
         model = state.model.clone()
         census = sites.sum(self.census, classes=model.params["head.bias"].shape[1])
-        model.buffers["unit.centre"][0] = census.feature_sum / census.summed
+        centre = census.feature_sum / census.summed
+        model.buffers["unit.centre"][0, : len(centre)] = centre
         state = State(**{"model": model} | self.solve(model, census.label_counts, sites))
         # Here, so that it also reaches a site without labels, which uses the model as it is.
         biases = state.model.params["head.bias"]
@@ -204,7 +210,7 @@ class FrozenHead(HeadMethod):
         """Releases the labels of each class, and the sum and the number of all examples."""
         sums, examples = [], 0
         for batch in (*site.records(), *site.unlabeled()):
-            sums.append(batch.inputs.flatten(2)[..., : sum(self.widths)].sum(1))
+            sums.append(batch.inputs.flatten(2)[..., : sum(self.summed_widths)].sum(1))
             examples += batch.inputs.shape[1]
         feature_sum = torch.stack(sums).sum(0)
         return {

@@ -2,7 +2,8 @@
 
 Each depth counts some fraction as much as the one after it, and the centre has one share of every
 depth. So there are two numbers to find, which a few labels can do where they could not settle a
-share for each part.
+share for each part. Two depths of one part each, such as a text's sentence vector and its words,
+have one number: the share of the second.
 """
 
 import torch
@@ -14,6 +15,8 @@ FRACTIONS = torch.linspace(0, 1, 5, dtype=torch.float64)
 CENTRE_DEVIATION = 0.2
 """Around 0, since not every kind of image has its subject there."""
 CENTRES = torch.linspace(0, 0.45, 4, dtype=torch.float64)
+USUAL_SECOND, SECOND_DEVIATION = 0.55, 0.2
+SECONDS = torch.linspace(0.1, 0.9, 5, dtype=torch.float64)
 NOISES = torch.tensor([0.03, 0.1, 0.3, 1, 3], dtype=torch.float64)
 """The variances of a label's error that are allowed for, over that of the head's scores."""
 MOST_LABELS = 200
@@ -31,19 +34,25 @@ def shares(kernels: Tensor, labels: Tensor) -> Tensor:
 
     Args:
         kernels: Their products of the labeled examples: [depths, 2, examples, examples].
+            Depths of one part have 1 in place of 2, here and in the result.
     """
-
-    def posterior(log_prior: Tensor, candidates: Tensor, mixed: Tensor) -> Tensor:
-        if 1 < len(labels.unique()) < len(labels):  # otherwise no pairs are there to tell apart
-            log_prior = log_prior + log_evidence(torch.tensordot(candidates, mixed, 1), labels)
-        return log_prior.softmax(0) @ candidates
-
+    if kernels.shape[1] == 1:
+        of_second = -((SECONDS - USUAL_SECOND) / SECOND_DEVIATION).square() / 2
+        pairs = torch.stack([1 - SECONDS, SECONDS], 1)
+        return _posterior(of_second, pairs, kernels[:, 0], labels)[:, None]
     places = torch.stack([1 - CENTRES, CENTRES], 1)
     of_places = -(CENTRES / CENTRE_DEVIATION).square() / 2
     of_depths = -((FRACTIONS - USUAL_FRACTION) / FRACTION_DEVIATION).square() / 2
     as_usual = torch.tensordot(of_places.softmax(0) @ places, kernels, ([0], [1]))
-    by_depth = posterior(of_depths, falling(FRACTIONS, len(kernels)), as_usual)
-    return by_depth.outer(posterior(of_places, places, torch.tensordot(by_depth, kernels, 1)))
+    by_depth = _posterior(of_depths, falling(FRACTIONS, len(kernels)), as_usual, labels)
+    by_place = torch.tensordot(by_depth, kernels, 1)
+    return by_depth.outer(_posterior(of_places, places, by_place, labels))
+
+
+def _posterior(log_prior: Tensor, candidates: Tensor, kernels: Tensor, labels: Tensor) -> Tensor:
+    if 1 < len(labels.unique()) < len(labels):  # otherwise no pairs are there to tell apart
+        log_prior = log_prior + log_evidence(torch.tensordot(candidates, kernels, 1), labels)
+    return log_prior.softmax(0) @ candidates
 
 
 def log_evidence(kernels: Tensor, labels: Tensor) -> Tensor:

@@ -92,8 +92,8 @@ def centred(targets: Tensor) -> Tensor:
     return targets - targets.mean(-1, keepdim=True)
 
 
-def own_correction(head: Tensor, own: Labeled, rows: Tensor, penalty: float) -> Tensor:
-    """Fits what the head leaves unexplained of a site's labels, by a change to some ``rows``.
+def unexplained(head: Tensor, own: Labeled) -> Tensor:
+    """Returns what a correction is fitted to.
 
     It only moves score among the classes that the site has labeled. Those labels say nothing of
     the other classes, which would otherwise all be pushed down.
@@ -102,6 +102,12 @@ def own_correction(head: Tensor, own: Labeled, rows: Tensor, penalty: float) -> 
     residuals = own.targets - own.features @ head
     residuals[:, is_labeled] = centred(residuals[:, is_labeled])
     residuals[:, ~is_labeled] = 0
+    return residuals
+
+
+def own_correction(head: Tensor, own: Labeled, rows: Tensor, penalty: float) -> Tensor:
+    """Fits what the head leaves unexplained of a site's labels, by a change to some ``rows``."""
+    residuals = unexplained(head, own)
     return solve(*sums(own.features[:, rows], residuals, OWN_WEIGHT * own.weights), penalty)
 
 

@@ -17,6 +17,8 @@ RIDGE, POWER = 0.4, 3.0
 """As in `LinearFedSC`."""
 RIDGE_WITHOUT_VIEWS, POWER_WITHOUT_VIEWS = 0.02, 0.6
 """This ridge is a share of a part's whole variance. Directions with less than that fade."""
+MOST_TEXTS = 1024
+"""The map of the words is learnt from an evenly spaced sample of at most this many."""
 LEAST_VARIANCE = 1e-8
 COMPLETION_PENALTY = 0.3
 """That of the ridge from the last depth to the earlier ones, against rows of mean square 1."""
@@ -79,9 +81,16 @@ class SiteSpace:
 
     @classmethod
     def of(
-        cls, terms: Tensor, views: Tensor | None, depths: Sequence[tuple[int, ...]]
+        cls,
+        terms: Tensor,
+        views: Tensor | None,
+        depths: Sequence[tuple[int, ...]],
+        has_words: bool = False,
     ) -> "SiteSpace":
-        """``depths`` has the widths of each depth's parts, which are equal within it."""
+        """``depths`` has the widths of each depth's parts, which are equal within it.
+
+        With ``has_words``, the second depth is a text's hashed words.
+        """
 
         def to_unit(rows: Tensor) -> Tensor:
             return (len(rows) * rows.square().sum(2).mean(1)).clamp(min=LEAST_VARIANCE).rsqrt()
@@ -95,7 +104,10 @@ class SiteSpace:
             if views is None:
                 settings = RIDGE_WITHOUT_VIEWS * depth[0], POWER_WITHOUT_VIEWS
             directions = max(1, DIRECTIONS // parts)
-            found = _spectral_maps(own, _by_part(viewed[at], len(depth)), *settings, directions)
+            if has_words and at:
+                found = _map_of_words(plain, directions)[None]
+            else:
+                found = _spectral_maps(own, _by_part(viewed[at], len(depth)), *settings, directions)
             mapped = own @ found
             factors = to_unit(mapped)[:, None, None]
             maps.append(found * factors)
@@ -108,7 +120,7 @@ class SiteSpace:
         """Returns the space in which each depth has a row of ``shares`` as its mean square.
 
         A row's first share is for the whole image, and its second for the centre, which is the
-        depth's last part.
+        depth's last part. A depth of one part has one share.
         """
         factors = [_factors(len(own), pair) for own, pair in zip(self.maps, shares, strict=True)]
         pairs = list(zip(factors, self.maps, strict=True))
@@ -129,7 +141,9 @@ class SiteSpace:
         for rows, own in zip(by_depth, self.maps, strict=True):
             parts = _by_part(rows, len(own))
             products = len(own) * parts @ parts.mT
-            found.append(torch.stack([products[:-1].mean(0), products[-1]]))
+            if len(own) > 1:
+                products = torch.stack([products[:-1].mean(0), products[-1]])
+            found.append(products)
         return torch.stack(found)
 
     def project(self, centred: Tensor) -> Tensor:
@@ -164,6 +178,8 @@ class SiteSpace:
 
 
 def _factors(parts: int, shares: Tensor) -> Tensor:
+    if parts == 1:
+        return shares.sqrt()
     whole, centre = shares[:1] / (parts - 1), shares[1:]
     return (parts * torch.cat([whole.expand(parts - 1), centre])).sqrt()
 
@@ -182,3 +198,17 @@ def _spectral_maps(
     kept = slice(1, 1 + directions)
     relative = values[:, kept] / values[:, 1:2].clamp(min=1e-12)
     return vectors[:, :-1, kept] * relative[:, None] ** power
+
+
+def _map_of_words(centred: Tensor, directions: int) -> Tensor:
+    """Returns what `_spectral_maps` makes of one part without views: [width, directions].
+
+    Words have far more columns than a site has texts, so it is solved in the span of the texts.
+    """
+    rows = centred[:: 1 + len(centred) // (MOST_TEXTS + 1)]
+    variances, mixes = torch.linalg.eigh(rows @ rows.T / len(rows))
+    ridge = RIDGE_WITHOUT_VIEWS * variances.sum().clamp(min=LEAST_VARIANCE)
+    variances, mixes = variances.flip(0)[:directions].clamp(min=0), mixes.flip(1)[:, :directions]
+    values = variances / (variances + ridge)
+    kept = (values / values[0].clamp(min=1e-12)) ** POWER_WITHOUT_VIEWS
+    return normalize(rows.T @ mixes, dim=0, eps=1e-6) * kept / (variances + ridge).sqrt()
