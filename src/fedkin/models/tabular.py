@@ -164,6 +164,7 @@ class Forest(nn.Module):
 
     Their mean, times ``weight``, gives the scores. Unless the leaves hold scores, as those of
     boosted trees do, it is each class's probability, and its logarithm is taken first.
+    Each of several labels gets the log odds of its probability, and has its own weight.
     """
 
     features: Tensor
@@ -173,16 +174,22 @@ class Forest(nn.Module):
     weight: Tensor
 
     def __init__(
-        self, trees: int, leaves: int, depth: int, outputs: int, holds_scores: bool
+        self,
+        trees: int,
+        leaves: int,
+        depth: int,
+        outputs: int,
+        holds_scores: bool,
+        is_multilabel: bool,
     ) -> None:
         super().__init__()
-        self.depth, self.holds_scores = depth, holds_scores
+        self.depth, self.holds_scores, self.is_multilabel = depth, holds_scores, is_multilabel
         nodes = trees, 2 * leaves - 1
         self.register_buffer("features", torch.zeros(nodes, dtype=torch.int32))
         self.register_buffer("thresholds", torch.zeros(nodes))
         self.register_buffer("children_of", torch.zeros(*nodes, 2, dtype=torch.int16))
         self.register_buffer("values", torch.zeros(*nodes, outputs))
-        self.register_buffer("weight", torch.zeros(()))
+        self.register_buffer("weight", torch.zeros((outputs,) * is_multilabel))
 
     def forward(self, features: Tensor) -> Tensor:
         columns, children = self.features.long(), self.children_of.long()
@@ -200,4 +207,6 @@ class Forest(nn.Module):
         if self.holds_scores:
             return means
         logs = (means + LEAST_CHANCE).log()
+        if self.is_multilabel:
+            return logs - (1 - means + LEAST_CHANCE).log()
         return logs[:, 1:] - logs[:, :1] if logs.shape[1] == 2 else logs

@@ -94,6 +94,7 @@ class Boosting(TableMethod):
     It departs from the textbook to save exchanges. A tree starts in every exchange, while each
     unfinished one grows by a level. So T trees of depth D take T + D exchanges, and not T D. A
     tree's upper splits are chosen before the few trees ahead of it are done, but its leaves after.
+    Several classes or labels share the splits, and a leaf has a value for each.
 
     Leaves a site, for sums only: its targets' moments, the counts of its values below some probes,
     in each exchange its histograms and its held-out loss, and what shuffling each column costs.
@@ -144,7 +145,8 @@ class Boosting(TableMethod):
         return self.trees + self.depth
 
     def head(self) -> TableHead:
-        return TableHead(self.inputs, {"trees": self.module()}, {"shrinkage": torch.zeros(())})
+        kept = {"shrinkage": torch.zeros(self.by_label)}
+        return TableHead(self.inputs, {"trees": self.module()}, kept)
 
     def module(self) -> SharedTrees:
         return SharedTrees(
@@ -285,11 +287,11 @@ def _calibrated(own: Examples, model: Model, scores: Array) -> Array:
     start, variance = model["linear"][0, 0].copy(), float(model["deviation"]) ** 2
     factors = stacking.fitted(
         lambda at: stacking.derivatives(own, (scores - start)[..., None], start, at, variance),
-        np.ones((own.versions, 1)),
+        np.ones((own.versions, *own.known.shape, 1)),
         np.array([[FACTOR_FIRMNESS]]),
-    )
-    model["trees.leaves"] *= factors[..., None, None]
-    by_version = start + factors[..., None] * (scores - start)
+    ).reshape(own.versions, 1, -1)
+    model["trees.leaves"] *= factors[:, None]
+    by_version = start + factors * (scores - start)
     if own.task.has_intercept:
         effects = own.correction(by_version, 1, EFFECT_PENALTY)
         model["linear"] += effects

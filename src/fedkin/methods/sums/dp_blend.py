@@ -13,13 +13,22 @@ from fedkin.core.releases import COMMON, Common, Shape, SiteFunction
 from fedkin.core.state import digest
 from fedkin.core.sum_method import CommonPart
 from fedkin.errors import InputError
-from fedkin.methods.sums.dp_tables import greedy, linear, receiving, scores, shared, survey
-from fedkin.methods.sums.dp_tables.records import Budget, Records, units
+from fedkin.methods.sums.dp_tables import (
+    greedy,
+    linear,
+    receiving,
+    recorded,
+    scores,
+    shared,
+    survey,
+)
+from fedkin.methods.sums.dp_tables.records import Budget, Records, label_places, units
 from fedkin.methods.sums.dp_tables.site_blend import Fitted, Offered, blended
 from fedkin.methods.sums.glm import require_few_coefficients
 from fedkin.methods.sums.in_contexts import ContextMethod, Contexts
 from fedkin.methods.sums.table_blend import TableBlend
 from fedkin.methods.sums.tables.base import (
+    NEVER,
     Model,
     as_arrays,
     as_shares,
@@ -42,8 +51,6 @@ LEAST_FOR_LINEAR, LEAST_FOR_TREES = 0.15, 0.4
 """Shares of what the survey has left."""
 COST_OF_NOISE = 3
 """The noise on the survey and on the moments harms a model too, and so does the clipping."""
-NEVER = -30.0
-"""The logit of a class that a site neither has nor has been told of."""
 
 
 class DPBlend(ContextMethod):
@@ -61,11 +68,13 @@ class DPBlend(ContextMethod):
        what `table-blend` gives it alone, by its held-out loss.
 
     Nothing is tuned, since that would spend privacy too. Each step's budget follows from the
-    number of rows and the noise. An encoder's features get only the linear model.
+    number of rows and the noise. An encoder's features get only the linear model. A record's
+    term is bounded with all its labels together.
 
     Leaves a site, with noise: the shares of its cells and classes, those moments and gradients,
     histograms of its residuals, and the shared model's losses. With six sites or more and enough
-    rows, also a sketch of its gradient, outside any sum.
+    rows, also a sketch of its gradient, outside any sum. Where records list their labels, so does
+    each label's share, which tells whether the site has recorded it.
     Stays: its classes, categories and scaling, its own models, its blend and that blend's scores.
     """
 
@@ -90,6 +99,7 @@ class DPBlend(ContextMethod):
     units: ClassVar[SiteFunction] = units
     census: ClassVar[SiteFunction] = survey.census
     zoom: ClassVar[SiteFunction] = survey.zoom
+    label_shares: ClassVar[SiteFunction] = recorded.label_shares
     strata: ClassVar[SiteFunction] = linear.strata
     mean_features: ClassVar[SiteFunction] = linear.mean_features
     moments: ClassVar[SiteFunction] = linear.moments
@@ -192,14 +202,16 @@ class DPBlend(ContextMethod):
     ) -> tuple[Values, list[Model]]:
         """Fits the shared model in place. Returns results, and what `linear.fit` does."""
         task, names = self.task, self.common.columns
-        if task.has_classes and len(self.common.classes) < 2:
-            return _nothing_shared("two classes"), []
+        if task.names_classes and len(self.common.classes) < 2:
+            return _nothing_shared("any of them" if task.is_multilabel else "two classes"), []
         budget.count_units()
+        if task.is_multilabel and self.inputs.infers_unknown:
+            budget.unrecorded = recorded.unrecorded(budget)
         known = survey.declared(self.inputs)
-        *columns, target = survey.survey(budget, known, has_target=not task.has_classes)
+        *columns, target = survey.survey(budget, known, has_target=not task.names_classes)
         budget.totals["rows"] = budget.rows
         budget.totals["survey"] = [column.as_json() for column in (*columns, target)]
-        if not task.has_classes:
+        if not task.names_classes:
             if not target.varies:
                 return _nothing_shared("the scale of the target"), []
             _, _, mean, deviation = target.spread()
@@ -241,7 +253,7 @@ class DPBlend(ContextMethod):
             head["reach"] = normal_reach(common["deviation"] or 1.0)
             head["is_never_negative"] = common["is_never_negative"]
         head |= receiving.translated(self.inputs, shared.in_context(common), head.get("scale", RAW))
-        head["linear"][:, 0] = head.pop("intercept") + self._ruled_out(np.zeros(0, dtype=int))
+        head["linear"][:, 0] = head.pop("intercept") + self._ruled_out(None)
         return as_weights(head, model)
 
     def personal(self, site: Site, model: Weights) -> Weights:
@@ -278,7 +290,7 @@ class DPBlend(ContextMethod):
     def _finished(self, site: Site, fit: Fitted, like: Weights) -> tuple[Weights, Tensor]:
         """Returns the site's model, and the outputs that its examples get when held out."""
         own = self._examples(site)
-        ruled_out = self._ruled_out(own.targets)
+        ruled_out = self._ruled_out(own)
         head = {name: np.zeros_like(array) for name, array in as_arrays(like).items()} | fit.head
         head["linear"] = head["linear"].copy()
         head["linear"][:, 0] += ruled_out
@@ -287,12 +299,14 @@ class DPBlend(ContextMethod):
     def _examples(self, site: Site) -> Examples:
         return Examples.of(site, self.inputs).in_own_scale()
 
-    def _ruled_out(self, targets: Array) -> Array:
+    def _ruled_out(self, own: Examples | None) -> Array:
         """Returns scores against the classes that only other sites of a simulation have."""
+        if self.task.is_multilabel:  # a site's fit alone rules out those that it has not recorded
+            return NEVER * (label_places(self.inputs) < 0) * (own is None)
         if not self.task.has_classes:
             return np.zeros(1)
         is_known = np.array(self.inputs.positions) >= 0
-        is_known[targets] = True
+        is_known[[] if own is None else own.targets] = True
         return receiving.of_logits(NEVER * ~is_known)
 
 

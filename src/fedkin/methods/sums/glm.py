@@ -15,7 +15,7 @@ from fedkin.methods.sums.tables.base import Fitting, Model, TableMethod, size_of
 from fedkin.methods.sums.tables.examples import Examples, summed
 from fedkin.methods.sums.tables.newton import hessian, with_effect
 from fedkin.methods.sums.tables.scale import RAW
-from fedkin.methods.sums.tables.terms import Terms
+from fedkin.methods.sums.tables.terms import Terms, about, of_labels
 from fedkin.methods.sums.tables.uncertainty import (
     Estimate,
     Uncertainty,
@@ -84,7 +84,8 @@ class GLM(TableMethod):
     Gradients and Hessians add over sites, so the steps are those on the pooled rows (GLORE; Wu et
     al., 2012). Each site solves for its own effect, and eliminates it from what it sends. The
     shrinkage is estimated as in a mixed model, by MacKay's (1992) rule. Cox regression is
-    stratified by site, which takes the place of that effect.
+    stratified by site, which takes the place of that effect. Each of several labels gets a
+    logistic regression of its own, on the rows in which it is known.
 
     Standard errors allow for groups, and for columns that differ mainly between sites. A term that
     the rows do not determine, as under separation, gets no figure.
@@ -114,9 +115,23 @@ class GLM(TableMethod):
         return super().suited_to(inputs)
 
     def head(self) -> TableHead:
-        return TableHead(self.inputs, {}, {"shrinkage": torch.zeros(())})
+        return TableHead(self.inputs, {}, {"shrinkage": torch.zeros(self.by_label)})
 
     def advance(self, fitting: Fitting, round: int) -> None:
+        if not self.task.is_multilabel:
+            self._regress(fitting)
+            return
+        found, names = {}, self.task.output_names(self.inputs.class_names)
+        for label, one in fitting.apart():
+            assert label is not None
+            try:
+                self._regress(one)
+            except InputError as error:
+                raise InputError(about(names[label], str(error))) from error
+            found[names[label]] = one.results
+        fitting.results |= of_labels(found)
+
+    def _regress(self, fitting: Fitting) -> None:
         if fitting.is_alone:
             Newton.start(self, fitting, self.penalty or 0.0, site_effects=False).converge(TOLERANCE)
             return
@@ -138,8 +153,8 @@ class GLM(TableMethod):
             )
 
     def _solved(self, fitting: Fitting, site_effects: bool) -> tuple["Newton", Terms, Uncertainty]:
-        scale = fitting.model.get("scale", RAW)
-        terms = Terms(self.columns, self.task, self.inputs.class_names, self.width, scale)
+        scale, width = fitting.model.get("scale", RAW), fitting.model["linear"].shape[2]
+        terms = Terms(self.columns, self.task, self.inputs.class_names, width, scale)
         newton = Newton.start(self, fitting, self.penalty or 0.0, site_effects)
         terms.drop_redundant(newton.sums.hessian[0], bool(self.penalty))
         newton.is_free &= terms.is_fitted[:, None]
@@ -185,7 +200,7 @@ class Newton:
         cls, method: TableMethod, fitting: Fitting, penalty: float | None, site_effects: bool
     ) -> "Newton":
         """Asks for the derivatives at 0. A ``penalty`` of None is estimated too."""
-        linear, is_free = np.zeros_like(fitting.model["linear"]), free_coefficients(method)
+        linear, is_free = np.zeros_like(fitting.model["linear"]), free_coefficients(method, fitting)
         shrinkage = (site_effects and method.task.has_intercept) / USUAL_SITE_VARIANCE
         first = float(len(is_free)) if penalty is None else penalty
         newton = cls(method, fitting, linear, is_free, first, penalty is None, shrinkage)
@@ -316,19 +331,20 @@ class Newton:
         return is_settled
 
 
-def free_coefficients(method: TableMethod) -> Array:
+def free_coefficients(method: TableMethod, fitting: Fitting) -> Array:
     """Returns `Newton.is_free`, before any term is dropped."""
-    is_free = np.ones((1 + method.inputs.features, method.width), dtype=bool)
+    is_free = np.ones(fitting.model["linear"].shape[1:], dtype=bool)
     is_free[0] = method.task.has_intercept
     return is_free
 
 
 def add_site_effect(own: Examples, model: Model) -> None:
     """Adds the site's own effect to the intercept of each version."""
-    shrinkage = float(model["shrinkage"])
-    for linear, rows in zip(model["linear"], own.learnt_by, strict=True) if shrinkage else ():
-        features, targets = own.features[rows], own.targets[rows]
-        linear[0] += with_effect(own.task, features, targets, linear, shrinkage).coefficients[0]
+    for (at, one), shrinkage in zip(own.apart(), model["shrinkage"].ravel().tolist(), strict=True):
+        versions = zip(model["linear"][..., at], own.learnt_by, strict=True)
+        for linear, rows in versions if shrinkage else ():
+            features, targets = own.features[rows], one.targets[rows]
+            linear[0] += with_effect(own.task, features, targets, linear, shrinkage).coefficients[0]
 
 
 def require_few_coefficients(name: str, inputs: Inputs) -> None:

@@ -32,6 +32,8 @@ USUAL = {
 IN_A_CONTEXT = {"the linear model, adapted to the site": "its context's linear model, adapted"}
 OWN_TREES = {"forest": forest.grown, "boosted": forest.boosted}
 """The last members: the parts of the head that a site grows by itself, and how."""
+SHARED_TREES, FIRST_OWN = 1, len(USUAL) - len(OWN_TREES)
+"""Places among the members."""
 FIRMNESS, SITE_FIRMNESS, SUM_FIRMNESS = 10.0, 40.0, 30.0
 """The precision of the prior on all sites' weights, on one site's around those, and on a sum."""
 OWN_PENALTY = 30.0
@@ -69,7 +71,8 @@ class TableBlend(TableMethod, ContextMethod):
        sites. Each site then moves the weights as far as its own rows warrant.
 
     So the sites' own members count where sites differ, and get no weight where they do not.
-    An encoder's features get only the linear members, and survival gets no forest.
+    An encoder's features get only the linear members, and survival gets no forest. Each of several
+    labels has its own linear model and its own weights, while all share the trees' splits.
 
     Leaves a site, for sums only: what `glm` and `boosting` send, and the derivatives of its
     held-out loss in the weights. With six sites or more, a sketch of its gradient leaves openly.
@@ -117,11 +120,11 @@ class TableBlend(TableMethod, ContextMethod):
     @property
     def own_parts(self) -> dict[str, Forest]:
         """Those of `OWN_TREES` that the head has."""
-        parts = {}
-        if self.own_forest and not self.task.compares_examples:
-            parts["forest"] = forest.module(self.inputs.classes, self.task.has_unit)
+        parts, task = {}, self.task
+        if self.own_forest and not task.compares_examples:
+            parts["forest"] = forest.module(self.inputs.classes, task.has_unit, task.is_multilabel)
         if self.own_boosting:
-            parts["boosted"] = forest.boosted_module(self.width)
+            parts["boosted"] = forest.boosted_module(self.width, task.is_multilabel)
         return parts
 
     @property
@@ -139,8 +142,8 @@ class TableBlend(TableMethod, ContextMethod):
     def head(self) -> TableHead:
         parts: dict[str, nn.Module] = {"trees": self.booster.module()} if self.trees else {}
         parts |= self.own_parts
-        weights = torch.tensor([list(self.usual.values())] * self.versions)
-        kept = {"shrinkage": torch.zeros(()), "weights": weights}
+        weights = torch.tensor(list(self.usual.values())).repeat(self.versions, *self.by_label, 1)
+        kept = {"shrinkage": torch.zeros(self.by_label), "weights": weights}
         if self.contexts != 1:  # what a context's "linear" has more than the shared one
             kept["departure"] = torch.zeros(self.versions, 1 + self.inputs.features, self.width)
         return TableHead(self.inputs, parts, kept | {"centre": torch.zeros(self.width)})
@@ -159,8 +162,9 @@ class TableBlend(TableMethod, ContextMethod):
 
     def begin(self, fitting: Fitting) -> None:
         if self.has_slopes:
-            newton = glm.Newton.start(self, fitting, None, site_effects=not fitting.is_alone)
-            newton.converge(tolerance=0.01)
+            for _, one in fitting.apart():
+                newton = glm.Newton.start(self, one, None, site_effects=not fitting.is_alone)
+                newton.converge(tolerance=0.01)
             if self.task.has_unit:  # later sums are in units of the deviation, so it cannot be 0
                 least = LEAST_DEVIATION * np.linalg.norm(newton.linear[0, 1:])
                 fitting.model["deviation"] = np.array(max(np.sqrt(newton.dispersion), least))
@@ -221,11 +225,12 @@ class TableBlend(TableMethod, ContextMethod):
         names = [
             IN_A_CONTEXT.get(name, name) if fitting.by_context else name for name in self.usual
         ]
-        fitting.results["members"] = dict(zip(names, weights[0].tolist(), strict=True))
+        means = weights[0].reshape(-1, len(names)).mean(0)  # over the labels
+        fitting.results["members"] = dict(zip(names, means.tolist(), strict=True))
 
     @summed(
-        gradient=lambda method: (method.versions, len(method.usual)),
-        hessian=lambda method: (method.versions, len(method.usual), len(method.usual)),
+        gradient=lambda method: (method.versions, *method.by_label, len(method.usual)),
+        hessian=lambda method: (method.versions, *method.by_label, *[len(method.usual)] * 2),
     )
     def judge(self, own: Examples, **model: Array) -> Values:
         """Releases the derivatives of the held-out loss in the members' weights."""
@@ -237,8 +242,14 @@ class TableBlend(TableMethod, ContextMethod):
         by_version = stacking.fitted(
             self._derivatives(own, model), model["weights"], self._prior(SITE_FIRMNESS)
         )
+        if (
+            self.task.is_multilabel
+        ):  # own trees know nothing of a label that the site never recorded
+            moved = by_version[..., FIRST_OWN:] * (own.known == 0)[:, None]
+            by_version[..., FIRST_OWN:] -= moved
+            by_version[..., SHARED_TREES] += moved.sum(-1)
         # All members but the last are sums of the same parts, which so get the summed weights.
-        linear, trees, own_linear, own_trees, *last = by_version[0]
+        linear, trees, own_linear, own_trees, *last = by_version[0].T
         of_shared = linear + trees + own_linear + own_trees
         model["linear"] = of_shared * members.linear + own_linear * members.linear_change
         if members.leaf_change is not None:
@@ -250,10 +261,8 @@ class TableBlend(TableMethod, ContextMethod):
                 model[f"{part}.weight"] = np.array(weight)
             else:
                 model["linear"] += weight * members.linear
-        model["linear"][:, 0] += (1 - by_version[0].sum()) * model["centre"]
-        return model["centre"] + np.einsum(
-            "nsm,nm->ns", members.scores, by_version[own.left_out_of]
-        )
+        model["linear"][:, 0] += (1 - by_version[0].sum(-1)) * model["centre"]
+        return model["centre"] + stacking.held_out(own, members.scores, by_version)
 
     def members(self, own: Examples, model: Model) -> Members:
         given = ["linear", "shrinkage", *["trees.leaves"] * bool(self.trees)]

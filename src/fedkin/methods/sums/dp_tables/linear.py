@@ -40,11 +40,23 @@ FEATURES_LENGTH = 3.0
 """An encoder's features are scaled to this usual length, beside an intercept of 1."""
 
 
-@noised(2**0.5, strata=lambda method: (max(2, len(method.common.classes)),))
+def _count_of_strata(method: Any) -> int:
+    if method.task.is_multilabel:
+        return 2 * method.common_width
+    return max(2, len(method.common.classes))
+
+
+@noised(2**0.5, strata=lambda method: (_count_of_strata(method),))
 def strata(method: Any, own: Records) -> Array:
-    """Releases the share of each common class, or of censored times and events."""
+    """Releases the share of each common class, or of censored times and events.
+
+    Of several labels, it is the shares that lack each and that have each, over sqrt(labels).
+    """
+    if own.task.is_multilabel:
+        terms = np.hstack([own.targets == 0, own.targets == 1])
+        return own.shares @ terms / np.sqrt(method.common_width)
     places = own.targets if own.task.has_classes else own.task.stratum_of(own.targets)
-    return np.bincount(places + 1, own.shares, 1 + max(2, len(method.common.classes)))[1:]
+    return np.bincount(places + 1, own.shares, 1 + _count_of_strata(method))[1:]
 
 
 @noised(2, mean_features=lambda method: (method.terms,))
@@ -91,6 +103,8 @@ class Errors:
     """Their mean size."""
     is_number: bool
     clip: float = LEAST_CLIP
+    known: Array | None = None
+    """Of several labels, the share of the records in which each is known."""
 
     @property
     def curvature(self) -> Array:
@@ -106,7 +120,18 @@ class Errors:
         """The length beyond which a residual is clipped, in a row of the usual length."""
         if self.is_number:
             return self.clip * CLIP_OF_A_NUMBER * float(self.sizes[0])
+        if self.known is not None:  # a whole residual, beside the usual ones of the other labels
+            return self.clip * float(np.sqrt(1 + self.sizes.sum() - self.sizes.max()))
         return self.clip * (1 if len(self.sizes) == 1 else 1.2)
+
+    @property
+    def damping(self) -> Array | float:
+        """The share of a Newton step that is safe.
+
+        The moments are those of all rows. The rows that know a label may hold all the curvature in
+        some direction, where a whole step would be 1 / known times too long.
+        """
+        return 1.0 if self.known is None else 2 * self.known / (1 + self.known)
 
     def clip_for(self, noise: float) -> None:
         """Sets the clip, given `noise_over_sampling`."""
@@ -124,8 +149,14 @@ def start(budget: Budget, model: Model) -> Errors:
     task = budget.method.task
     if task.has_unit:
         return Errors(np.array([0.8]), is_number=True)
-    shares, noise = budget.mean(strata, budget.portions_for(strata, 1 / 150, most=20))
-    shares = shares.clip(min=max(noise, 1 / budget.rows))
+    scale = np.sqrt(budget.method.common_width) if task.is_multilabel else 1
+    shares, noise = budget.mean(strata, budget.portions_for(strata, 1 / 150 / scale, most=20))
+    shares = (scale * shares).clip(min=max(scale * noise, 1 / budget.rows))
+    if task.is_multilabel:
+        absent, present = shares.reshape(2, -1)
+        chances, known = present / (absent + present), (absent + present).clip(max=1)
+        model["coefficients"][0] = np.log(present / absent)
+        return Errors(2 * known * chances * (1 - chances), is_number=False, known=known)
     shares /= shares.sum()
     if not task.has_classes:
         model["coefficients"][0] = np.log(shares[1])
@@ -204,9 +235,9 @@ def fit(
         sampling = values[:, None] * errors.variance / rows
         error = sampling + (bound * final_noise) ** 2
         seen = error if step == STEPS - 1 else sampling + (bound * noise) ** 2
-        prior = likeliest_variance(measured, hessian, seen, usual)
+        prior = _priors(measured, hessian, seen, usual, budget.method.task.is_multilabel)
         inverse = 1 / (hessian + error / (prior * hessian))
-        move = inverse * measured - at
+        move = errors.damping * (inverse * measured - at)
         reach = np.sqrt(values @ move**2)
         weights = at + move * (LONGEST_STEP / np.maximum(reach, LONGEST_STEP))
         model["coefficients"][used] = first + vectors @ weights
@@ -257,9 +288,8 @@ def _portions_for_sketches(budget: Budget, terms: int, portions: int) -> int:
     method, sizes = budget.method, budget.sites.sizes
     if not method.looks_for_contexts(budget.sites):
         return 0
-    typical = int((sizes == sizes[sizes > 0].median()).nonzero()[0])
-    length = min(in_contexts.LENGTH, terms * method.common_width)
-    noise = budget.noise(sketch, 1, torch.arange(len(sizes)).to(sizes) == typical) ** 2
+    typical, length = budget.typical_site, min(in_contexts.LENGTH, terms * method.common_width)
+    noise = budget.noise_at(typical, sketch, 1) ** 2
     for_parity = noise * length * budget.units_a_row * int(sizes[typical])
     most = int(MOST_FOR_SKETCHES * portions)
     return min(most, max(1, int(2 * for_parity))) if for_parity <= MOST_SKETCH_NOISE * most else 0
@@ -315,6 +345,14 @@ def _spectrum(
     # Too small a value would make the steps overshoot, so each gets what the noise may have taken.
     floor = longest**2 * noise * np.sqrt(len(values) / 2) + 1e-6
     return values[::-1].clip(min=0) + floor, vectors[:, ::-1]
+
+
+def _priors(measured: Array, hessian: Array, error: Array, usual: float, by_label: bool) -> Array:
+    """The columns may tell much of one label and nothing of another, so each has its own."""
+    if not by_label:
+        return np.array(likeliest_variance(measured, hessian, error, usual))
+    labels = zip(measured.T, hessian.T, error.T, strict=True)
+    return np.array([likeliest_variance(*each, usual) for each in labels])
 
 
 def likeliest_variance(measured: Array, factors: Array, error: Array, usual: float) -> float:

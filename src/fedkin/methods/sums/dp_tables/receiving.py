@@ -6,7 +6,7 @@ import torch
 from fedkin.core import Inputs
 from fedkin.core.releases import ColumnLayout
 from fedkin.methods.sums.dp_tables import shared
-from fedkin.methods.sums.dp_tables.records import Cells
+from fedkin.methods.sums.dp_tables.records import Cells, label_places
 from fedkin.methods.sums.tables import trees
 from fedkin.methods.sums.tables.base import Model, columns_of
 from fedkin.methods.sums.tables.scale import RAW, in_scale
@@ -24,9 +24,13 @@ Matched = list[tuple[int | None, ColumnLayout]]
 def to_own_scores(inputs: Inputs, model: Model, scale: Array) -> tuple[Array, Array]:
     """Returns the matrix and the offset that turn the shared scores into the site's.
 
-    A class that is not common gets the mean of the others' logits. A number gets that ``scale``.
+    A class that is not common gets the mean of the others' logits, and such a label gets 0. A
+    number gets that ``scale``.
     """
     task, width = TASKS[inputs.task], model["coefficients"].shape[1]
+    if task.is_multilabel:
+        places = label_places(inputs)
+        return (np.arange(width)[:, None] == places).astype(float), np.zeros(len(places))
     if not task.has_classes:
         centre, unit = model["target"] if task.has_unit else (0.0, 1.0)
         return np.array([[unit / scale[2]]]), in_scale(np.array([centre]), scale)
@@ -61,7 +65,7 @@ def translated(inputs: Inputs, model: Model, scale: Array = RAW) -> Model:
     return own
 
 
-def scaled(parts: Model, of_linear: float, of_trees: float) -> Model:
+def scaled(parts: Model, of_linear: Array, of_trees: Array) -> Model:
     """Returns the `translated` parts with their scores multiplied."""
     factors = {"intercept": of_linear, "clipped.slopes": of_linear, "trees.leaves": of_trees}
     return parts | {name: factors[name] * parts[name] for name in factors.keys() & parts.keys()}

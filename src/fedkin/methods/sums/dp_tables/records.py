@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkin.core import PORTIONS, Inputs, Site, Sites, Values, on_site, statistic
+from fedkin.core import PORTIONS, Inputs, Replies, Site, Sites, Values, on_site, statistic
 from fedkin.core.releases import ColumnLayout, Shape, SiteFunction, declaration_of
 from fedkin.errors import Refusal
 from fedkin.methods.sums.in_contexts import Contexts
@@ -60,7 +60,7 @@ class Records(Cached):
     task: Task
     cells: Cells
     targets: Array
-    """A class is its place among the common ones, or -1."""
+    """A class is its place among the common ones, or -1. Labels are the common ones, in order."""
     shares: Array
     """Each record's weight in the site's mean."""
 
@@ -78,12 +78,41 @@ class Records(Cached):
                 lengths = np.linalg.norm(finite(features), axis=1, keepdims=True)
                 cells = Cells.of(finite(features) / lengths.clip(min=1e-12))
             targets = as_array(torch.cat([batch.labels[0] for batch in batches]))
-            if task.has_classes:
+            if task.is_multilabel:
+                targets = _common_labels(targets, inputs)
+            elif task.has_classes:
                 targets = np.array(inputs.positions)[targets]
             shares = as_array(torch.cat([batch.shares[0] for batch in batches]))
             site.cache["records"] = cls(task, cells, targets, shares)
         records: Records = site.cache["records"]
         return records
+
+    def without(self, labels: list[int]) -> "Records":
+        """Returns the records with these labels unknown."""
+        if not labels:
+            return self
+        is_unknown = np.isin(np.arange(self.targets.shape[1]), labels)
+        return replace(self, targets=np.where(is_unknown, np.nan, self.targets))
+
+
+def label_places(inputs: Inputs) -> Array:
+    """Returns each of a site's labels' place among the shared model's scores, if not negative."""
+    return np.array(inputs.positions[1:], dtype=int) - 1
+
+
+def _common_labels(targets: Array, inputs: Inputs) -> Array:
+    """Returns each record's common labels, which owe nothing to any other record.
+
+    Where records list their labels, one record decides whether a label is unknown in all the
+    others. So there each reads as absent, unless the request says that the site never recorded it.
+    """
+    assert inputs.common
+    width = TASKS[inputs.task].width(max(2, len(inputs.common.classes)))
+    common = np.full((len(targets), width), 0.0 if inputs.infers_unknown else np.nan)
+    for place, own in zip(label_places(inputs), targets.T, strict=True):
+        if place >= 0:  # two names may have one hash
+            common[:, place] = np.fmax(common[:, place], own)
+    return common
 
 
 def finite(values: Array) -> Array:
@@ -111,10 +140,11 @@ def noised(
     def declare(function: Callable[..., Array]) -> SiteFunction:
         @functools.wraps(function)
         def at_site(method: Any, site: Site, **payload: Any) -> Values:
-            shapes = method.shapes
+            shapes, unrecorded = method.shapes, payload.pop("unrecorded", {})
+            own = Records.of(site, method.inputs).without(unrecorded.get(site.names[0], []))
             given = {n: _checked(n, value, shapes.get(n, ())) for n, value in payload.items()}
             with np.errstate(all="ignore"):  # each term is made finite before it is bounded
-                mean = function(method, Records.of(site, method.inputs), **given)
+                mean = function(method, own, **given)
             return {name: torch.as_tensor(mean, dtype=torch.float64)[None]}
 
         releases = {name: statistic(shape_of, is_open=is_open, sensitivity=sensitivity)}
@@ -164,6 +194,8 @@ class Budget:
     """JSON of some answers, with which each site later compares itself (`site.checks`)."""
     contexts: Contexts | None = None
     """Set once they have been looked for."""
+    unrecorded: dict[str, list[int]] = field(default_factory=dict)
+    """By site, the labels that count as unknown there."""
 
     @property
     def rows(self) -> float:
@@ -207,19 +239,34 @@ class Budget:
         return found
 
     def form_contexts(self, sketch: SiteFunction, portions: int, /, **payload: Any) -> None:
-        """Asks each site for its own sketch, to which it adds all the noise."""
+        self.contexts = self.method.formed(self.sites, self.each(sketch, portions, **payload))
+
+    def each(self, function: SiteFunction, portions: int, /, **payload: Any) -> Replies:
+        """Asks each site for its own mean, to which it adds all the noise."""
         self.left -= portions
-        asked = MethodType(sketch, self.method)
-        replies = self.sites.ask(asked, portions=portions, **as_payload(payload))
-        self.contexts = self.method.formed(self.sites, replies)
+        return self.sites.ask(MethodType(function, self.method), **self._sent(portions, payload))
+
+    def noise_at(self, site: int, function: SiteFunction, portions: float) -> float:
+        """Returns the deviation of the noise on one site's own mean."""
+        sizes = self.sites.sizes
+        return self.noise(function, portions, torch.arange(len(sizes)).to(sizes) == site)
+
+    @property
+    def typical_site(self) -> int:
+        """One of the median size."""
+        sizes = self.sites.sizes
+        return int((sizes == sizes[sizes > 0].median()).nonzero()[0])
 
     def _asked(
         self, function: SiteFunction, shares: Tensor, portions: int, payload: Values
     ) -> Iterable[Tensor]:
         self.left -= portions
         asked = MethodType(function, self.method)
-        replies = self.sites.mean(asked, shares, portions=portions, **as_payload(payload))
-        return replies.fields.values()
+        return self.sites.mean(asked, shares, **self._sent(portions, payload)).fields.values()
+
+    def _sent(self, portions: int, payload: Values) -> Values:
+        unrecorded = {"unrecorded": self.unrecorded} if self.unrecorded else {}
+        return as_payload(payload) | unrecorded | {"portions": portions}
 
     def _keep(self, function: str, payload: Values, mean: Array, noise: float) -> None:
         """Of each later payload it keeps only what differs from the first."""

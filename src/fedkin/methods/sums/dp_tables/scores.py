@@ -21,12 +21,17 @@ LARGEST_ERROR = 4.0
 def losses(method: Any, own: Records, **model: Array) -> Array:
     """Releases the means of two losses from 0 to 1, with each record's own pull taken out.
 
-    They are a wrong answer and the log loss, or else the size of the error and its square.
+    They are a wrong answer and the log loss, or else the size of the error and its square. Of
+    several labels, they are the share that is known and the log loss, over the number of labels.
     """
     weights, apart = np.full(len(own.shares), 1 / model["rows"]), np.arange(len(own.shares))
     pull = linear.pull(own, model, weights, apart) + greedy.pull(own, model, weights, apart)
     scores = finite(shared.own_scores(own, model) - pull)
-    if own.task.has_classes:
+    if own.task.is_multilabel:
+        is_known = ~np.isnan(own.targets)
+        log_loss = np.where(is_known, np.logaddexp(0, scores) - own.targets * scores, 0)
+        terms = [is_known.mean(1), log_loss.mean(1) / LARGEST_LOG_LOSS]
+    elif own.task.has_classes:
         logits = np.hstack([-scores, scores]) / 2 if scores.shape[1] == 1 else scores
         is_true = own.targets[:, None] == np.arange(logits.shape[1])
         log_loss = -np.where(is_true, log_softmax(logits, 1), -np.inf).max(1)
@@ -41,6 +46,9 @@ def measured(budget: Budget, model: Model) -> Values:
     """Returns the scores, and under "noise" the deviation of each. A number's sets its interval."""
     means, noise = budget.mean(losses, budget.left, **model)
     first, second = means.clip(0, 1).tolist()
+    if budget.method.task.is_multilabel:
+        unit = LARGEST_LOG_LOSS / max(first, noise, 1e-12)
+        return {"log_loss": unit * second, "noise": {"log_loss": unit * noise}}
     if budget.method.task.has_classes:
         scores = {"accuracy": 100 * (1 - first), "log_loss": LARGEST_LOG_LOSS * second}
         return scores | {"noise": {"accuracy": 100 * noise, "log_loss": LARGEST_LOG_LOSS * noise}}

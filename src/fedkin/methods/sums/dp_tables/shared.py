@@ -186,9 +186,11 @@ def residuals(own: Records, scores: Array, target: Array) -> Array:
     """Returns minus the gradient of each record's own loss: [rows, scores].
 
     Cox's likelihood compares records, so survival is fitted with a constant hazard instead. A
-    record of a class that is not common has no loss.
+    record of a class that is not common has no loss, and nor has a label that is unknown.
     """
     centre, unit = target
+    if own.task.is_multilabel:
+        return finite(own.targets - expit(scores))
     if own.task.has_classes:
         width = scores.shape[1]
         chances = expit(scores) if width == 1 else softmax(scores, 1)

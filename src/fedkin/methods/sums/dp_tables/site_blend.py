@@ -8,7 +8,7 @@ from scipy.special import logsumexp
 
 from fedkin.core import Inputs
 from fedkin.methods.sums.dp_tables import greedy, linear, receiving, shared
-from fedkin.methods.sums.dp_tables.records import Records
+from fedkin.methods.sums.dp_tables.records import Records, label_places
 from fedkin.methods.sums.table_blend import OWN_PENALTY, OWN_TREES, SUM_FIRMNESS, TableBlend
 from fedkin.methods.sums.tables import stacking
 from fedkin.methods.sums.tables.base import Model
@@ -75,6 +75,7 @@ def blended(
     """Stacks three members from the server's model with three of the site's own.
 
     One of these is its whole model alone, so the site's held-out rows can always choose that.
+    Each of several labels has its own weights.
 
     Args:
         method: That by which the site trains alone.
@@ -91,9 +92,11 @@ def blended(
     held_out += [alone.scores, *(each[1] for each in grown.values())]
 
     worth = min(MOST_WORTH, max(0, model["rows"] - len(own)) * model["worth"])
-    trust = MOST_TRUST * worth / (worth + len(own))
+    trust = MOST_TRUST * worth / (worth + own.known.clip(min=1))
+    if own.task.is_multilabel:  # of some labels only the others know, and of some only the site
+        trust = np.where(own.known, trust, 1) * (label_places(method.inputs) >= 0)
     of_shared = IN_A_CONTEXT if model["departure"].any() else OF_SHARED
-    usual = np.array([*trust * of_shared, 1 - trust, *[0] * len(grown)])
+    usual = np.array([*np.multiply.outer(of_shared, trust), 1 - trust, *[0 * trust] * len(grown)]).T
     # Weights that do not add up to 1 shrink a number toward this, and not toward 0.
     centre = with_trees[0].mean(0) * own.task.has_unit
     members, variance = np.stack(held_out, 2) - centre[:, None], 1.0
@@ -102,12 +105,12 @@ def blended(
         variance = _variance(own, centre + members @ usual, alone.scores, deviation)
     weights = stacking.fitted(
         lambda weights: stacking.derivatives(own, members, centre, weights, variance),
-        np.tile(usual, (own.versions, 1)),
-        FIRMNESS * np.eye(len(usual)) + SUM_FIRMNESS,
+        np.stack([usual] * own.versions),
+        FIRMNESS * np.eye(len(held_out)) + SUM_FIRMNESS,
     )
-    result = centre + np.einsum("nsm,nm->ns", members, weights[own.left_out_of])
+    result = centre + stacking.held_out(own, members, weights)
 
-    of_plain, of_trees, of_adapted, of_alone, *of_grown = weights[0]
+    of_plain, of_trees, of_adapted, of_alone, *of_grown = weights[0].T
     of_departure, of_trees = 2 * of_trees + of_adapted, of_trees + of_adapted
     head = alone.head | receiving.scaled(offered.parts, of_plain + of_trees, of_trees)
     for name in ("intercept", "clipped.slopes"):
@@ -115,7 +118,7 @@ def blended(
     own_linear = of_alone * alone.head["linear"][0] + of_adapted * change[0]
     own_linear += of_plain * effects[0][0] + of_trees * effects[1][0]
     own_linear[0] += head.pop("intercept") + (of_plain + of_trees) * offset[0, 0]
-    own_linear[0] += (1 - weights[0].sum()) * centre
+    own_linear[0] += (1 - weights[0].sum(-1)) * centre
     head["linear"] = np.tile(own_linear, (own.versions, 1, 1))
     for part, weight in zip(grown, of_grown, strict=True):
         head[f"{part}.weight"] = of_alone * head[f"{part}.weight"] + weight

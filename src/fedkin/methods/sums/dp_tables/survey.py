@@ -37,7 +37,7 @@ TARGET_WEIGHT = 2.0
 def surveyed(method: Any, own: Records) -> Cells:
     """Returns the common columns, and as a last one the target if it is a number or a time."""
     target, count = np.full(len(own.shares), np.nan), len(method.common.columns)
-    if not own.task.has_classes:
+    if not own.task.names_classes:
         target = own.targets.reshape(len(target), -1)[:, 0]
     codes = np.pad(own.cells.buckets[:, :count], ((0, 0), (0, 1)), constant_values=-1)
     return Cells.of(np.column_stack([own.cells.numbers[:, :count], target]), codes)

@@ -1,8 +1,9 @@
 """The base of the methods that fit a `TableHead` from sums alone."""
 
 from abc import abstractmethod
-from collections.abc import Container
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import ClassVar, Self
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from fedkin.core import Inputs, Key, Site, Sites, State, Values, Weights
 from fedkin.core.fixed_point import FOR_RAW_UNITS
 from fedkin.core.method import OnDemand
-from fedkin.core.releases import ColumnLayout, SiteFunction
+from fedkin.core.releases import ColumnLayout, Shape, SiteFunction
 from fedkin.core.state import digest
 from fedkin.core.sum_method import LoneSite, SumMethod
 from fedkin.errors import InputError
@@ -34,6 +35,8 @@ MOST_CLASSES = 250
 """Every leaf holds a value for each, and a Hessian one for each pair."""
 FEWEST_FOR_A_SIGN = 10
 """If so many targets have no negative one among them, no answer is negative."""
+NEVER = -30.0
+"""The logit of a class or a label of which a model has seen nothing."""
 
 
 @dataclass
@@ -61,6 +64,23 @@ class Fitting:
         own = {n: self.contexts.each_its_own(torch.tensor(v)) for n, v in self.by_context.items()}
         sums = self.total(function, self.contexts.members, **model | own)
         return SimpleNamespace(**{name: each.sum(0) for name, each in vars(sums).items()})
+
+    def apart(self) -> Iterator[tuple[int | None, "Fitting"]]:
+        """Yields a fit of the linear part for each label that any row tells of, or else itself.
+
+        What such a fit sets in its model goes into this one. Its results are its own.
+        """
+        if "known" not in self.notes:
+            yield None, self
+            return
+        model = self.model
+        for label in np.flatnonzero(self.notes["known"]).tolist():
+            own = {"linear": model["linear"][..., [label]], "shrinkage": model["shrinkage"][label]}
+            total = partial(self.total, label=label)
+            one = replace(self, model=model | own, total=total, results={})
+            yield label, one
+            model["linear"][..., [label]] = one.model["linear"]
+            model["shrinkage"][label] = one.model["shrinkage"]
 
     def as_state(self, like: Weights) -> State:
         models, more = as_weights(self.model, like), {}
@@ -113,6 +133,11 @@ class TableMethod(SumMethod):
         return self.task.width(self.inputs.classes)
 
     @property
+    def by_label(self) -> Shape:
+        """The shape of a figure that each of several labels has for itself."""
+        return (self.width,) * self.task.is_multilabel
+
+    @property
     def columns(self) -> tuple[ColumnLayout, ...]:
         return columns_of(self.inputs)
 
@@ -131,9 +156,13 @@ class TableMethod(SumMethod):
         )
         if sites.round == 1 and self.task.has_unit:
             model["scale"] = scale.measured(lambda at: fitting.total(self.spread, scale=at).targets)
+        if sites.round == 1 and self.task.is_multilabel:
+            fitting.notes["known"] = (fitting.total(self.known).known > 0.5).tolist()
         self.advance(fitting, sites.round)
         if sites.round == self.rounds_needed(sites.round):
             model["is_finished"] = np.array(True)
+            if self.task.is_multilabel:
+                model["linear"][:, 0, np.logical_not(fitting.notes["known"])] = NEVER
             if self.task.has_unit:
                 self._share_an_interval(fitting)
         return fitting.as_state(state.model)
@@ -156,6 +185,11 @@ class TableMethod(SumMethod):
     def spread(self, own: Examples) -> Values:
         """Releases the count of the targets, their sum and the sum of their sizes."""
         return {"targets": scale.target_sums(own.targets)}
+
+    @summed(known=lambda method: method.by_label)
+    def known(self, own: Examples) -> Values:
+        """Releases the number of rows in which each of several labels is known."""
+        return {"known": own.known}
 
     @summed(error_counts=lambda method: (len(ERROR_SIZES) + 1,), negatives=lambda method: ())
     def errors(self, own: Examples, **model: Array) -> Values:
@@ -215,8 +249,9 @@ def finished(
 
 
 def size_of(inputs: Inputs) -> int:
-    """Returns the number of coefficients of a linear model on such inputs."""
-    return (1 + inputs.features) * TASKS[inputs.task].width(inputs.classes)
+    """Returns the number of coefficients of a linear model on such inputs, or of one label's."""
+    task = TASKS[inputs.task]
+    return (1 + inputs.features) * (1 if task.is_multilabel else task.width(inputs.classes))
 
 
 def require_few_classes(name: str, inputs: Inputs) -> None:

@@ -26,9 +26,17 @@ class Departures(glm.Newton):
     @classmethod
     def fitted(cls, method: TableMethod, fitting: Fitting, contexts: Contexts) -> Array:
         """Returns them: [contexts, versions, 1 + features, scores]."""
+        departures = np.zeros((contexts.count, *fitting.model["linear"].shape))
+        for label, one in fitting.apart():
+            scores = slice(None) if label is None else slice(label, label + 1)
+            departures[..., scores] = cls._solved(method, one, contexts)
+        return departures
+
+    @classmethod
+    def _solved(cls, method: TableMethod, fitting: Fitting, contexts: Contexts) -> Array:
         shared, shrinkage = fitting.model["linear"], float(fitting.model["shrinkage"])
         zeros = np.zeros((contexts.count * len(shared), *shared.shape[1:]))
-        is_free = glm.free_coefficients(method)
+        is_free = glm.free_coefficients(method, fitting)
         newton = cls(method, fitting, zeros, is_free, len(is_free), True, shrinkage, contexts)
         newton.dispersion = float(fitting.model["deviation"]) ** 2
         newton.sums = newton._asked(zeros)

@@ -1,6 +1,7 @@
 """A site's labeled examples as arrays, and the totals that the server asks of them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
@@ -95,6 +96,21 @@ class Examples(Cached):
     def __len__(self) -> int:
         return len(self.groups)
 
+    @property
+    def known(self) -> Array:
+        """The number of targets. With several labels, each has its own."""
+        return (~np.isnan(self.targets)).sum(0) if self.task.is_multilabel else np.array(len(self))
+
+    def of_label(self, label: int | None) -> "Examples":
+        """Returns the examples with just one of several labels, and so with one score."""
+        return self if label is None else replace(self, targets=self.targets[:, [label]], cache={})
+
+    def apart(self) -> list[tuple[slice, "Examples"]]:
+        """Returns the scores that have a loss of their own, with the examples as that sees them."""
+        if not self.task.is_multilabel:
+            return [(slice(None), self)]
+        return [(slice(at, at + 1), self.of_label(at)) for at in range(self.targets.shape[1])]
+
     @functools.cached_property
     def learnt_by(self) -> list[Array]:
         """The examples that each version learns from."""
@@ -111,9 +127,11 @@ class Examples(Cached):
         Only the first ``terms`` coefficients are fitted, so 1 gives an intercept and None all.
         """
         change = np.zeros((self.versions, self.features.shape[1], scores.shape[2]))
-        for version, rows in enumerate(self.learnt_by):
-            examples = self.features[rows, :terms], self.targets[rows], scores[version, rows]
-            change[version, :terms] = ridge_fit(self.task, *examples, penalty).coefficients
+        for (version, rows), (at, one) in itertools.product(
+            enumerate(self.learnt_by), self.apart()
+        ):
+            examples = self.features[rows, :terms], one.targets[rows], scores[version, rows, at]
+            change[version, :terms, at] = ridge_fit(self.task, *examples, penalty).coefficients
         return change
 
     def held_out(self, scores: Array) -> Array:
@@ -159,14 +177,17 @@ def summed(
 
 
 def on_examples(releases: Mapping[str, Release]) -> Callable[[SiteFunction], SiteFunction]:
-    """Marks a site function that takes `Examples` and arrays, and returns arrays."""
+    """Marks a site function that takes `Examples` and arrays, and returns arrays.
+
+    A request may say in which "scale" numbers are, or which one "label" it is about.
+    """
 
     def declare(function: SiteFunction) -> SiteFunction:
         @functools.wraps(function)
         def at_site(method: Any, site: Site, **payload: Any) -> Values:
             given = {n: as_array(v[0]) if isinstance(v, Tensor) else v for n, v in payload.items()}
             own = Examples.of(site, method.inputs).scaled(given.pop("scale", None))
-            reply = function(method, own, **given)
+            reply = function(method, own.of_label(given.pop("label", None)), **given)
             return {n: torch.as_tensor(v, dtype=torch.float64)[None] for n, v in reply.items()}
 
         return on_site(releases=releases, batched=False)(at_site)

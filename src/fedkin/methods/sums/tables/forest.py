@@ -22,12 +22,14 @@ LEAST_CURVATURE = 0.01
 """A row that the trees are sure of, and wrong about, must not decide a split by itself."""
 
 
-def module(classes: int, is_number: bool) -> Forest:
-    return Forest(TREES, LEAVES, DEPTH, 1 if is_number else classes, holds_scores=is_number)
+def module(classes: int, is_number: bool, is_multilabel: bool = False) -> Forest:
+    outputs = 1 if is_number else classes - is_multilabel  # the class of no labels has no output
+    return Forest(TREES, LEAVES, DEPTH, outputs, is_number, is_multilabel)
 
 
-def boosted_module(width: int) -> Forest:
-    return Forest(BOOSTED_TREES, BOOSTED_LEAVES, BOOSTED_DEPTH, width, holds_scores=True)
+def boosted_module(width: int, is_multilabel: bool = False) -> Forest:
+    sizes = BOOSTED_TREES, BOOSTED_LEAVES, BOOSTED_DEPTH, width
+    return Forest(*sizes, holds_scores=True, is_multilabel=is_multilabel)
 
 
 def grown(own: Examples, like: Forest) -> tuple[Model, Array] | None:
@@ -41,9 +43,7 @@ def grown(own: Examples, like: Forest) -> tuple[Model, Array] | None:
     groups, rng = int(own.groups.max()) + 1, Key("forest").generator()
     if groups < FEWEST_GROUPS:
         return None
-    # On one-hot targets, the squared error is Gini's impurity.
-    outputs = like.values.shape[2]
-    targets = own.targets[:, None] if like.holds_scores else np.eye(outputs)[own.targets]
+    targets, is_known = _targets(own, like)
     features, tensors = _features(own), _empty(like)
     tree = _tree(features, DEPTH, LEAVES, share=1 / 3, least=5 if like.holds_scores else 2)
     sums, counts = np.zeros(targets.shape), np.zeros((len(own), 1))
@@ -51,12 +51,38 @@ def grown(own: Examples, like: Forest) -> tuple[Model, Array] | None:
         for at in range(TREES):
             weights = np.bincount(rng.integers(groups, size=groups), minlength=groups)[own.groups]
             nodes = tree.fit(features, targets, weights.astype(float), check_input=False).tree_
-            _store(tensors, at, nodes, nodes.value[..., 0])
-            unseen = weights == 0
-            sums[unseen] += nodes.value[nodes.apply(features[unseen]), :, 0]
+            values, reached, unseen = nodes.value[..., 0], nodes.apply(features), weights == 0
+            if not is_known.all():
+                values = _known_means(nodes, reached, targets, weights[:, None] * is_known)
+            _store(tensors, at, nodes, values)
+            sums[unseen] += values[reached[unseen]]
             counts[unseen] += 1
     means = np.where(counts, sums / counts.clip(min=1), targets.mean(0))
     return tensors, like.scores(torch.from_numpy(means)).numpy()
+
+
+def _targets(own: Examples, like: Forest) -> tuple[Array, Array]:
+    """Returns what a forest's leaves are means of, and which are known: [examples, outputs].
+
+    On targets of 0 and 1, the squared error is Gini's impurity. An unknown label counts as its
+    mean, which favours no split.
+    """
+    if not own.task.is_multilabel:
+        outputs = like.values.shape[2]
+        targets = own.targets[:, None] if like.holds_scores else np.eye(outputs)[own.targets]
+        return targets, np.ones(targets.shape, dtype=bool)
+    is_known, means = ~np.isnan(own.targets), np.nansum(own.targets, 0) / own.known.clip(min=1)
+    return np.where(is_known, own.targets, means), is_known
+
+
+def _known_means(nodes: Any, reached: Array, targets: Array, weights: Array) -> Array:
+    """Returns each leaf's weighted means. One without any weight gets the mean of all rows."""
+    sums, counts = (_by_node(nodes, reached, each) for each in (weights * targets, weights))
+    return np.where(counts, sums / counts.clip(min=1), targets.mean(0))
+
+
+def _by_node(nodes: Any, reached: Array, values: Array) -> Array:
+    return np.stack([np.bincount(reached, each, nodes.node_count) for each in values.T], 1)
 
 
 def boosted(own: Examples, like: Forest) -> tuple[Model, Array] | None:
@@ -84,8 +110,7 @@ def boosted(own: Examples, like: Forest) -> tuple[Model, Array] | None:
         nodes = tree.fit(features[rows], targets, weights, check_input=False).tree_
         reached = nodes.apply(features)
         gradient, curvature = (
-            np.stack([np.bincount(reached[rows], each, nodes.node_count) for each in part.T], 1)
-            for part in (at.gradient, at.curvature)
+            _by_node(nodes, reached[rows], part) for part in (at.gradient, at.curvature)
         )
         values = -RATE * gradient / (curvature + PENALTY)
         scores[version] += values[reached]

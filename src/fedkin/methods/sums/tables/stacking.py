@@ -10,7 +10,10 @@ from fedkin.tasks.base import Array
 
 STEPS, ROUNDING = 4, 1e-10
 Derivatives = Callable[[Array], tuple[Array, Array]]
-"""Gives the gradient and the Hessian of each version's loss, at its weights."""
+"""Gives the gradient and the Hessian of each version's loss, at its weights.
+
+Those are [versions, members], or [versions, labels, members], since each label has its own.
+"""
 
 
 def derivatives(
@@ -21,6 +24,13 @@ def derivatives(
     Args:
         members: The held-out scores minus the ``centre``, [examples, scores, members].
     """
+    if weights.ndim == 3:
+        each = [
+            derivatives(one, members[:, at], centre[at], weights[:, at.start], variance)
+            for at, one in own.apart()
+        ]
+        gradient, hessian = (np.stack(part, 1) for part in zip(*each, strict=True))
+        return gradient, hessian
     gradients, hessians = [], []
     for own_weights, rows in zip(weights, own.learnt_by, strict=True):
         at, scores = own.expand(centre + members @ own_weights, rows), members[rows]
@@ -33,11 +43,18 @@ def fitted(derivatives: Derivatives, usual: Array, firmness: Array) -> Array:
     """Minimises the loss plus (w - usual)' firmness (w - usual) / 2, over weights of at least 0."""
     weights = usual.copy()
     for _ in range(STEPS):
-        for version, (gradient, hessian) in enumerate(zip(*derivatives(weights), strict=True)):
+        gradients, hessians = derivatives(weights)
+        for at in np.ndindex(weights.shape[:-1]):
             # Where all members fit without error, the Hessian is huge and of rank one.
-            hessian = hessian + ROUNDING * hessian.trace() * np.eye(len(hessian))
+            hessian = hessians[at] + ROUNDING * hessians[at].trace() * np.eye(len(firmness))
             # Newton's step under the bound is a problem of non-negative least squares.
             root = np.linalg.cholesky(hessian + firmness)
-            pull = hessian @ weights[version] - gradient + firmness @ usual[version]
-            weights[version] = scipy.optimize.nnls(root.T, np.linalg.solve(root, pull))[0]
+            pull = hessian @ weights[at] - gradients[at] + firmness @ usual[at]
+            weights[at] = scipy.optimize.nnls(root.T, np.linalg.solve(root, pull))[0]
     return weights
+
+
+def held_out(own: Examples, members: Array, weights: Array) -> Array:
+    """Adds up each example's members, by the weights of the version without it."""
+    by_score = weights.reshape(own.versions, -1, weights.shape[-1])
+    return np.einsum("nsm,nsm->ns", members, by_score[own.left_out_of])

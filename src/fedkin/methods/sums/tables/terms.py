@@ -1,6 +1,6 @@
 """A linear model's coefficients as a statistician reads them, and what stands in their way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -159,8 +159,8 @@ class Terms:
             )
         names = [column.name for column in self.columns]
         wald = [self._wald(name, fit.linear.ravel(), fit.inverse) for name in names]
-        about = {"ratio": self.task.ratio} if self.task.ratio else {}
-        return about | {"coefficients": rows, "importance": as_shares(names, np.array(wald))}
+        ratio = {"ratio": self.task.ratio} if self.task.ratio else {}
+        return ratio | {"coefficients": rows, "importance": as_shares(names, np.array(wald))}
 
     def _more(self, term: Term, row: Values, number: int) -> Values:
         more: Values = {"reference": term.reference} if term.reference else {}
@@ -223,6 +223,27 @@ class Terms:
             null[order[sources]] = -slopes[np.abs(slopes) > 1e-3] / scales[sources]
             null[order[at]] = 1 / scales[at]
             yield int(order[at]), order[sources], null
+
+
+def about(label: str, message: str) -> str:
+    return f"The label '{label}': {message}"
+
+
+def of_labels(found: Mapping[str, Values]) -> Values:
+    """Joins the results of each label's regression. A column's importance is its mean share."""
+    told = [about(label, each) for label, own in found.items() for each in own.get("warnings", ())]
+    results: Values = {"warnings": told}
+    if not (tables := {label: own for label, own in found.items() if "coefficients" in own}):
+        return results
+    first = next(iter(tables.values()))
+    names = list(first["importance"])
+    shares = np.mean([[own["importance"][name] for name in names] for own in tables.values()], 0)
+    rows = [row | {"class": label} for label, own in tables.items() for row in own["coefficients"]]
+    results |= {"coefficients": rows, "importance": as_shares(names, shares)}
+    results["is_clustered"] = any(own["is_clustered"] for own in tables.values())
+    if apart := {n: own["site_deviation"] for n, own in tables.items() if "site_deviation" in own}:
+        results["site_deviation"] = apart
+    return first | results
 
 
 def _tested(value: float, error: float, freedom: float) -> Values:
