@@ -72,6 +72,10 @@ class Site(Protocol):
         """What the site keeps to itself: the entries of `Method.site_state`, as attributes."""
 
     @property
+    def names(self) -> list[str]:
+        """As the server has them in `Sites.names`."""
+
+    @property
     def sizes(self) -> Tensor:
         """The number of training examples."""
 
@@ -225,6 +229,10 @@ class Replies:
 
 class Sites(Protocol):
     """These are the sites chosen for one round, as the server reaches them."""
+
+    @property
+    def names(self) -> list[str]:
+        """Those of all sites. All in a secure sum get one payload, which may go by these."""
 
     @property
     def sizes(self) -> Tensor:

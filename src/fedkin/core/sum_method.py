@@ -152,6 +152,10 @@ class LoneSite:
         return state.model
 
     @property
+    def names(self) -> list[str]:
+        return self.site.names
+
+    @property
     def sizes(self) -> Tensor:
         return self.site.sizes
 

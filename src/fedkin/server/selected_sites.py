@@ -79,6 +79,10 @@ class SelectedSites:
     """The members that missed any of them."""
 
     @property
+    def names(self) -> list[str]:
+        return self._backend.names(self._stage.name)
+
+    @property
     def progress(self) -> float:
         return progress(self.round, self.rounds)
 

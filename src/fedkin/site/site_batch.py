@@ -84,6 +84,10 @@ class SiteBatch:
         return [key / self.round for key in self._site_keys]
 
     @property
+    def names(self) -> list[str]:
+        return [self._loader.data.names[member] for member in self._members]
+
+    @property
     def sizes(self) -> Tensor:
         return torch.tensor(list(map(len, self._rows)), device=self._loader.device)
 
