@@ -1,4 +1,8 @@
+from collections import Counter
+
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from label_files import LABELS, drawn, write_rows, write_site, write_sites
@@ -6,7 +10,7 @@ from PIL import Image
 
 import fedkin
 from fedkin.errors import InputError
-from fedkin.tasks.labels import NO_LABELS
+from fedkin.tasks.labels import NO_LABELS, joined
 
 NAN = np.nan
 
@@ -21,6 +25,7 @@ def test_a_label_that_a_site_never_recorded_is_unknown_there(tmp_path, reading):
     federation = fedkin.load_sites(sites, **reading)
     assert federation.classes == (NO_LABELS, *LABELS)
     assert federation.shape == (4,)
+    assert sum("west: it never recorded 'rash'" in own for own in federation.load_info.notes) == 1
     np.testing.assert_array_equal(targets_at(federation, 0), drawn(0, 40)[1])
     expected = drawn(2, 40)[1].astype(float)
     expected[:, 2] = NAN
@@ -103,3 +108,31 @@ def test_too_many_labels_and_bad_names(tmp_path):
     for names, problem in ((["a", "none"], "cannot name a label"), (["a", "A"], "listed twice")):
         with pytest.raises(ValueError, match=problem):
             fedkin.load(path, label=names)
+
+
+def test_one_record_moves_no_other_in_a_split_by_record(tmp_path):
+    """The rows are equal but for their labels, and the new one has a label that no other has."""
+    cells = ["a|b", "a", "a|c", "b|c", "a|b|c"] * 12
+
+    def held_out(first):
+        write_rows(
+            tmp_path / "a.csv",
+            ["x", "label"],
+            [[at % 2, own] for at, own in enumerate([first, *cells])],
+        )
+        federation = fedkin.load_sites(tmp_path, task="labels", test=0.5, by_record=True)
+        applies = federation.targets[federation.sites[0].test] == 1
+        return Counter(joined(applies, federation.classes))
+
+    for first in set(cells):
+        before, after = held_out(first), held_out("d")
+        assert (before - after).total() <= 1 and (after - before).total() <= 1
+
+
+def test_lists_in_parquet_and_a_recoded_name(tmp_path):
+    cells = [["b", "old"], [], None, ["calm"]]
+    pq.write_table(pa.table({"x": [1.5, 2, 3, 4], "label": cells}), tmp_path / "a.parquet")
+    recode = {"label": {"old": "a", "calm": "none"}}
+    data = fedkin.load(tmp_path / "a.parquet", task="labels", recode=recode)
+    assert data.classes == (NO_LABELS, "a", "b")
+    np.testing.assert_array_equal(data.targets, [[1, 1], [0, 0], [NAN, NAN], [0, 0]])

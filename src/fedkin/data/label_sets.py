@@ -11,7 +11,8 @@ from fedkin.data.names import name_key, some, spellings, tidy, value_key
 from fedkin.errors import InputError
 from fedkin.tasks.labels import JOINER, NO_LABELS, label_names
 
-Floats, Rows = NDArray[np.float64], NDArray[np.int64]
+Floats = NDArray[np.float64]
+Rows = NDArray[np.int64]
 
 MOST_LABELS = 200
 NONE_APPLIES = frozenset(

@@ -24,7 +24,8 @@ from fedkin.data.readers.tables.table import BadCell, Table
 from fedkin.data.readers.tables.values import recoding_of
 from fedkin.errors import InputError
 from fedkin.tasks import TASKS
-from fedkin.tasks.survival import FLAGS, event_in_words
+from fedkin.tasks.base import FLAGS
+from fedkin.tasks.survival import event_in_words
 
 MARKS_CENSORING = re.compile(
     r"cnsr|\bcens(?!us)|cens(or(ed|ing)?)?\b|^c$|\b(alive|living|survived|surviving)\b"

@@ -91,10 +91,6 @@ def gain(scores: Values, name: str, baseline: str) -> float | None:
     return None if own is None or other is None else own - other
 
 
-def sites_table(metrics: Metrics, section: Values) -> str:
-    return as_plain(*sites_cells(metrics, section))
-
-
 def sites_cells(metrics: Metrics, section: Values) -> tuple[list[str], list[list[Any]]]:
     """Lists each site's main score beside its baselines, and then that of all together."""
     main, sites = metrics.main, section["sites"]

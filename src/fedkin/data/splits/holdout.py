@@ -5,6 +5,7 @@ example. Either lets one record move many, which a privacy bound cannot allow.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ from fedkin.core.settings import BelowOne, Count, Settings
 from fedkin.data.dataset import UNLABELED, Rows
 from fedkin.data.federation import SiteRows
 from fedkin.data.identities import content_digests, told_apart
-from fedkin.data.names import name_key
+from fedkin.data.names import name_key, value_key
 from fedkin.data.readers.records import Records
 from fedkin.data.streams import RecordGenerator
 
@@ -225,15 +226,26 @@ def record_names(records: Records) -> list[bytes]:
     ]
 
 
+def _label_keys(records: Records) -> Sequence[object]:
+    """Of several labels, the absent ones are left out, since other records decide on those."""
+    if records.targets is None or not (records.classes and records.has_label_sets):
+        return [label and name_key(label) for label in records.labels]
+    keys = list(map(value_key, records.classes[1:]))
+    return [
+        label and sorted((key, own) for key, own in zip(keys, row, strict=True) if own)
+        for label, row in zip(records.labels, records.targets.tolist(), strict=True)
+    ]
+
+
 def _contents(records: Records) -> list[bytes]:
     """Copies of a picture share a name. Equal rows of a table are different people, and do not."""
     contents = _pictures(records)
     if contents is None:
         values = content_digests(records.store, records.rows)
         contents = told_apart(
-            value + repr((label and name_key(label), group, part)).encode()
+            value + repr((label, group, part)).encode()
             for value, label, group, part in zip(
-                values, records.labels, records.groups, records.parts, strict=True
+                values, _label_keys(records), records.groups, records.parts, strict=True
             )
         )
     return contents

@@ -22,6 +22,7 @@ from fedkin.data.readers.tables.labels import event_key, label_keys, labels_in, 
 from fedkin.data.readers.tables.sheets import Sheet, read_sheet
 from fedkin.errors import InputError
 from fedkin.tasks import TASKS
+from fedkin.tasks.labels import JOINER, NO_LABELS
 
 IMAGE_FILES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".dcm", ".ima")
 FILE_HEADING = re.compile(
@@ -250,7 +251,7 @@ def _read(path: Path, settings: ReadOptions) -> Sheet:
         expected += [*label_keys(settings), "image name", "imageid", "image index"]
     sheet = read_sheet(path, settings, expected=expected, may_be_ragged=True)
     is_one_hot = path.name.lower() == ONE_HOT and not settings.label_columns
-    return _from_one_hot(sheet) if is_one_hot else sheet
+    return _from_one_hot(sheet, settings) if is_one_hot else sheet
 
 
 def _from_json_lines(path: Path) -> Sheet:
@@ -263,7 +264,7 @@ def _from_json_lines(path: Path) -> Sheet:
     return Sheet(path, names, columns, {}, np.arange(len(table)) + 1, None, [])
 
 
-def _from_one_hot(sheet: Sheet) -> Sheet:
+def _from_one_hot(sheet: Sheet, settings: ReadOptions) -> Sheet:
     """Puts a column of labels in place of the classes' columns of 0 and 1."""
     file, *classes = sheet.names
     marked: list[list[str]] = [[] for _ in sheet.lines]
@@ -275,7 +276,8 @@ def _from_one_hot(sheet: Sheet) -> Sheet:
                     "or 1. Correct it, or if the file has a column of labels, name it labels.csv."
                 )
             own += [sheet.names[key]] * (value_key(cell) == "1")
-    labels = pa.array(map("|".join, marked), pa.large_string())
+    unmarked = NO_LABELS if TASKS[settings.task].is_multilabel else ""
+    labels = pa.array((JOINER.join(own) or unmarked for own in marked), pa.large_string())
     columns = {"file": sheet.columns[file], "label": labels}
     return replace(sheet, names={key: key for key in columns}, columns=columns, stored={})
 
@@ -323,7 +325,7 @@ def _columns(
         unused = [key for key in unused if _may_be_labels(sheet, key, has_class_folders)]
     if not label and settings.expects_labels and (settings.label or unused):
         flags = [key for key in others if set(map(value_key, sheet.text(key))) <= {"0", "1"}]
-        one_hot = " If each label has a column, list them there, with commas between."
+        one_hot = " If each class has a column, list them there, as in a,b,c."
         raise InputError(
             f"{sheet.path} has no column '{settings.label or 'label'}': {has}. "
             f"Name the column of labels in data.label.{one_hot if len(flags) > 1 else ''}"

@@ -150,8 +150,8 @@ def targets_in(
     targets = task.read(_Columns(table, keys))
     findings = [finding for finding in table.findings if finding not in sheet.findings]
     if task.is_multilabel:  # `Records.for_task` finds their principal labels
-        is_labeled = ~np.isnan(targets).all(1)
-        return [task.strata[0] if own else None for own in is_labeled], targets, findings
+        strata = np.where(np.isnan(targets).all(1), np.array(None), task.strata[0])
+        return strata.tolist(), targets, findings
     if targets.ndim > 1:
         is_partial = np.isnan(targets).any(1) & ~np.isnan(targets).all(1)
         targets[is_partial] = np.nan
