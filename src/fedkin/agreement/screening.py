@@ -129,8 +129,8 @@ class Screening:
     def _with_labels(self, records: Records, rows: SiteRows, heading: str) -> "Screening":
         """A site with few labels names classes of one label, so the column is judged strictly."""
         named, labels = records.named(rows.train)
-        counts = Counter(labels)
-        labeled = len(named) - counts.pop(None, 0)
+        counts = Counter(label for label in labels if label is not None)
+        labeled = counts.total()
         is_sparse = labeled <= len(named) / 2
         is_made_for_it = column_key(heading) == "label"
         is_distinct = len(counts) > max(FEW_NAMES, 0.9 * labeled)

@@ -131,6 +131,11 @@ def prepared(
     for site, records, place in zip(sites, agreed, places, strict=True):
         labels[place] = class_indices(records.labels, spec.classes, spec.options.decoder)
         groups[place] = numbered(site.records.groups)
+        if lacking := records.never_recorded():
+            notes.append(
+                f"{site.name}: it never recorded {some(lacking)}, so that is unknown there, and "
+                "not absent."
+            )
         if unknown := int((labels[place[site.rows.test]] >= len(spec.classes)).sum()):
             notes.append(
                 f"{site.name}: {unknown} test examples have a class that no site trains on. "

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from itertools import compress
 
 import torch
 from torch import Tensor, nn
@@ -87,12 +86,6 @@ def _data(federation: Federation) -> Iterator[str]:
         classes = [f"{name} {count}" for name, count in site["classes"].items()]
         more = f", and {len(classes) - 20} more classes" * (len(classes) > 20)
         yield printable(f"  {name}: {', '.join(classes[:20]) or 'none'}{more}")
-    if federation.targets is not None and TASKS[options.task].is_multilabel:
-        for own in federation.sites[:MOST_SITES]:
-            is_unknown = federation.targets[own.labeled].isnan().all(0).tolist()
-            if len(own.labeled) and any(is_unknown):
-                unknown = some(compress(federation.spec.answers, is_unknown))
-                yield printable(f"  {own.name} never recorded {unknown}, so that is unknown there.")
     if TASKS[options.task].needs_images:
         kinds = {kind for records, _ in load_info.files for kind in records.kinds}
         if others := sorted(kind for kind in kinds if not is_normal(kind, options.normal)):

@@ -21,7 +21,8 @@ from fedkin.data.readers.tables.grid import Floats, Mask
 from fedkin.data.readers.tables.table import Table
 from fedkin.data.target_checks import MARKS_CENSORING
 from fedkin.planning.advice import Question, recoding
-from fedkin.tasks.survival import FLAGS, event_code, event_in_words
+from fedkin.tasks.base import FLAGS
+from fedkin.tasks.survival import event_code, event_in_words
 
 # These match `words_of` a heading.
 ENDPOINT = r"os|dfs|pfs|rfs|dss|efs|ffs|css|dmfs|mfs|pfi|dfi|ttp"

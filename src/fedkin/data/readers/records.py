@@ -169,6 +169,12 @@ class Records:
         targets = in_order_of(agreed, self.targets, self.classes)
         return self.with_targets(TASKS[Labels.name], agreed or (NO_LABELS,), targets)
 
+    def never_recorded(self) -> list[str]:
+        """Returns those of several labels that are known for none of the labeled examples."""
+        if self.targets is None or not (self.classes and self.has_label_sets and any(self.labels)):
+            return []
+        return [self.classes[1 + at] for at in np.flatnonzero(np.isnan(self.targets).all(0))]
+
     def _contents(self, positions: NDArray[np.int64]) -> list[bytes]:
         if self.digests:
             return [self.digests[at].encode() for at in positions]

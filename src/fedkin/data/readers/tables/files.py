@@ -73,10 +73,8 @@ def read_tables(files: Mapping[Path, str | None], settings: ReadOptions) -> Reco
     if settings.infers_layout:
         refuse_totals(table)
     headers = {key: name for sheet in sheets for key, name in sheet.names.items()}
-    notes = []
-    if lacking := [key for key in keys if key not in headers]:
-        result = "so no labels" if lacking == keys else "so that is unknown there"
-        notes = [f"it has no column {some(lacking)}, and {result}."]
+    is_unlabeled = headers.keys().isdisjoint(keys)
+    notes = [f"it has no column {some(keys)}, and so no labels."] if is_unlabeled else []
     rows = np.arange(len(table))
     findings = table.findings + findings
     aside = {
