@@ -89,8 +89,6 @@ class Records(Cached):
 
     def without(self, labels: list[int]) -> "Records":
         """Returns the records with these labels unknown."""
-        if not labels:
-            return self
         is_unknown = np.isin(np.arange(self.targets.shape[1]), labels)
         return replace(self, targets=np.where(is_unknown, np.nan, self.targets))
 
@@ -140,8 +138,9 @@ def noised(
     def declare(function: Callable[..., Array]) -> SiteFunction:
         @functools.wraps(function)
         def at_site(method: Any, site: Site, **payload: Any) -> Values:
-            shapes, unrecorded = method.shapes, payload.pop("unrecorded", {})
-            own = Records.of(site, method.inputs).without(unrecorded.get(site.names[0], []))
+            shapes, own = method.shapes, Records.of(site, method.inputs)
+            if unrecorded := payload.pop("unrecorded", None):
+                own = own.without(unrecorded.get(site.names[0], []))
             given = {n: _checked(n, value, shapes.get(n, ())) for n, value in payload.items()}
             with np.errstate(all="ignore"):  # each term is made finite before it is bounded
                 mean = function(method, own, **given)
