@@ -1,0 +1,1 @@
+"""The parts of the heads for several labels an example."""
