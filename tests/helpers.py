@@ -89,6 +89,8 @@ FROM_SUMS = {
     "class-totals": fedkin.ClassTotals(),
     "dp-blend": fedkin.DPBlend(),
     "normal-patches": fedkin.NormalPatches(),
+    "label-totals": fedkin.LabelTotals(),
+    "label-blend": fedkin.LabelBlend(),
     "auto": fedkin.Auto(search=SHORT, exchanges=2, trees=2),
 }
 every_method = pytest.mark.parametrize("method", EVERY_METHOD.values(), ids=EVERY_METHOD)

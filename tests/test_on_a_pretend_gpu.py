@@ -39,6 +39,7 @@ fedavg-finetune.finetune_steps = 1
 """
 DENSE = {"model": {"name": "mlp", "width": 4, "features": 8}}
 ON_PUBLISHED = ("fedsc-linear", "head", "head-blend", "class-totals", "dp-blend", "normal-patches")
+FOR_LABELS = ("label-totals", "label-blend")
 ON_THE_CPU = {name for name, method in PERSONALIZE.items() if issubclass(method, TableMethod)}
 
 
@@ -92,7 +93,9 @@ def suiting(folder, stage, method):
     chosen = {f"{stage}.method": method}
     if method == "normal-patches":
         chosen |= {"data.task": "anomaly", "data.normal": "dark"}
-    if method in ON_PUBLISHED:
+    if method in FOR_LABELS:
+        chosen |= {"data.task": "labels"}
+    if method in ON_PUBLISHED + FOR_LABELS:
         save_encoder(folder / "encoder")
         return chosen | {"model": {"weights": "encoder", "pooling": "patches"}, "data.size": 16}
     if method in ON_THE_CPU or method == "dp-linear":
@@ -173,7 +176,8 @@ def test_a_run_resumes_from_its_checkpoints(folder):
 def test_a_late_site_joins(folder, method):
     simulate(folder, SECOND, suiting(folder, "personalize", method))
     late = write_site(folder / "west", {"dark": 0, "mid": 100}, 5)
-    with pretend_gpu() if method in ON_THE_CPU else on_gpu():
+    # With its features from the cache, label-totals leaves a GPU nothing to multiply.
+    with pretend_gpu() if method in {*ON_THE_CPU, "label-totals"} else on_gpu():
         fedkin.join("run", late, site="west", progress=False)
 
 

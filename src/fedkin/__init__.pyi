@@ -52,6 +52,8 @@ from .methods import (
     FedX as FedX,
     Head as Head,
     HeadBlend as HeadBlend,
+    LabelBlend as LabelBlend,
+    LabelTotals as LabelTotals,
     LinearFedSC as LinearFedSC,
     Local as Local,
     PerFedAvg as PerFedAvg,

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import one_hot
 
 from fedkin.config.sections import Runtime
 from fedkin.core import Key, Method, Weights
@@ -29,6 +30,7 @@ from fedkin.server.backend import Answers
 from fedkin.simulation.stage import Simulation
 from fedkin.site.patches import Patches
 from fedkin.tasks.anomaly import Anomaly
+from fedkin.tasks.labels import NO_LABELS, Labels
 
 __all__ = ["check_method"]
 
@@ -131,7 +133,8 @@ class _Trial:
         }
         patches = _patches(federation, method)
         if "classes" not in method.tasks:
-            federation = _with_anomalies(federation)
+            converted = _with_label_sets if Labels.name in method.tasks else _with_anomalies
+            federation = converted(federation)
         if self.encoder == "frozen":  # a row of pixels stands for features, and the next for a view
             rows = federation.inputs[:, 0].double() / 255
             federation = replace(federation, inputs=rows[:, 0], public=None)
@@ -189,6 +192,14 @@ def _with_anomalies(federation: Federation) -> Federation:
     return replace(
         federation, labels=labels, targets=labels.double(), classes=Anomaly.strata, load_info=info
     )
+
+
+def _with_label_sets(federation: Federation) -> Federation:
+    """Takes the first class for no label. The first site never recorded the last label."""
+    targets = one_hot(federation.labels, CLASSES)[:, 1:].double()
+    targets[federation.sites[0].train, -1] = torch.nan
+    classes, info = (NO_LABELS, *federation.classes[1:]), LoadInfo(ReadOptions(task=Labels.name))
+    return replace(federation, targets=targets, classes=classes, load_info=info)
 
 
 def _scrambled(federation: Federation, rows: np.ndarray) -> Federation:

@@ -50,9 +50,10 @@ def test_every_first_stage(sites, method):
     agrees(sites, {"pretrain.method": method} | more)
 
 
-@pytest.mark.parametrize(
-    "method", sorted(PERSONALIZE.keys() - {"central", "class-totals", "dp-blend", "normal-patches"})
-)
+ELSEWHERE = {"central", "class-totals", "dp-blend", "normal-patches", "label-totals", "label-blend"}
+
+
+@pytest.mark.parametrize("method", sorted(PERSONALIZE.keys() - ELSEWHERE))
 def test_every_second_stage_with_the_same_scores(sites, method):
     (sites / "job.toml").write_text(SECOND_STAGE_ONLY)
     few = {"personalize.fedavg-finetune.finetune_steps": 3, "model.name": "mlp"}

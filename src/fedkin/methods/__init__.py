@@ -32,6 +32,8 @@ from fedkin.methods.sums.dp_linear import DPLinear
 from fedkin.methods.sums.glm import GLM
 from fedkin.methods.sums.head import Head
 from fedkin.methods.sums.head_blend import HeadBlend
+from fedkin.methods.sums.label_blend import LabelBlend
+from fedkin.methods.sums.label_totals import LabelTotals
 from fedkin.methods.sums.patches.normal_patches import NormalPatches
 from fedkin.methods.sums.table_blend import TableBlend
 
@@ -50,6 +52,8 @@ PERSONALIZE: dict[str, type[Method]] = {
         ClassTotals,
         DPBlend,
         NormalPatches,
+        LabelTotals,
+        LabelBlend,
         Search,
         GLM,
         Boosting,
@@ -101,6 +105,8 @@ __all__ = [
     "FedX",
     "Head",
     "HeadBlend",
+    "LabelBlend",
+    "LabelTotals",
     "LinearFedSC",
     "Local",
     "NormalPatches",

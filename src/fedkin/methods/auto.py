@@ -16,6 +16,8 @@ from fedkin.methods.sums.class_totals import ClassTotals
 from fedkin.methods.sums.dp_blend import DPBlend
 from fedkin.methods.sums.dp_linear import DPLinear
 from fedkin.methods.sums.head_blend import HeadBlend
+from fedkin.methods.sums.label_blend import LabelBlend
+from fedkin.methods.sums.label_totals import LabelTotals
 from fedkin.methods.sums.patches.normal_patches import NormalPatches
 from fedkin.methods.sums.table_blend import TableBlend
 from fedkin.objectives import Supervised
@@ -55,8 +57,10 @@ class Situation:
 CHOICES: dict[type[Method], Callable[[Situation], bool]] = {
     NormalPatches: lambda run: run.task.name in NormalPatches.tasks,
     ClassTotals: lambda run: run.is_protected and run.has_features and run.task.has_classes,
+    LabelTotals: lambda run: run.is_protected and run.has_features and run.task.is_multilabel,
     DPBlend: lambda run: run.is_protected and (run.has_rows or run.has_features),
     DPLinear: lambda run: run.rule == "noise",
+    LabelBlend: lambda run: run.has_features and run.task.is_multilabel,
     TableBlend: lambda run: (
         not run.task.has_classes
         or (run.modality == "table" and run.encoder == "none" and not run.has_own_loss)

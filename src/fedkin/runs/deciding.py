@@ -81,11 +81,11 @@ def _with_depths(config: Config) -> Config:
     if model.pooling or not (is_frozen and stage and not stage.train_encoder):
         return config
     published, task = model.published() if model.is_built_in else None, TASKS[config.data.task]
-    is_weighed = isinstance(stage.method, Auto) and task.has_classes
+    is_weighed = isinstance(stage.method, Auto) and task.names_classes
     if isinstance(published, SentenceModel):  # only the heads keep its words at the site
         is_auto = isinstance(stage.method, Auto) and stage.method.objective == Supervised()
         is_weighed = isinstance(stage.method, HeadMethod)
-        is_weighed |= is_auto and (task.has_classes or task.is_multilabel)
+        is_weighed |= is_auto and task.names_classes
     if not is_weighed:
         return config
     if published is None or isinstance(published, RunsEncoder) or not published.architecture():
