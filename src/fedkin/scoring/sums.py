@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedkin.core import Inputs
 from fedkin.core.state import Values, under
+from fedkin.data.dataset import Rows
 from fedkin.metrics.base import Metrics, Sums
 from fedkin.store.values import read_values, write_values
 from fedkin.tasks import TASKS
@@ -82,6 +83,8 @@ class SitePredictions:
     """The site's `fold_inflation`."""
     is_scored: bool = True
     """False if holding labels out takes too much from the model for a score to mean anything."""
+    rows: Mapping[tuple[str, Source], Rows] = field(default_factory=dict)
+    """Where the examples behind each of `made` are in the federation."""
 
     @property
     def scored_on(self) -> Source:

@@ -34,7 +34,8 @@ class HeldOutPredictions:
         is_told_to_skip = SCORING in run.setup and not run.setup[SCORING].get("baselines", True)
         self._has_baselines = run.plan.config.evaluate.baselines and not is_told_to_skip
         sites = run.federation.sites
-        self._are_folds_scored = folds.are_scored(
+        # A baseline's covariates are weighed on its own folds.
+        self._baselines_need_folds = run.plan.has_covariates or folds.are_scored(
             [len(site.labeled) for site in sites], [len(site.test) for site in sites]
         )
 
@@ -60,7 +61,7 @@ class HeldOutPredictions:
             found.add("folds", out_of_fold(runtime, run.handout("personalize"), list(models)))
         for stage in run.fold_stages:
             models = {"own": run.final_models(stage)}
-            if self._has_baselines and self._are_folds_scored:
+            if self._has_baselines and self._baselines_need_folds:
                 models["alone"] = self._alone(stage)
             found.add("folds", on_held_out(run.runtime(stage), models, "test"))
 
@@ -78,7 +79,7 @@ class HeldOutPredictions:
         labeled = run.labeled_data(encoder, whole)
         labeled = scaled_by_each_site(labeled)
         stages: list[tuple[str | None, Source]] = [(None, "test")]
-        stages += [(name, "folds") for name in run.fold_stages if self._are_folds_scored]
+        stages += [(name, "folds") for name in run.fold_stages if self._baselines_need_folds]
         for called, source in stages:
             stage = replace(whole, called=called)
             own = private_runtime(stage, run.in_stage(labeled, stage), Standardize.nothing())

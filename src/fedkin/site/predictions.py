@@ -3,12 +3,15 @@
 import copy
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from fedkin.core import PerSite, Weights
 from fedkin.core.calls import copy_for
 from fedkin.core.state import Values
+from fedkin.data.dataset import Rows
 from fedkin.metrics.base import Metrics
 from fedkin.models.patches import PATCHES, PatchHead
 from fedkin.models.trained import Trained
@@ -16,8 +19,17 @@ from fedkin.scoring.sums import Predictions, SitePredictions, Source, metrics_of
 from fedkin.site.runtime import SiteRuntime
 from fedkin.tasks import TASKS
 
-ByModel = dict[str, Predictions]
 ON_CURVES = ("accuracy", "balanced_accuracy", "auc", "log_loss")
+
+
+class Made(NamedTuple):
+    """Some predictions, and their examples' rows in the federation."""
+
+    predictions: Predictions
+    rows: Rows
+
+
+ByModel = dict[str, Made]
 
 
 class Collected:
@@ -25,25 +37,28 @@ class Collected:
 
     def __init__(self, metrics: Metrics, sites: int) -> None:
         self._metrics = metrics
-        self._parts: list[dict[tuple[str, Source], list[Predictions]]] = [
+        self._parts: list[dict[tuple[str, Source], list[Made]]] = [
             defaultdict(list) for _ in range(sites)
         ]
 
     def add(self, source: Source, by_site: Sequence[ByModel]) -> None:
         for parts, by_model in zip(self._parts, by_site, strict=False):
-            for model, predictions in by_model.items():
-                parts[model, source].append(predictions)
+            for model, made in by_model.items():
+                parts[model, source].append(made)
 
     def repeat(self, model: str, as_model: str) -> None:
         for parts in self._parts:
             parts |= {(as_model, at[1]): own for at, own in parts.items() if at[0] == model}
 
     def by_site(self) -> list[SitePredictions]:
-        metrics = self._metrics
-        return [
-            SitePredictions(metrics, {at: Predictions.joined(metrics, parts[at]) for at in parts})
-            for parts in self._parts
-        ]
+        return list(map(self._joined, self._parts))
+
+    def _joined(self, parts: Mapping[tuple[str, Source], list[Made]]) -> SitePredictions:
+        made, rows = {}, {}
+        for at, own in parts.items():
+            made[at] = Predictions.joined(self._metrics, (each.predictions for each in own))
+            rows[at] = np.concatenate([each.rows for each in own])
+        return SitePredictions(self._metrics, made, rows=rows)
 
 
 def on_held_out(runtime: SiteRuntime, models: Mapping[str, Trained], part: str) -> list[ByModel]:
@@ -51,7 +66,9 @@ def on_held_out(runtime: SiteRuntime, models: Mapping[str, Trained], part: str) 
 
     def predicted(site: int) -> ByModel:
         weights = {name: each.weights_of(site) for name, each in models.items()}
-        return _predicted(runtime, site, runtime.stage.rounds, weights, part)
+        by_model = _predicted(runtime, site, runtime.stage.rounds, weights, part)
+        own = runtime.loader.data.in_federation(rows[site])
+        return {name: Made(each, own) for name, each in by_model.items()}
 
     rows = runtime.loader.data.held_out[part]
     return _at_each_site(runtime, lambda site: predicted(site) if len(rows[site]) else {})
@@ -59,7 +76,7 @@ def on_held_out(runtime: SiteRuntime, models: Mapping[str, Trained], part: str) 
 
 def _predicted(
     runtime: SiteRuntime, site: int, round: int, weights: Mapping[str, Weights], part: str
-) -> ByModel:
+) -> dict[str, Predictions]:
     own, data = runtime.batch_of([site], round, scoring=True), runtime.loader.data
     heads = {name: _patch_head(runtime, w) for name, w in weights.items() if data.patches}
     targets, outputs = [], []
@@ -98,8 +115,12 @@ def out_of_fold(
         targets = torch.cat([batch.labels[0] for batch in own.records()])
         is_given = ~torch.stack([each.isnan().any(1) for each in outputs.values()]).any(0)
         data = runtime.loader.data
-        truth = targets.cpu()[is_given.cpu()], data.units_of(data.train[site])[is_given.cpu()]
-        return {name: Predictions.of(each[is_given], *truth) for name, each in outputs.items()}
+        rows = data.train[site][is_given.cpu().numpy()]
+        truth = targets.cpu()[is_given.cpu()], data.units_of(rows)
+        return {
+            name: Made(Predictions.of(each[is_given], *truth), data.in_federation(rows))
+            for name, each in outputs.items()
+        }
 
     return _at_each_site(runtime, predicted)
 
@@ -110,14 +131,17 @@ def _at_each_site(runtime: SiteRuntime, work: Callable[[int], ByModel]) -> list[
     for site in runtime.private.rows:
         by_model = work(site)
         own[str(site)] = list(by_model)
-        for name, predictions in by_model.items():
+        for name, (predictions, rows) in by_model.items():
+            own[f"{site}/{name}/rows"] = torch.from_numpy(rows)
             own |= {f"{site}/{name}/{key}": each for key, each in predictions._asdict().items()}
     found = ChainMap(*runtime.processes.exchange(own, torch.device("cpu")))
+
+    def made(at: str) -> Made:
+        predictions = Predictions(*(found[f"{at}/{key}"] for key in Predictions._fields))
+        return Made(predictions, found[f"{at}/rows"].numpy())
+
     return [
-        {
-            name: Predictions(*(found[f"{site}/{name}/{key}"] for key in Predictions._fields))
-            for name in found[str(site)]
-        }
+        {name: made(f"{site}/{name}") for name in found[str(site)]}
         for site in range(len(runtime.names))
     ]
 

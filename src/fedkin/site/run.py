@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedkin.core import PerSite, Weights
+from fedkin.core import Key, PerSite, Weights
 from fedkin.core.calls import CHECKING, ENDING, NAMING, SCORING, json_for
 from fedkin.core.releases import CrowdKind
 from fedkin.core.state import Values
@@ -36,9 +36,11 @@ from fedkin.runs.policies import policies_for, policy_for
 from fedkin.runs.privacy_plan import Accounts, unit_of
 from fedkin.runs.recorder import Recorder
 from fedkin.runs.stage_plan import StagePlan, learning_rows
+from fedkin.scoring.correction import Correction
 from fedkin.scoring.sums import HeldOut, SitePredictions, flattened, own_sums
 from fedkin.site.activations import taught
 from fedkin.site.checks.functions import Checked
+from fedkin.site.covariates import Corrected
 from fedkin.site.features import SiteEmbedding
 from fedkin.site.functions import OwnScores
 from fedkin.site.held_out import HeldOutPredictions
@@ -102,7 +104,7 @@ class SiteRun:
             return JsonRuntime(names, checked, gate)
         if stage == SCORING:
             shapes = Shapes(Weights({}), self.plan.inputs)
-            return JsonRuntime(names, self.predictions, replace(gate, shapes=shapes))
+            return JsonRuntime(names, self._calibrated, replace(gate, shapes=shapes))
         if stage == ENDING:
             return JsonRuntime(names, self.shared_scores, gate)
         return self.runtime(stage)
@@ -247,8 +249,31 @@ class SiteRun:
     @property
     def predictions(self) -> list[SitePredictions]:
         """What each site's models give on examples that they did not train on."""
+        return self._corrected.predictions if self.plan.has_covariates else self._calibrated
+
+    @property
+    def _calibrated(self) -> list[SitePredictions]:
+        """Those without any covariates, which are all that a release may rest on."""
         temperature = self.temperature
         return [replace(own, temperature=temperature) for own in self._uncalibrated]
+
+    @cached_property
+    def _corrected(self) -> Corrected:
+        key = Key(self.plan.config.runtime.seed, "covariates")
+        corrected = Corrected(self._calibrated, self.federation, self.plan.inputs, key)
+        for warning in corrected.warnings():
+            self.recorder.warn(warning)
+        return corrected
+
+    @property
+    def corrections(self) -> dict[str, Correction]:
+        """What each site's covariates change in its own model's outputs."""
+        return self._corrected.corrections if self.plan.has_covariates else {}
+
+    @property
+    def sections(self) -> Values:
+        """Those of results.json that no server has."""
+        return {"covariates": self._corrected.section()} if self.plan.has_covariates else {}
 
     @property
     def held_out(self) -> dict[str, HeldOut]:
@@ -262,6 +287,8 @@ class SiteRun:
     def shared_scores(self) -> list[OwnScores]:
         """The `own_scores` that the server may know. Under secure sums a site must allow it."""
         config = self.plan.config
+        if self.plan.has_covariates:
+            return [None] * len(self.federation)
         return [
             scores if not self.plan.is_secure or policy_for(config, site).share_scores else None
             for site, scores in zip(self.federation.names, self.own_scores, strict=True)

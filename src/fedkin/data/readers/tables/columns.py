@@ -46,6 +46,10 @@ class Columns:
         return cls([{"name": name} | plain for name in names])
 
     @property
+    def names(self) -> list[str]:
+        return [column["name"] for column in self.columns]
+
+    @property
     def features(self) -> int:
         return sum(map(_width, self.columns))
 
