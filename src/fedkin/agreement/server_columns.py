@@ -30,6 +30,16 @@ LEAST_FOR_A_VOTE = 10  # filled rows; fewer cannot show whether a column holds i
 MOST_NAMED = 100
 
 
+class NoColumns(InputError):
+    """Every column was left out, for the reasons in ``notes``."""
+
+    def __init__(self, notes: list[str]) -> None:
+        super().__init__(
+            f"No column of numbers or categories is left to learn from. {' '.join(notes)}"
+        )
+        self.notes = notes
+
+
 def agree_on_columns(
     asking: Asks, settings: ReadOptions, rows: int, is_resumed: bool
 ) -> tuple[Columns, list[str], list[str]]:
@@ -91,9 +101,7 @@ def agree_on_columns(
 
     notes = _about_left_out(names, kinds) + notes
     if not columns:
-        raise InputError(
-            f"No column of numbers or categories is left to learn from. {' '.join(notes)}"
-        )
+        raise NoColumns(notes)
     notes += _about_lacking({key: names[key] for key in kinds if kinds[key] not in LEFT_OUT}, found)
     agreed = Columns(columns)
     if agreed.features > MOST_FEATURES:

@@ -20,6 +20,7 @@ from fedkin.core.releases import NAMES, PUBLIC, SUMMARY, TOTALS, SiteFunction
 from fedkin.core.settings import Settings
 from fedkin.core.state import Values
 from fedkin.data.classes import spelling_counts
+from fedkin.data.covariates import Covariates
 from fedkin.data.dataset import Rows, numbered
 from fedkin.data.federation import PARTS, SiteRows
 from fedkin.data.modalities import modality_in
@@ -36,6 +37,7 @@ class SiteFiles:
     rows: SiteRows
     """Positions in the records."""
     screening: Screening = field(default_factory=Screening)
+    covariates: Covariates | None = None
 
     @property
     def name(self) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkin.agreement.covariates import covariates_of
 from fedkin.agreement.screening import Screening
 from fedkin.agreement.site import SiteFiles
 from fedkin.core import Key
@@ -79,7 +80,8 @@ def screened(
     counts_groups = plan is None or plan.counts_groups
     screening = Screening.of(site.records, site.rows, policy, settings, counts_groups)
     is_declared = rule == "noise" or settings.schema is not None
-    return replace(site, screening=replace(screening, is_declared=is_declared))
+    screening = replace(screening, is_declared=is_declared)
+    return replace(site, screening=screening, covariates=covariates_of(site, policy, settings))
 
 
 def found_in(
@@ -128,7 +130,12 @@ def prepared(
     labels = np.full(len(inputs), UNLABELED)
     groups = np.zeros(len(inputs), dtype=np.int64)
     agreed = [site.records.with_classes(spec.classes) for site in sites]
+    covariates = {}
     for site, records, place in zip(sites, agreed, places, strict=True):
+        if site.covariates:
+            covariates[site.name] = replace(site.covariates, rows=place)
+            notes += [f"{site.name}: {note}" for note in site.covariates.notes]
+            findings[site.name] += site.covariates.findings
         labels[place] = class_indices(records.labels, spec.classes, spec.options.decoder)
         groups[place] = numbered(site.records.groups)
         if lacking := records.never_recorded():
@@ -158,6 +165,7 @@ def prepared(
             notes=notes,
             findings=findings,
             files=[(site.records, site.rows) for site in sites],
+            covariates=covariates,
         ),
     )
 

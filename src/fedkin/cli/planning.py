@@ -39,6 +39,10 @@ def init(
             metavar="NAME", help="A column, such as the patient, or folder for each image's folder."
         ),
     ] = None,
+    covariates: Annotated[
+        str | None,
+        typer.Option(metavar="A,B", help="Columns to use beside the images or the text."),
+    ] = None,
     decimal: Annotated[
         str | None, typer.Option(metavar="MARK", help="The decimal mark, if in doubt.")
     ] = None,
@@ -68,7 +72,8 @@ def init(
     from fedkin.planning.init import init
 
     columns = {"label": label, "task": task, "event": event, "group": group}
-    columns |= {"decimal": decimal, "sheet": sheet, "normal": normal, "text": text}
+    columns |= {"decimal": decimal, "sheet": sheet, "normal": normal}
+    columns |= {"text": text, "covariates": covariates}
     overrides = options.overrides(settings)
     init(
         data,

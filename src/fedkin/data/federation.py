@@ -136,6 +136,8 @@ class Federation:
             tensors["groups"] = torch.from_numpy(self.groups)
         if self.targets is not None:
             tensors["targets"] = self.targets
+        for site, own in self.load_info.covariates.items():
+            tensors[f"covariates/{site}"] = own.features
         if self.load_info.fingerprint is None:
             tensors["inputs"] = self.inputs
         about: list[object] = [self.classes, sizes, self.shape, self.load_info.fingerprint]

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from fedkin.core.ledger import Ledger
 from fedkin.core.releases import Common
 from fedkin.core.state import Values
+from fedkin.data.covariates import Covariates
 from fedkin.data.findings import Finding
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
@@ -49,6 +50,8 @@ class LoadInfo:
     """For sites from `load_sites` or `split`, the `Source` that a run may divide again."""
     files: Sequence[tuple[Records, Any]] = ()
     """What each site read, with the `SiteRows` that divide it."""
+    covariates: dict[str, Covariates] = field(default_factory=dict)
+    """By site, if data.covariates names any."""
 
 
 @dataclass(frozen=True, eq=False)

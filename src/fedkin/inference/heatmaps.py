@@ -17,6 +17,7 @@ from fedkin.core.text import printable
 from fedkin.data.inputs import InputSpec
 from fedkin.data.modalities.base import Chunk
 from fedkin.data.readers.arrays import read_npz
+from fedkin.data.readers.covariates import NewCovariates
 from fedkin.data.readers.images import parquet
 from fedkin.data.readers.images.decoding import decode, kept_box, quiet_decoders
 from fedkin.data.readers.images.folders import Listing
@@ -92,13 +93,23 @@ class HeatMaps:
                 "Its report shows which of a table's columns matter."
             )
         task, self.on_features = TASKS[self.spec.options.task], result._run.metadata.on_features
-        answering = (lambda logits: decisions.answers(logits)[0]) if decisions else None
-        self.mapper = mapper_of(model, self.spec.shape, task, answering)
+        self.decisions, self.correction = decisions, result._run.corrections.get(site)
+        self._covariates = torch.zeros(1, 0)  # those of the image at hand
+        self.mapper = mapper_of(model, self.spec.shape, task, self._answers)
         self.scale = scale_of(self.mapper, task)
         encoder = model.get_submodule("encoder") if self.on_features else model
         self.features = features_by(encoder, result)
         self.mapper.to(next(encoder.buffers()).device)
         self.compared = last_depth_of(self.features.encoder, self.spec.shape)
+
+    def _corrected(self, outputs: Tensor) -> Tensor:
+        if self.correction is None:
+            return outputs
+        return self.correction(outputs.cpu(), self._covariates).to(outputs.device)
+
+    def _answers(self, logits: Tensor) -> Tensor:
+        logits = self._corrected(logits)
+        return self.decisions.answers(logits)[0] if self.decisions else logits.argmax(1)
 
     def of(self, path: Path, progress: bool) -> Iterator[HeatMap]:
         return (heat for heat, _ in self._with_points(path, progress))
@@ -139,7 +150,8 @@ class HeatMaps:
     ) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
         """Yields each image's item, outputs, coarse map, and point as in `Outputs`."""
         chunks = iter([only]) if only else self.spec.read_new(path)
-        first = next(chunks)
+        first, correction = next(chunks), self.correction
+        covariates = correction and NewCovariates.read(path, correction.columns, self.spec.options)
         total = len(Listing.of(path).images) if path.is_dir() else len(first[0])
         title = "heat maps" if progress and total > FEW_IMAGES else None
         with counting(title, total, "images") as advance:
@@ -147,14 +159,16 @@ class HeatMaps:
                 batches = self.features.through(self.mapper.encoded, inputs)
                 # One at a time, since the head runs again for each place.
                 each = (own for batch in batches for own in zip(*batch, strict=True))
-                for item, image, encoded in zip(items, inputs, each, strict=True):
+                beside = covariates.of(items) if covariates else torch.zeros(len(items), 0)
+                for item, image, encoded, row in zip(items, inputs, each, beside, strict=True):
+                    self._covariates = row[None]
                     with torch.no_grad():
                         outputs, grids = self.mapper.mapped(*(own[None] for own in encoded))
                     if self.on_features:
                         point = encoded[0][self.compared].to("cpu", copy=True)
                     else:
                         point = self.spec.modality.points(image[None])[0]
-                    yield item, outputs[0].cpu(), grids[0].cpu(), point
+                    yield item, self._corrected(outputs)[0].cpu(), grids[0].cpu(), point
                     advance(1)
 
 

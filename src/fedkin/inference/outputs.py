@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fedkin.config.sections import Runtime
 from fedkin.data.modalities.base import Chunk, numbered_from_1
 from fedkin.data.modalities.tables import Tables
+from fedkin.data.readers.covariates import NewCovariates
 from fedkin.data.readers.images.folders import Listing
 from fedkin.data.readers.paths import DATA_FILES
 from fedkin.data.readers.tables.table import Table
@@ -44,6 +45,7 @@ class SiteModel:
         self.on_features = result._run.metadata.on_features
         encoder = self.module.get_submodule("encoder") if self.on_features else self.module
         self.features = features_by(encoder, result)
+        self.correction = result._run.corrections.get(site)
 
     def on(self, path: Path, progress: bool = False, only: Chunk | None = None) -> Outputs:
         """Runs it on the examples at a path, or ``only`` on some that are already prepared."""
@@ -51,11 +53,14 @@ class SiteModel:
         if isinstance(spec.modality, Tables) and not only:  # cells say which rows are unfamiliar
             table = spec.modality.read_table(spec, path)
             chunks = [numbered_from_1(spec.prepare(table, np.arange(len(table))))]
-        items, found = [], []
+        items, found, correction = [], [], self.correction
+        covariates = correction and NewCovariates.read(path, correction.columns, spec.options)
         for names, inputs in with_progress(chunks, path, self.features, progress):
             items += names
             found.append(self._outputs_and_points(inputs))
         outputs, points = map(torch.cat, zip(*found, strict=True))
+        if correction and covariates:
+            outputs = correction(outputs, covariates.of(items))
         return Outputs(items, outputs, points, table)
 
     def _outputs_and_points(self, inputs: Tensor) -> tuple[Tensor, Tensor]:

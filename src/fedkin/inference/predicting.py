@@ -148,7 +148,7 @@ def embed(
         if result._run.own is None or result._run.metadata.on_features:
             encoder = result.encoder(site)
         else:
-            own = result.model(site)
+            own = result._without_covariates(site)
             encoder = nn.Sequential(*map(own.get_submodule, ("standardize", "network.encoder")))
     with as_path(source, text=result._run.metadata.spec.options.text) as path:
         items, features = embedded(encoder, result, path, progress)

@@ -141,11 +141,12 @@ class LateSite:
             assert self.run._run.shared
             context = self.context - (self.run._run.shared.weights.width - count)
             scores["sites"][site]["context"] = context if context >= 0 else None
-        report = report_of(recorder, more | server.sections, encoders, sites.models)
-        metadata = replace(self.plan.metadata, temperature=sites.temperature)
-        joined = Result(
-            report, RunModels(metadata, encoders, sites.models, server.models, sites.held_out)
+        report = report_of(
+            recorder, more | server.sections | sites.sections, encoders, sites.models
         )
+        metadata = replace(self.plan.metadata, temperature=sites.temperature)
+        own = RunModels(metadata, encoders, sites.models, server.models, sites.held_out)
+        joined = Result(report, replace(own, corrections=sites.corrections))
         write_result(recorder, joined, federation)
         return joined
 

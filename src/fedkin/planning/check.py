@@ -100,6 +100,17 @@ def _data(federation: Federation) -> Iterator[str]:
             ]
             yield printable(f"  {title}: {some(names, 50) or 'none'}")
 
+    if load_info.covariates:
+        yield "\nCovariates, which stay at the sites"
+        for name, beside in list(load_info.covariates.items())[:MOST_SITES]:
+            used = [
+                f"{c['name']} ({len(c['categories'])} categories)"
+                if "categories" in c
+                else c["name"]
+                for c in beside.columns.columns
+            ]
+            yield printable(f"  {name}: {', '.join(used) or 'none'}")
+
     copies = [" = ".join(same) for same in load_info.copies]
     if len(copies) > MOST_COPIES:
         copies[MOST_COPIES:] = [f"and {len(copies) - MOST_COPIES} more sets"]

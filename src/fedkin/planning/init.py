@@ -104,6 +104,7 @@ def init(
     masks: PathLike | None = None,
     event: str | None = None,
     group: str | None = None,
+    covariates: str | Sequence[str] | None = None,
     decimal: str | None = None,
     sheet: str | None = None,
     schema: PathLike | None = None,
@@ -120,6 +121,8 @@ def init(
         label: The label column, or a list with a column for each of several labels.
         normal: The class of the good images, which implies the task "anomaly". That is also
             chosen if the labeled training images have only one class.
+        covariates: Columns to use beside the images or the text, as a list or with commas. Without
+            it, a table's usable columns are taken beside its text. "" takes none.
         schema: A file in which to draft the classes and columns, for the sites to check.
         tune: Whether the run also trains the published encoder's last blocks. Averaged weights
             then leave the sites.
@@ -143,7 +146,10 @@ def init(
     named = {"label": label, "task": task, "event": event, "normal": normal}
     named |= {"masks": None if masks is None else os.fspath(masks)}
     named |= {"group": group, "decimal": decimal, "sheet": sheet, "text": text}
-    options = {f"data.{name}": value for name, value in named.items() if value is not None}
+    options: Table = {f"data.{name}": value for name, value in named.items() if value is not None}
+    if covariates is not None:
+        listed = covariates.split(",") if isinstance(covariates, str) else covariates
+        options["data.covariates"] = [name.strip() for name in listed if name.strip()]
     given = table_of({**(overrides or {}), **options})
     if section(given, "data").keys() & {"sites", "source"}:
         raise InputError("init takes the folder of sites as its first argument, and not by --set.")

@@ -11,6 +11,7 @@ from fedkin.metrics.base import LOWER_IS_BETTER
 from fedkin.privacy.statement import Statement
 from fedkin.report import columns, figures, pages, scores
 from fedkin.report.coefficients import coefficients_table
+from fedkin.report.covariates import covariates_table
 from fedkin.report.figures import confusion, reliability, roc
 from fedkin.report.scores import since_parent
 from fedkin.store import files
@@ -55,6 +56,7 @@ def write_report(run: Path) -> Path:
         encoder_verdict=scores.encoder_verdict(own or {}),
         coefficients=coefficients_table(own) if own and own.get("coefficients") else None,
         by_label=scores.labels_cells(own or {}),
+        covariates=covariates_table(metrics, results) if "covariates" in results else None,
         lower_is_better=metrics.main.name in LOWER_IS_BETTER,
         change=since_parent(results),
         contexts=_contexts(own["sites"]) if own else {},

@@ -25,6 +25,7 @@ def with_public(config: Config, federation: Federation) -> Federation:
         size = federation.shape[-1] if federation.spec.size else None
         unlabeled: Values = {"label": None, "group": None, "ignore": (), "categorical": ()}
         unlabeled |= {"size": size, "task": "classes", "event": None, "normal": None, "masks": None}
+        unlabeled["covariates"] = None
         label = column_key(reading.label or "label")
         recoded = (reading.recode or {}).items()
         unlabeled["recode"] = {name: own for name, own in recoded if column_key(name) != label}

@@ -48,7 +48,8 @@ def open_site(run: PathLike | Result, site: str | None, model: OwnModel) -> tupl
 
 
 def classifier(result: Result, site: str) -> nn.Module:
-    model, section = result.model(site), result.report["personalize"]
+    """Returns the part of a site's model that reads the examples. Any covariates come after."""
+    model, section = result._without_covariates(site), result.report["personalize"]
     learns_good_parts = not TASKS[result._run.metadata.spec.options.task].needs_labels
     if learns_good_parts and isinstance(model, OnPatches) and not model.patches.has_map:
         raise InputError(

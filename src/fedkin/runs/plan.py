@@ -269,6 +269,11 @@ class RunPlan:
             self._require_served(stage.method, is_frozen)
             for method in (stage.method, stage.alone()):
                 require_examples(method, nn.Identity() if is_frozen else self.encoder, labeled)
+        if self.has_covariates and not self.folds:
+            raise InputError(
+                "data.covariates are weighed on labels that are held out in turn, and this run "
+                "holds none out. Set split.folds to 5."
+            )
         if config.report.tensorboard:
             recorder.writer_class()
 
@@ -393,6 +398,15 @@ class RunPlan:
         if isinstance(self._folds, int) and self._folds:
             return replace(inputs, folds=self._folds)
         return replace(inputs, folds=stage.method.usual_folds) if stage else inputs
+
+    @property
+    def has_covariates(self) -> bool:
+        return bool(self.config.personalize and self.federation.spec.options.covariates)
+
+    @property
+    def shares_scores(self) -> bool:
+        """Whether sums of scores leave the sites. They would show the effects of covariates."""
+        return self.config.is_exact and not self.has_covariates
 
     @property
     def folds(self) -> int:

@@ -65,7 +65,9 @@ def planned_releases(config: Config, handshake: Ledger) -> list[Planned]:
         planned += [CHECK_TOTALS] * is_table + OBJECTIONS
     for name, stage in config.stages.items():
         planned += _declared(config, name, stage.method)
-    return list(dict.fromkeys([*planned, *SCORES * bool(config.personalize and config.is_exact)]))
+    if config.personalize and config.is_exact and not (config.data and config.data.covariates):
+        planned += SCORES
+    return list(dict.fromkeys(planned))
 
 
 def _declared(config: Config, stage: str, method: Method) -> list[Planned]:

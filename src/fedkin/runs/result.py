@@ -22,6 +22,12 @@ from fedkin.models.trained import Trained, digest_of
 from fedkin.runs import networks, own_code, summary
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.stage_plan import features_of, inputs_of
+from fedkin.scoring.correction import (
+    Correction,
+    WithCovariates,
+    read_corrections,
+    write_corrections,
+)
 from fedkin.scoring.sums import HeldOut, read_held_out, write_held_out
 from fedkin.store import files
 from fedkin.store.models import ENCODER, MODELS, SHARED, StoredModels, trained_as_bytes
@@ -77,6 +83,8 @@ class RunModels:
     """What a reopened run's encoder was built from."""
     folder: Path | None = None
     """Where it is stored, if it is."""
+    corrections: Mapping[str, Correction] = field(default_factory=dict)
+    """For each site that uses covariates."""
 
     def pretrained(self) -> Trained:
         if self.encoders is None:
@@ -115,6 +123,8 @@ class RunModels:
                 files.replace_file(folder / name, trained_as_bytes(trained, asdict(metadata)))
         if self.held_out:
             write_held_out(folder, self.held_out)
+        if self.own and self.metadata.spec.options.covariates:
+            write_corrections(folder, self.corrections)
 
 
 class Result:
@@ -152,8 +162,15 @@ class Result:
     def model(self, site: str) -> nn.Module:
         """A site's classifier, on the CPU, in eval mode.
 
-        It takes raw inputs (images as uint8, or as floats from 0 to 1) and returns logits.
+        It takes raw inputs (images as uint8, or as floats from 0 to 1) and returns logits. With
+        covariates it takes those too, as in ``model(images, {"age": [61, 47]})``.
         """
+        model, correction = self._without_covariates(site), self._run.corrections.get(site)
+        if correction is None:
+            return model
+        return WithCovariates(model, correction, self._run.metadata.spec.options).eval()
+
+    def _without_covariates(self, site: str) -> nn.Module:
         own = self._run.personalized().module(self._run.position(site)).cpu()
         if self._run.metadata.temperature != 1:
             own.add_module("temperature", Temperature(self._run.metadata.temperature).eval())
@@ -199,6 +216,8 @@ def read_result(folder: Path, model: nn.Module | Model | None) -> Result:
                 "results.json records. Copy the folder again."
             )
     result._run.folder = folder
+    if "covariates" in report:
+        result._run.corrections = read_corrections(folder)
     return result
 
 

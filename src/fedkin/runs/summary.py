@@ -8,6 +8,7 @@ from fedkin.metrics.base import Metrics
 from fedkin.privacy.guarantee import FROM_THE_SEED, ONLY_THE_SKETCH, OWN_MODEL
 from fedkin.privacy.statement import NOT_COVERED
 from fedkin.report import coefficients
+from fedkin.report.covariates import covariates_table
 from fedkin.report.pages import render
 from fedkin.report.scores import (
     between,
@@ -76,6 +77,9 @@ def _parts(report: Values) -> list[str | Table]:
         if cells := labels_cells(section):
             parts += ["Each label:", Table(*cells)]
         parts += filter(None, [coefficients.text(section), encoder_verdict(section)])
+        if "covariates" in report:
+            parts.append("Covariates, which stayed at the sites")
+            parts.append(Table(*covariates_table(metrics, report)))
         if report.get("deployment", {}).get("role") == "server" and not section["test"]:
             parts.append(kept_at_the_sites(section))
     if change := since_parent(report):

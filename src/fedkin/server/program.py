@@ -149,7 +149,7 @@ class ServerProgram:
 
     def _score(self, stage: StagePlan) -> Values:
         """Cross-validates and calibrates if the run has folds, ends it, and returns its scores."""
-        is_silent = not self.plan.config.is_exact
+        is_silent = not self.plan.shares_scores
         count = folds.how_many(self.plan, stage, self._sizes("labeled"), self._sizes("test"))
         for fold in range(count):
             self._train_without(replace(stage, called=folds.stage_name(fold)))
@@ -157,7 +157,7 @@ class ServerProgram:
         scoring = Scoring(stage, self.plan.inputs, count, self.backend, self.recorder)
         has_folds = count or (self.plan.folds and stage.method.cross_validates_itself)
         needs_temperature = scoring.metrics.has_temperature and not stage.method.is_calibrated
-        if has_folds and needs_temperature and not is_silent:
+        if has_folds and needs_temperature and self.plan.config.is_exact:
             self.metadata = replace(self.metadata, temperature=scoring.calibrate())
         total = (
             (self.observer.total() or no_sums(self.plan.inputs)) if is_silent else scoring.total()
@@ -227,7 +227,7 @@ class ServerProgram:
 
     def _finish(self) -> Values:
         """Has each site make its own model, and returns what each says of its own scores."""
-        finish = functions.finish if self.plan.config.is_exact else functions.finish_in_silence
+        finish = functions.finish if self.plan.shares_scores else functions.finish_in_silence
         replies = Asking(self.backend, ENDING).ask(finish)
         self.recorder.record()
         self.finished = list(replies)

@@ -1,6 +1,7 @@
 """A simulated run: the server's program and all its sites, in one run folder."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -83,11 +84,9 @@ def run_job(
             if folder and config.data:
                 write_split(folder.path, StoredSplit.of(plan.federation.load_info.files))
             models = sites.models if plan.config.personalize else None
-            report = report_of(recorder, server.sections, sites.encoders, models)
-            result = Result(
-                report,
-                RunModels(server.metadata, sites.encoders, models, server.models, sites.held_out),
-            )
+            report = report_of(recorder, server.sections | sites.sections, sites.encoders, models)
+            own = RunModels(server.metadata, sites.encoders, models, server.models, sites.held_out)
+            result = Result(report, replace(own, corrections=sites.corrections))
             write_result(recorder, result, plan.federation)
             result._run.folder = out
         return result

@@ -80,7 +80,10 @@ def child_federation(config: Config, parent: Parent) -> Federation:
                 split = StoredSplit.of(same.load_info.files)
         if not split.sites:
             log.warning("%s", UNKNOWN_SPLIT)
-    return federation_for(config, parent=Terms(earlier=parent.spec, split=split))
+    if earlier := parent.spec:  # its encoder never read the covariates, so those may change
+        own = {"covariates": reading_for(config).covariates}
+        earlier = replace(earlier, options=earlier.options.model_copy(update=own))
+    return federation_for(config, parent=Terms(earlier=earlier, split=split))
 
 
 def for_run(

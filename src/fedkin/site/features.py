@@ -127,6 +127,7 @@ def _only(data: StageData, used: Rows) -> StageData:
         groups=None if data.groups is None else data.groups[used],
         units=None if data.units is None else data.units[used],
         masks={at: data.masks[row] for at, row in enumerate(used.tolist()) if row in data.masks},
+        origins=data.in_federation(used),
         cells=None,
         contents=None,
     )

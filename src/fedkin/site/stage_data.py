@@ -66,6 +66,8 @@ class StageData:
     units: Rows | None = None
     """Equal numbers for labeled examples that are held out together: a group's, and any that are
     alike. They follow from all of a site's values, so no protected release may depend on them."""
+    origins: Rows | None = None
+    """Each example's row in the federation, if this store holds only some."""
 
     @classmethod
     def of(cls, federation: Federation, labeled: bool, unlabeled: bool = False) -> "StageData":
@@ -112,6 +114,9 @@ class StageData:
         for rows, own in zip(self.train, by_site, strict=True):
             values[rows] = own
         return values
+
+    def in_federation(self, rows: Rows) -> Rows:
+        return rows if self.origins is None else self.origins[rows]
 
     def units_of(self, rows: Rows) -> Tensor:
         return torch.from_numpy(rows if self.units is None else self.units[rows])

@@ -11,7 +11,7 @@ from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_
 
 from fedkin.core.settings import Count, Settings
 from fedkin.data.label_sets import require_label_names
-from fedkin.data.names import tidy
+from fedkin.data.names import column_key, tidy
 from fedkin.data.normal import ANOMALY
 from fedkin.data.readers.decoder import DEFAULT_DECODER, Decoder
 from fedkin.data.schema import Schema
@@ -164,6 +164,16 @@ class ReadOptions(Settings):
             raise ValueError('event is only for task = "survival"')
         if self.event and self.event.casefold() == (self.label or "label").casefold():
             raise ValueError("label names the column of times, so event must name another")
+        return self
+
+    @model_validator(mode="after")
+    def _covariates_of_their_own(self) -> Self:
+        if self.covariates and not TASKS[self.task].has_loss:
+            raise ValueError(f'covariates are weighed by labels, so task = "{self.task}" has none')
+        roles = [("label", name) for name in self.label_columns or [self.label or "label"]]
+        for role, name in (*roles, *((n, getattr(self, n)) for n in ("group", "event", "text"))):
+            if name and column_key(name) in map(column_key, self.covariates or ()):
+                raise ValueError(f"'{name}' is the {role}, so covariates cannot list it")
         return self
 
     @model_validator(mode="after")

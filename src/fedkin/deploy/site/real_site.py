@@ -353,9 +353,10 @@ def own_result(site: RealSite) -> Result:
     sections["personalize"] = told["section"] | scores
     handout = runtime.as_trained(told["handout"].map(lambda tensor: tensor.to(runtime.device)))
     handout = replace(handout, architecture=travelling_part(runtime.network.module))
-    report = report_of(site.recorder, sections, run.encoders, run.models)
+    report = report_of(site.recorder, sections | run.sections, run.encoders, run.models)
     about = replace(run.plan.metadata_for(runtime.stage), temperature=run.temperature)
-    return Result(report, RunModels(about, run.encoders, run.models, handout, run.held_out))
+    own = RunModels(about, run.encoders, run.models, handout, run.held_out)
+    return Result(report, replace(own, corrections=run.corrections))
 
 
 def _own_scores(site: RealSite) -> Values:

@@ -156,7 +156,7 @@ def _masks(entries: Mapping[str, Entry], listing: Listing, settings: ReadOptions
     if not settings.infers_layout:
         return set()
     masks = named_masks(entries, [name for name, own in entries.items() if own.is_like_a_mask])
-    if _labels_files(listing, settings):
+    if labels_files_in(listing, settings):
         return masks
     return masks | {name for name, is_beside in like_masks(entries).items() if is_beside}
 
@@ -164,7 +164,7 @@ def _masks(entries: Mapping[str, Entry], listing: Listing, settings: ReadOptions
 def annotations_in(
     listing: Listing, settings: ReadOptions, masks: Collection[str] = ()
 ) -> tuple[dict[str, Annotation], list[Finding]]:
-    labels_files = _labels_files(listing, settings)
+    labels_files = labels_files_in(listing, settings)
     images = [name for name in listing.images if name not in masks]
     annotations, findings = annotate(images, labels_files, settings, masks)
     has_labels = any(annotation.label for annotation in annotations.values())
@@ -269,7 +269,7 @@ def _targets(annotations: Sequence[Annotation], settings: ReadOptions) -> np.nda
     return targets
 
 
-def _labels_files(listing: Listing, settings: ReadOptions) -> dict[str, Path]:
+def labels_files_in(listing: Listing, settings: ReadOptions) -> dict[str, Path]:
     """Finds the labels files, keyed by the folder that each stands in, outermost first."""
     found: dict[str, Path] = {}
     exported: dict[str, Path] = {}

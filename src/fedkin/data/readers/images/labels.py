@@ -191,7 +191,7 @@ def read_labels(
     has_class_folders: bool = False,
 ) -> LabelsFile:
     """Reads a labels file. ``files`` are the paths, from its folder, of the images below it."""
-    sheet = _read(path, settings)
+    sheet = read_labels_sheet(path, settings)
     finder, mask_finder = Finder(files), Finder(masks)
     columns = _columns(sheet, finder, settings, has_class_folders)
     if settings.reads_names:
@@ -243,7 +243,7 @@ def read_labels(
     return LabelsFile(annotations, bool(columns.label), findings)
 
 
-def _read(path: Path, settings: ReadOptions) -> Sheet:
+def read_labels_sheet(path: Path, settings: ReadOptions) -> Sheet:
     if path.suffix.lower() == ".jsonl":
         return _from_json_lines(path)
     expected = list(USUAL_FILE_COLUMNS)
@@ -302,7 +302,8 @@ def _columns(
         likely = [key for key in sheet.names if LABEL_HEADING.fullmatch(key)]
         label = likely[0] if len(likely) == 1 else ""
     group = _named(sheet, settings.group, ["group"])
-    others = [key for key in sheet.names if key not in (label, *_taken(settings))]
+    taken = (label, *_taken(settings), *map(column_key, settings.covariates or ()))
+    others = [key for key in sheet.names if key not in taken]
     if settings.infers_layout:
         file = file_column(sheet, others, finder)
     else:
@@ -370,9 +371,10 @@ def _taken(settings: ReadOptions) -> list[str]:
 
 def _about_columns(sheet: Sheet, columns: Columns, settings: ReadOptions) -> list[Finding]:
     findings = []
-    if unused := [sheet.names[key] for key in _unused(sheet, columns, settings)]:
-        reason = f"the images are found by '{sheet.names[columns.file]}', and a model reads nothing"
-        reason += " else. Such a column can serve as data.group or split.time"
+    used = set(map(column_key, settings.covariates or ()))
+    if unused := [sheet.names[key] for key in _unused(sheet, columns, settings) if key not in used]:
+        reason = f"the images are found by '{sheet.names[columns.file]}'. Another column is read"
+        reason += " only as one of data.covariates, as data.group or as split.time"
         place = f"{sheet.path.name}: {some(unused)}"
         findings.append(Finding("left out", "column", reason, place, len(unused)))
     if not settings.label and columns.label not in ("", *LABEL_COLUMNS):

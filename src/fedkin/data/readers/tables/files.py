@@ -108,6 +108,14 @@ def refuse_unknown_columns(read: Collection[Records], settings: ReadOptions) -> 
             if headers and column_key(name) not in headers:
                 hint = suggest(name, list(headers.values())[:100])
                 raise InputError(f"data.{setting}: no table has a column '{name}'. {hint}")
+    beside = {column_key(name): name for records in read for name in records.details.text}
+    for name in settings.covariates or ():
+        if column_key(name) not in beside.keys() | headers.keys():
+            hint = suggest(name, list(beside.values())[:100]) if beside else ""
+            raise InputError(
+                f"data.covariates: no table or labels file has a column '{name}' beside those "
+                f"that it is read by. {hint}".rstrip()
+            )
     if settings.group and settings.infers_layout and not any(any(each.groups) for each in read):
         raise InputError(
             f"data.group is '{settings.group}', but no example has a group. A table or a labels "
