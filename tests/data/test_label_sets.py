@@ -136,3 +136,12 @@ def test_lists_in_parquet_and_a_recoded_name(tmp_path):
     data = fedkin.load(tmp_path / "a.parquet", task="labels", recode=recode)
     assert data.classes == (NO_LABELS, "a", "b")
     np.testing.assert_array_equal(data.targets, [[1, 1], [0, 0], [NAN, NAN], [0, 0]])
+
+
+@pytest.mark.parametrize("cell", ["a;b", "a, b", "['a', 'b']"])
+def test_labels_that_are_joined_in_another_way_are_refused(tmp_path, cell):
+    rows = [[1.5, "a"], [2.5, "b"], [3.5, "a, left"]]
+    path = write_rows(tmp_path / "a.csv", ["x", "label"], rows)
+    assert fedkin.load(path, task="labels").classes[1:] == ("a", "a, left", "b")
+    with pytest.raises(InputError, match="looks like several"):
+        fedkin.load(write_rows(path, ["x", "label"], [*rows, [4.5, cell]]), task="labels")

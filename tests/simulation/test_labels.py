@@ -14,7 +14,9 @@ from sklearn.metrics import f1_score, roc_auc_score
 import fedkin
 from fedkin.errors import InputError
 from fedkin.inference.decisions import LabelDecisions
+from fedkin.inference.mappers import mapper_of
 from fedkin.scoring.sums import HeldOut
+from fedkin.tasks import TASKS
 
 EXACT = {"privacy.exact": True, "personalize.method": "glm", "report.html": False}
 
@@ -148,3 +150,17 @@ def test_a_site_that_swapped_two_labels_stops_the_run(tmp_path):
     path.write_text(swapped.replace("#", "fever"))
     with pytest.raises(InputError, match=r"At 'south'.*'cough' and 'fever' were swapped"):
         fedkin.run(config, overrides=EXACT, progress=False)
+
+
+def test_a_heat_map_shows_the_evidence_for_the_likeliest_label():
+    """One label reads the left half of an image, and the other the right."""
+    linear = torch.nn.Linear(16 * 16, 2, bias=False).requires_grad_(False)
+    is_left = (torch.arange(16) < 8).repeat(16)
+    linear.weight.copy_(torch.stack([is_left, ~is_left]))
+    images = torch.zeros(2, 1, 16, 16)
+    images[:, 0, 2:4, 2:4] = torch.tensor([2.0, 1.0])[:, None, None]
+    images[:, 0, 12:14, 12:14] = 1.5
+    model = torch.nn.Sequential(torch.nn.Flatten(), linear)
+    _, maps = mapper_of(model, (1, 16, 16), TASKS["labels"])(images)
+    columns = maps.amax(1).argmax(1) / maps.shape[2]
+    assert columns[0] < 0.35 and columns[1] > 0.6

@@ -1,6 +1,7 @@
 """Examples with several labels: their names, their principal ones, and the agreed order."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -30,6 +31,13 @@ def label_sets(cells: Sequence[str]) -> tuple[list[str], list[list[int]]]:
     named = [[n for n in own if n and name_key(n) not in NONE_APPLIES] for own in named]
     found = spellings(Counter(name for own in named for name in own), value_key)
     names, places = [own[0] for own in found.values()], {key: at for at, key in enumerate(found)}
+    for name in names:
+        parts = {value_key(part) for part in re.split("[;,]", name)}
+        if len(parts) > 1 and (parts <= found.keys() or name.startswith("[")):
+            raise InputError(
+                f"The label '{name[:100]}' looks like several. Join labels by {JOINER} alone, or "
+                "give this one another name in data.recode."
+            )
     refuse_too_many_labels(names)
     return names, [[places[value_key(name)] for name in own] for own in named]
 
