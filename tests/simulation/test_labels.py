@@ -164,3 +164,20 @@ def test_a_heat_map_shows_the_evidence_for_the_likeliest_label():
     _, maps = mapper_of(model, (1, 16, 16), TASKS["labels"])(images)
     columns = maps.amax(1).argmax(1) / maps.shape[2]
     assert columns[0] < 0.35 and columns[1] > 0.6
+
+
+@pytest.mark.parametrize("held_out", [0, 50])
+def test_a_label_of_which_the_model_knows_nothing_is_not_given(held_out):
+    logits = torch.tensor([[0.5, 0.3, 0.01]]).logit().expand(50, 3)
+    held = HeldOut(logits[:held_out], torch.full((held_out, 3), torch.nan), "folds")
+    assert not LabelDecisions.fit(held, LABELS, {}, 0.05).answers(logits)[0].any()
+
+
+def test_a_new_encoder_is_followed_by_a_method_that_takes_labels(tmp_path):
+    (tmp_path / "sites").mkdir()
+    images = np.random.default_rng(0).integers(256, size=(30, 8, 8), dtype=np.uint8)
+    np.savez(tmp_path / "sites/a.npz", x=images, y=drawn(0, 30)[1])
+    config = fedkin.init(tmp_path / "sites", tmp_path / "job.toml", task="labels", encoder="none")
+    short = {"pretrain.rounds": 1, "pretrain.local_steps": 1, "evaluate.baselines": False}
+    run = fedkin.run(config, overrides=short | {"report.html": False}, progress=False)
+    assert run.predict_proba(images[:2], site="a").shape == (2, 3)

@@ -19,6 +19,8 @@ from fedkin.tasks import TASKS
 from fedkin.tasks.labels import joined
 
 FEW_POSITIVES = 5
+ABOVE_USUAL, ABOVE_EVEN = 1.1, 0.501
+"""A model that has learnt nothing of a label gives all examples its share, or even odds."""
 LEAST_THRESHOLD = 0.1
 """Only a wanted recall gives a label that is less probable than this."""
 log = logging.getLogger("fedkin")
@@ -168,13 +170,14 @@ def _threshold_for_f1(probabilities: Tensor, targets: Tensor) -> float:
     label to all when nothing tells them apart, so an example must also be likelier than usual.
     """
     if not len(targets):
-        return 0.5
+        return ABOVE_EVEN
     found = (targets == 1).sum()
     expected = probabilities.lerp(targets.double(), found.double() / (found + FEW_POSITIVES))
     expected = probabilities.where(targets.isnan(), expected)
     hits = expected[probabilities.argsort(descending=True)].cumsum(0)
     best = (2 * hits / (hits[-1] + 1 + torch.arange(len(hits)))).max()
-    return min(0.5, max(float(best) / 2, float(probabilities.mean()), LEAST_THRESHOLD))
+    unusual = ABOVE_USUAL * float(probabilities.mean())
+    return min(ABOVE_EVEN, max(float(best) / 2, unusual, LEAST_THRESHOLD))
 
 
 def _threshold_for(recall: float, own: Tensor, groups: Tensor, name: str) -> float:

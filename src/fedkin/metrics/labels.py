@@ -150,12 +150,12 @@ def _mean(total: Tensor, sums: Sums, is_counted: Tensor) -> tuple[float, float]:
 def _auc(sums: Sums, is_counted: Tensor) -> Values:
     """The interval is Wilson's for as many trials as have that variance.
 
-    There are at least as many as the rarer kind has examples (Birnbaum and Klose, 1957).
+    A label has at least as many as its rarer kind has examples (Birnbaum and Klose, 1957).
     """
     if not is_counted.any():
         return {"auc": None, "auc_interval": None}
     auc, variance = _mean(sums["ordered"], sums, is_counted)
-    fewest = float(sums["fewer"][is_counted].min()) / design_effect(sums)
+    fewest = float(sums["fewer"][is_counted].rsqrt().mean()) ** -2 / design_effect(sums)
     trials = max(auc * (1 - auc) / variance, fewest)
     ends = for_accuracy(auc * trials, trials) or ()
     return {"auc": auc, "auc_interval": [end / 100 for end in ends]}
