@@ -247,6 +247,7 @@ def _first_files(
         settings=settings,
         stated=stated,
         task=task,
+        has_classes=TASKS[task.task].has_classes,
         federation=federation,
         examples=examples,
         labeled=labeled,
