@@ -15,6 +15,7 @@ LONGEST = 16_384
 """The bytes of a text that count: about 2,700 words of English."""
 SHAPE = (LONGEST, 1)
 """That of one text. No vector, image or signal has it."""
+BRIEF_BYTES, BRIEF_WORDS = 24, 3
 
 
 def are_texts(shape: Sequence[int]) -> bool:
@@ -39,6 +40,11 @@ def kept(text: str) -> str:
     """Returns the part of a text that counts, which is the same however its file was saved."""
     plain = text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n").strip()
     return plain.encode()[:LONGEST].decode(errors="ignore").rstrip()
+
+
+def recurs_by_chance(text: str) -> bool:
+    """Tells the likes of "chest pain", which many records have though none is a copy."""
+    return len(text.encode()) < BRIEF_BYTES and len(text.split()) <= BRIEF_WORDS
 
 
 def digest_of(text: str) -> bytes:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedkin.core.text_rows import are_texts, as_texts, digest_of
+from fedkin.core.text_rows import are_texts, as_texts, digest_of, recurs_by_chance
 from fedkin.data.readers.tables.grid import Rows
 from fedkin.data.readers.tables.table import Table
 
@@ -33,6 +33,15 @@ def content_digests(store: Tensor | Table, rows: Rows) -> list[bytes]:
         chunk = torch.from_numpy(rows[start : start + at_once]).to(store.device)
         digests += [_digest(row.tobytes()) for row in store[chunk].cpu().numpy()]
     return digests
+
+
+def copy_names(store: Tensor, rows: Rows) -> list[bytes | None]:
+    """Returns equal names for copies, and None for an example that others equal by chance."""
+    names: list[bytes | None] = [*content_digests(store, rows)]
+    for at, row in enumerate(rows if are_texts(store.shape[1:]) else ()):
+        if recurs_by_chance(as_texts(store[row][None])[0]):
+            names[at] = None
+    return names
 
 
 def told_apart(contents: Iterable[bytes]) -> list[bytes]:

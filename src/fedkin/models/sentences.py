@@ -79,10 +79,10 @@ class SentenceEncoder(TransformersEncoder):
             return torch.cat(list(map(self.of_text, pooled.split(counts), lengths.split(counts))))
 
     def windows(self, texts: Sequence[str]) -> list[list[list[int]]]:
-        if not any(texts):  # an encoder is tried on zeros before it has its tokenizer
+        if not (any(texts) and self.tokenizer[0]):  # a site tries it before it has any weights
             return [[] for _ in texts]
         tokenizer, prompt = _parsed(self.saved_tokenizer()), self.recipe.prompt
-        return [windows_of(text, tokenizer, self.window, prompt) if text else [] for text in texts]
+        return [windows_of(text, tokenizer, self.window, prompt) for text in texts]
 
     def of_windows(self, tokens: Tensor, mask: Tensor) -> Tensor:
         """Runs the network on [windows, tokens], and pools each window."""

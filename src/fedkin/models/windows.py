@@ -17,6 +17,8 @@ def windows_of(text: str, tokenizer: Any, longest: int, prompt: str) -> list[lis
     Args:
         tokenizer: One of the library `tokenizers`, which neither pads nor truncates.
     """
+    if not text:
+        return []
     encoding = tokenizer.encode(prompt + text)
     tokens = encoding.ids
     if len(tokens) <= longest:

@@ -6,13 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from fedkin.core.text_rows import LONGEST, digest_of, kept
+from fedkin.core.text_rows import LONGEST, digest_of, kept, recurs_by_chance
 from fedkin.data.findings import Action, Finding
+from fedkin.data.identities import told_apart
 from fedkin.data.names import column_key, name_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
-from fedkin.data.readers.tables.grid import Rows
+from fedkin.data.readers.tables.grid import Mask, Rows, as_mask
 from fedkin.data.readers.tables.sheets import Sheet
 from fedkin.data.readers.tables.table import Table
 from fedkin.errors import InputError, suggest
@@ -57,7 +59,7 @@ def with_texts(records: Records, texts: Sequence[str], about: About) -> Records:
     targets = None if records.targets is None else records.targets.copy()
     if targets is not None:
         targets[is_empty] = np.nan
-    digests = [digest_of(text).hex() for text in used]
+    digests = _digests(used, replace(records, labels=labels))
     reason = "they are copies of a text, with different labels"
     table = replace(
         records.store,
@@ -72,6 +74,21 @@ def with_texts(records: Records, texts: Sequence[str], about: About) -> Records:
         digests=digests,
         findings=records.findings + on_texts + about("warning", _disputed(digests, labels), reason),
     )
+
+
+def are_empty(records: Records) -> Mask:
+    """Marks the examples that are texts with nothing in them."""
+    if not (isinstance(records.store, Table) and records.are_texts):
+        return np.zeros(len(records), dtype=bool)
+    return as_mask(pc.equal(records.store.texts, ""))[records.rows]
+
+
+def _digests(texts: Sequence[str], records: Records) -> list[str]:
+    """Brief texts are told apart as a table's equal rows are, so that no record moves another."""
+    each = zip(texts, records.labels, records.groups, records.parts, strict=True)
+    apart = told_apart(digest_of(text) + repr(others).encode() for text, *others in each)
+    pairs = zip(texts, apart, strict=True)
+    return [(own if recurs_by_chance(text) else digest_of(text)).hex() for text, own in pairs]
 
 
 def _disputed(digests: Sequence[str], labels: Sequence[str | None]) -> Rows:
