@@ -7,6 +7,7 @@ import tempfile
 import warnings
 from importlib.resources import files as package_files
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -15,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedkin.core.state import Values
 from fedkin.errors import InputError, RunError, needing_extra
+from fedkin.inference import text_export
 from fedkin.inference.decisions import Decisions, offsets_of
 from fedkin.inference.mappers import Mapper, mapper_of, scale_of
 from fedkin.runs.metadata import ModelMetadata
@@ -25,8 +27,8 @@ from fedkin.tasks import TASKS
 
 MODEL, HEAT_MAPS, OVERLAYS = "model.onnx", "heatmaps.onnx", "overlays.py"
 OTHERS = ("model.safetensors", "predict.py", "preprocessing.json")
-AT_TIMES = (HEAT_MAPS, OVERLAYS, f"{MODEL}.data", f"{HEAT_MAPS}.data")
-"""For images; and the weights of a large model, since one ONNX file holds at most 2 GB."""
+AT_TIMES = (HEAT_MAPS, OVERLAYS, f"{MODEL}.data", f"{HEAT_MAPS}.data", *text_export.FILES)
+"""For images or texts; and the weights of a large model, since one ONNX file holds at most 2 GB."""
 
 
 class _Exported(nn.Module):
@@ -79,10 +81,13 @@ def export(
     if mapper:
         names.append("heatmaps")
         about["heatmaps"] = scale_of(mapper, task)._asdict()
-    exported = _Exported(mapper or module, decisions)
-    program = _as_onnx(exported, tuple(metadata.shape), names)
     tensors = {name: tensor.clone().contiguous() for name, tensor in module.state_dict().items()}
     own = package_files(__package__)
+    beside = {OVERLAYS: (own / OVERLAYS).read_bytes()} if mapper else {}
+    example: tuple[Any, Any] = torch.zeros(2, *metadata.shape), {0: torch.export.Dim("examples")}
+    if tokens := text_export.OnTokens.put_into(module):
+        example, beside, about = tokens.example(), tokens.files(), about | tokens.described()
+    program = _as_onnx(_Exported(mapper or module, decisions), *example, names)
     contents = (
         safetensors.torch.save(tensors, {"fedkin_format": str(files.FORMAT)}),
         (own / "standalone.py").read_bytes(),
@@ -91,10 +96,8 @@ def export(
     with files.writing(folder):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _save_privately(program, folder)
-    for name, content in zip(OTHERS, contents, strict=True):
+    for name, content in (*zip(OTHERS, contents, strict=True), *beside.items()):
         files.replace_privately(folder / name, content)
-    if mapper:
-        files.replace_privately(folder / OVERLAYS, (own / OVERLAYS).read_bytes())
 
 
 def _save_privately(program: torch.onnx.ONNXProgram, folder: Path) -> None:
@@ -125,7 +128,7 @@ def _refuse_to_overwrite(folder: Path) -> None:
 
 
 def _as_onnx(
-    module: nn.Module, shape: tuple[int, ...], outputs: list[str]
+    module: nn.Module, inputs: Tensor | dict[str, Tensor], axes: Any, outputs: list[str]
 ) -> torch.onnx.ONNXProgram:
     # These warn of every optional package that is absent, and of each constant left unfolded.
     noise, logs = io.StringIO(), map(logging.getLogger, ("torch.onnx", "onnxscript"))
@@ -141,10 +144,10 @@ def _as_onnx(
             warnings.simplefilter("ignore")
             program = torch.onnx.export(
                 module.eval(),
-                (torch.zeros(2, *shape),),
-                input_names=["inputs"],
+                kwargs={"inputs": inputs},
+                input_names=list(inputs) if isinstance(inputs, dict) else ["inputs"],
                 output_names=outputs,
-                dynamic_shapes=({0: torch.export.Dim("examples")},),
+                dynamic_shapes={"inputs": axes},
                 dynamo=True,
             )
     except Exception as error:  # a user's module can hold anything

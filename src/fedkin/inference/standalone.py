@@ -4,6 +4,7 @@
     python predict.py IMAGE... --heatmaps DIR
     python predict.py TABLE.csv       UTF-8, with commas between cells and points in numbers
     python predict.py VECTORS.npy     or signals, laid out as in training
+    python predict.py TEXT.txt...     or a folder of them, or a table: see texts.py
 
 model.onnx takes "inputs", float32 of shape [examples, *shape], and gives "probabilities", one for
 each of the classes in preprocessing.json. For a number it gives "outputs": a mean, a deviation, the
@@ -155,6 +156,20 @@ def with_heatmaps(paths: list[str], folder: Path) -> Iterator[Any]:
         yield outputs
 
 
+def of_texts(paths: list[str]) -> dict[str, Any]:
+    """Returns each item's probabilities."""
+    sys.path.insert(0, str(HERE))
+    texts = importlib.import_module("texts")
+    inputs, session = texts.Inputs(HERE, ABOUT), onnxruntime.InferenceSession(HERE / "model.onnx")
+    try:
+        found = list(texts.read(paths, ABOUT["column"], _heading))
+        if not 0 < len(found) == len(dict(found)):
+            raise ValueError("Give one table or one folder of texts, or .txt files")
+    except (ValueError, OSError, csv.Error) as error:
+        sys.exit(f"{error}. Correct that, or use fedkin predict.")
+    return {item: session.run(None, inputs.of(item, text))[0][0] for item, text in found}
+
+
 def _key(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).replace("\u200b", "").split()).casefold()
 
@@ -260,8 +275,13 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("paths", nargs="+")
     parser.add_argument("--heatmaps", type=Path, metavar="DIR")
     given = parser.parse_intermixed_args(arguments)
-    answers = list(map(_answer, _outputs(given.paths, given.heatmaps)))
-    items = given.paths if ABOUT["kind"] == "images" else map(str, range(1, len(answers) + 1))
+    if ABOUT["kind"] == "text" and not given.heatmaps:
+        items, outputs = zip(*of_texts(given.paths).items(), strict=True)
+    else:
+        outputs = _outputs(given.paths, given.heatmaps)
+        numbers = tuple(map(str, range(1, len(outputs) + 1)))
+        items = given.paths if ABOUT["kind"] == "images" else numbers
+    answers = list(map(_answer, outputs))
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["item", *answers[0]])
     for item, answer in zip(items, answers, strict=True):

@@ -5,6 +5,7 @@ one resembles. That is uncertainty herding (Bae, Oliveira and Sutherland, ICLR 2
 labels it spreads them over the data, and with many it turns to the borders between classes.
 """
 
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from fedkin.core import Key
 from fedkin.data.inputs import InputSpec
 from fedkin.data.readers.frames import Examples, as_path
+from fedkin.data.readers.texts import are_empty
 from fedkin.errors import InputError
 from fedkin.inference.decisions import Decisions
 from fedkin.inference.new_examples import NewExamples
@@ -125,4 +127,5 @@ def _sample(is_wanted: Tensor) -> Tensor:
 
 def _labeled_items(path: Path, spec: InputSpec) -> set[str]:
     new = NewExamples.read(path, spec)
-    return {item for item, label in zip(new.items, new.records.labels, strict=True) if label}
+    is_done = [bool(label) for label in new.records.labels] | are_empty(new.records)
+    return set(itertools.compress(new.items, is_done))

@@ -20,6 +20,7 @@ from fedkin.data.inputs import InputSpec
 from fedkin.data.vectors import LEAST_DENSE
 from fedkin.errors import InputError
 from fedkin.methods import PERSONALIZE, HeadBlend
+from fedkin.methods.sums.heads.base import HeadMethod
 from fedkin.models import Model
 from fedkin.models.adapted import adapted, frozen_part
 from fedkin.models.patches import grid_shape, with_patches
@@ -310,6 +311,12 @@ class RunPlan:
         if inputs.has_masks and TASKS[inputs.task].needs_labels:  # otherwise they are for scoring
             self._require_masks_read(method, is_frozen)
         self._require_common_inputs(method, is_frozen)
+        keeps_words = isinstance(method, HeadMethod)
+        if is_frozen and not keeps_words and features_of(inputs, self.encoder).has_words:
+            raise InputError(
+                f"{method.name} would not keep the texts' hashed words at the site. Set "
+                'model.pooling = "class", which leaves them out.'
+            )
         if not method.reads_features:
             self._require_patches(method, is_frozen)
         if not inputs.classes:  # a server that has yet to learn any

@@ -15,7 +15,7 @@ from torch import Tensor
 from fedkin.core import Inputs, Key
 from fedkin.data import Federation
 from fedkin.data.dataset import Rows, numbered
-from fedkin.data.identities import content_digests
+from fedkin.data.identities import copy_names
 from fedkin.data.modalities.signals import Signals
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.table import Table
@@ -158,7 +158,7 @@ class _SiteExamples:
             is_common = (_sizes(equal) > 1).mean() >= LEAST_SHARE_OF_ROWS
             found += [equal] if is_common and self._have_one_label(equal) else []
         else:
-            found.append(numbered(content_digests(store, self.rows)))
+            found.append(numbered(copy_names(store, self.rows)))
         if self.are_images and not has_groups:
             found += [self._near(points, COPY) for points in self.image_points]
         if not self.records.files and store.is_floating_point():

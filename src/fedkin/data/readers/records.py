@@ -176,7 +176,7 @@ class Records:
         return [self.classes[1 + at] for at in np.flatnonzero(np.isnan(self.targets).all(0))]
 
     def _contents(self, positions: NDArray[np.int64]) -> list[bytes]:
-        if self.digests:
+        if self.digests and not self.are_texts:
             return [self.digests[at].encode() for at in positions]
         return content_digests(self.store, self.rows[positions])
 

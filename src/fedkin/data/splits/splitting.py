@@ -66,7 +66,11 @@ class Split(HoldOut):
         test_pool = test_pool[labels[test_pool] != UNLABELED]  # the others cannot be scored
 
         if isinstance(self.by, Column):
-            shares = _by_column(data.table, self.by.column, pool, test_pool)
+            table = data.table
+            if table and records.are_texts:  # whose other columns are details
+                cells = records.columns()
+                table = replace(table, names={k: c.name for k, c in cells.items()}, cells=cells)
+            shares = _by_column(table, self.by.column, pool, test_pool)
             assert isinstance(records.store, Table)
             records = replace(records, store=records.store.without(column_key(self.by.column)))
         else:
