@@ -15,7 +15,7 @@ from fedkin.config.sections import Checks, Evaluate, Runtime
 from fedkin.config.stage import Personalize
 from fedkin.core import Method
 from fedkin.data import Augment, Federation
-from fedkin.data.readers.frames import Examples, as_path, holds_text, is_path
+from fedkin.data.readers.frames import Examples, as_path, holds_text, is_path, label_headings
 from fedkin.errors import InputError
 from fedkin.inference.run import Run
 from fedkin.methods import Local
@@ -61,6 +61,9 @@ def fit(
             f"fit needs each site's data by its name, and got a {type(sites).__name__}. For one "
             'DataFrame of all sites, pass dict(list(frame.groupby("site"))).'
         )
+    if choices.get("label") is None and (headings := label_headings(sites)):
+        others = [name for name in headings if name != choices.get("event")]
+        choices["label"] = others[0] if len(others) == 1 else others
     label = choices.get("label") if isinstance(choices.get("label"), str) else None
     with (
         as_path(sites, label, choices.get("text")) as root,

@@ -115,6 +115,19 @@ def test_answers_have_the_type_of_the_labels(values):
     assert metrics.get_scorer("roc_auc")(run.estimator("north"), new, new.grade) > 0.85
 
 
+def test_labels_in_a_frame_of_their_own_are_never_features():
+    def pair(frame):
+        labels = pd.DataFrame({"old": frame.age > 60, "high": frame.grade == 10})
+        return frame[["noise", "age"]], labels
+
+    sites = {name: pair(frame) for name, frame in FRAMES.items()}
+    run = fit(sites, label=None, overrides={"report.html": False})
+    x, y = pair(NEW)
+    assert run.classes == ["old", "high"]
+    assert metrics.get_scorer("roc_auc")(run.estimator("west"), x, y) > 0.85
+    assert (run.predict(x, "west") == y).to_numpy().mean() > 0.75
+
+
 def test_a_number_has_a_regressor():
     run = fit(FRAMES, label="age")
     rmse = metrics.root_mean_squared_error(NEW.age, run.predict(NEW, "north"))

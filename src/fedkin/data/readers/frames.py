@@ -52,6 +52,14 @@ def as_path(given: Examples, label: str | None = None, text: str | None = None) 
                 yield _saved(given, folder, "the data", label, text)
 
 
+def label_headings(sites: Examples) -> list[str]:
+    """Returns the columns of any labels that the sites give as DataFrames of their own."""
+    pairs = sites.values() if isinstance(sites, Mapping) else ()
+    frames = (pair[1] for pair in pairs if isinstance(pair, tuple) and len(pair) == 2)
+    named = (getattr(own, "column_names", getattr(own, "columns", ())) for own in frames)
+    return list(dict.fromkeys(str(name) for own in named for name in own))
+
+
 def holds_text(path: Path, column: str) -> bool:
     """Whether a saved DataFrame has such a column, and of text, whatever that looks like."""
     fields = pq.read_schema(path) if path.suffix == ".parquet" and path.is_file() else ()
