@@ -77,3 +77,10 @@ def test_the_loss_and_its_derivatives_agree_with_autograd():
     assert found.loss == pytest.approx(float(loss(scores)))
     np.testing.assert_allclose(found.gradient, torch.func.grad(loss)(scores))
     np.testing.assert_allclose(found.hessian_times(direction.numpy()[..., None])[..., 0], product)
+
+
+def test_a_group_has_a_label_that_any_of_its_examples_has():
+    task, nan = TASKS["labels"], torch.nan
+    targets = task.target_of_group(torch.tensor([[0, nan, nan], [1, 0, nan]]))
+    np.testing.assert_array_equal(targets, [1, 0, nan])
+    assert task.of_group(torch.tensor([[-3.0, 1.0], [2.0, -4.0]])).tolist() == [2, 1]

@@ -181,3 +181,14 @@ def test_a_new_encoder_is_followed_by_a_method_that_takes_labels(tmp_path):
     short = {"pretrain.rounds": 1, "pretrain.local_steps": 1, "evaluate.baselines": False}
     run = fedkin.run(config, overrides=short | {"report.html": False}, progress=False)
     assert run.predict_proba(images[:2], site="a").shape == (2, 3)
+
+
+def test_crowd_totals_also_show_swapped_labels(tmp_path):
+    (tmp_path / "sites").mkdir()
+    mixing = np.random.default_rng(9).normal(size=(4, 40))
+    for seed, order in enumerate(([0, 1, 2], [0, 1, 2], [0, 1, 2], [1, 0, 2])):
+        values, applies = drawn(seed, 150)
+        np.savez(tmp_path / f"sites/s{seed}.npz", x=values @ mixing, y=applies[:, order])
+    config = fedkin.init(tmp_path / "sites", tmp_path / "job.toml", label=list(LABELS))
+    with pytest.raises(InputError, match=r"At 's3'.*'cough' and 'fever' were swapped"):
+        fedkin.run(config, progress=False)

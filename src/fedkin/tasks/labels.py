@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from fedkin.metrics.base import Metrics
 from fedkin.metrics.labels import LabelMetrics
@@ -102,8 +101,8 @@ class Labels(Task):
         return {"label": joined(outputs > 0, classes)}
 
     def of_group(self, outputs: Tensor) -> Tensor:
-        """The log odds of the mean probability."""
-        return logsigmoid(outputs).logsumexp(0) - logsigmoid(-outputs).logsumexp(0)
+        """A finding may show in only one of a group's examples."""
+        return outputs.amax(0)
 
     def target_of_group(self, targets: Tensor) -> Tensor | None:
         """A label applies to a group if it does to any of its examples."""
