@@ -78,11 +78,12 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
 
 class LabelsClassifier(Classifier):
-    """Its answers are a matrix of 1 and 0, with a column for each of `classes_`."""
+    """Its answers are a matrix of 1 and 0, with a column for each of the run's classes."""
 
     def __init__(self, run: Result, site: str, as_text: bool = True) -> None:
         super().__init__(run, site, as_text)
-        self.classes_ = np.array(run.classes)
+        # As a forest has them. Two names would be taken for one label with two classes.
+        self.classes_ = np.tile([0, 1], (len(run.classes), 1))
 
     def predict(self, X: Examples) -> NDArray[Any]:
         return self._decisions.answers(self._outputs(X))[0].long().numpy()
