@@ -8,6 +8,7 @@ import torch
 from scipy.special import expit
 
 import fedkin
+from fedkin.core import Inputs
 from fedkin.core.calls import delivered
 from fedkin.core.releases import declaration_of
 from fedkin.inference.run import Run
@@ -16,6 +17,7 @@ from fedkin.methods.sums.dp_tables.records import Budget, Records
 from fedkin.methods.sums.tables import forest
 from fedkin.methods.sums.tables.examples import Examples
 from fedkin.tasks import TASKS
+from pretend_gpu import pretend_gpu
 from wired import Consortium, assert_same_models, simulated
 
 SITES, COLUMNS = ("east", "north", "west"), ["age", "dose", "noise"]
@@ -157,6 +159,74 @@ def test_each_context_gets_its_own_model_of_each_label(tmp_path):
     assert (at_west.rash - frame["rash?"]).abs().mean() < 0.1
 
 
+def test_without_noise_the_shared_model_is_each_labels_regression(tmp_path):
+    """Only east knows of rashes, and a column tells its rows from the others'."""
+    frame = patients(300, sites=["east", "south", *["north", "west"] * 3])
+    frame.loc[frame.site != "east", "rash"] = np.nan
+    frame["noise"] += 30 * (frame.site == "east")
+    frame.loc[frame.site == "south", LABELS] = np.nan
+    settings = NO_OWN_TREES | {"personalize.trees": 0, "privacy.epsilon": 500}
+    result = run(write(tmp_path, frame), "dp-blend", settings)
+    east, losses = frame[frame.site == "east"], []
+    for label in LABELS:
+        known = frame.dropna(subset=label)
+        theirs = sm.Logit(known[label], sm.add_constant(known[COLUMNS])).fit(disp=False)
+        expected = theirs.predict(sm.add_constant(east[COLUMNS]))
+        assert np.abs(chances(result, "south", east)[label] - expected.to_numpy()).mean() < 0.06
+        losses += [-theirs.llf / len(known)] * len(known)
+    told = result.report["personalize"]["shared_scores"]
+    assert told["log_loss"] == pytest.approx(np.mean(losses), abs=0.02)
+
+
+def write_arrays(folder, shape, rows):
+    """Each of two labels raises the values of one part of an example."""
+    rng = np.random.default_rng(0)
+    for site in SITES:
+        labels = 1.0 * (rng.random((rows, 2)) < 0.4)
+        parts = labels.repeat(np.prod(shape) // 2, 1).reshape(rows, *shape)
+        examples = parts + 0.3 * rng.normal(size=parts.shape)
+        labels[:, 1] *= np.nan if site == "west" else 1
+        if len(shape) == 3:
+            examples = (80 + 80 * examples).clip(0, 255).astype(np.uint8)
+        np.savez(folder / f"{site}.npz", x=examples, y=labels)
+    return folder
+
+
+TRAINED = {"model.name": "small-conv", "model.width": 4, "model.features": 16}
+TRAINED |= {"pretrain.rounds": 1, "pretrain.local_steps": 2}
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "method"),
+    [
+        ((4,), NO_OWN_TREES, "dp-blend"),
+        ((16, 16, 3), TRAINED, "table-blend"),
+        ((2, 32), TRAINED | {"data.kind": "signals"}, "table-blend"),
+    ],
+    ids=["vectors", "images", "signals"],
+)
+def test_they_serve_vectors_and_an_encoder_that_the_run_trains(tmp_path, shape, settings, method):
+    sites, settings = write_arrays(tmp_path, shape, 60), settings | {"report.html": False}
+    scores = fedkin.fit(sites, task="labels", overrides=settings, progress=False).report
+    assert scores["personalize"]["method"] == method and scores["personalize"]["auc"] > 0.85
+
+
+def test_too_many_coefficients_for_so_many_labels_are_refused():
+    inputs = Inputs("features", (1300,), 9, task="labels")
+    with pytest.raises(fedkin.InputError, match=r"1,301 .* each of 8 labels, .* limit is 1,250"):
+        fedkin.TableBlend().suited_to(inputs)
+
+
+@pytest.mark.parametrize("method", ["dp-blend", "table-blend"])
+def test_a_pretend_gpu_gives_the_same_model(tmp_path, method):
+    config = write(tmp_path, frame := patients(150), by_name=True)
+    settings = NO_OWN_TREES | {"personalize.trees": 2}
+    with pretend_gpu():
+        on_gpu = run(config, method, settings | {"device": "cuda"})
+    expected = chances(run(config, method, settings), "west", frame)
+    np.testing.assert_allclose(chances(on_gpu, "west", frame), expected, atol=1e-4)
+
+
 def test_a_forests_leaves_count_only_the_known_labels():
     rng, rows = np.random.default_rng(0), np.arange(600)
     features = np.pad(rng.integers(2, size=(600, 1)), ((0, 0), (1, 0)), constant_values=1.0)
@@ -265,3 +335,13 @@ def test_no_record_moves_a_release_past_its_bound(tmp_path, monkeypatch, by_name
             most[function.__name__] = max(most[function.__name__], share)
     del most["units"]  # which depends on no cell
     assert all(0.1 < share <= 1 + 1e-6 for share in most.values()), most
+
+
+def test_a_sites_only_record_of_a_label_moves_no_other_into_training(tmp_path):
+    frame, trained = patients(60), []
+    for rash in (np.nan, 1):
+        frame.loc[len(frame) - 1, "rash"] = rash
+        folder = write(tmp_path, frame, by_name=True).parent / "sites"
+        sites = fedkin.load_sites(folder, task="labels", test=0.3, by_record=True)
+        trained.append(set(sites.sites[-1].labeled.tolist()) - {len(frame) - 1})
+    assert trained[0] == trained[1] and 20 < len(trained[0]) < 55

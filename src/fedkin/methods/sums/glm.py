@@ -23,6 +23,7 @@ from fedkin.methods.sums.tables.uncertainty import (
     between_sites,
 )
 from fedkin.models.tabular import TableHead
+from fedkin.tasks import TASKS
 from fedkin.tasks.base import Array
 
 MOST_COEFFICIENTS = 2500
@@ -348,8 +349,12 @@ def add_site_effect(own: Examples, model: Model) -> None:
 
 
 def require_few_coefficients(name: str, inputs: Inputs) -> None:
-    if (size := size_of(inputs)) > MOST_COEFFICIENTS:
+    """Newton's method takes the cube of their number, once for each of several labels."""
+    task = TASKS[inputs.task]
+    fits = task.width(inputs.classes) if task.is_multilabel else 1
+    if (size := size_of(inputs)) > (most := int(MOST_COEFFICIENTS / np.cbrt(fits))):
+        each = f" for each of {fits} labels" * (fits > 1)
         raise InputError(
-            f"{name} would have {size:,} coefficients, and its limit is {MOST_COEFFICIENTS:,}. "
+            f"{name} would have {size:,} coefficients{each}, and its limit is {most:,}. "
             "List some columns in data.ignore, or choose another method."
         )

@@ -124,15 +124,6 @@ class Errors:
             return self.clip * float(np.sqrt(1 + self.sizes.sum() - self.sizes.max()))
         return self.clip * (1 if len(self.sizes) == 1 else 1.2)
 
-    @property
-    def damping(self) -> Array | float:
-        """The share of a Newton step that is safe.
-
-        The moments are those of all rows. The rows that know a label may hold all the curvature in
-        some direction, where a whole step would be 1 / known times too long.
-        """
-        return 1.0 if self.known is None else 2 * self.known / (1 + self.known)
-
     def clip_for(self, noise: float) -> None:
         """Sets the clip, given `noise_over_sampling`."""
         self.clip = float(np.interp(noise, (0, MUCH_NOISE), (1, LEAST_CLIP)))
@@ -210,6 +201,7 @@ def fit(
 
     first = model["coefficients"][used].copy()
     weights = np.zeros_like(first)  # along the eigenvectors, from the first coefficients
+    damping, last = np.ones_like(first), np.zeros_like(first)
     history: list[tuple[Array, Array]] = []
     by_context: list[ContextMeans] = []
     final_noise = budget.noise(gradient, late * (STEPS - BURN_IN))
@@ -237,7 +229,10 @@ def fit(
         seen = error if step == STEPS - 1 else sampling + (bound * noise) ** 2
         prior = _priors(measured, hessian, seen, usual, budget.method.task.is_multilabel)
         inverse = 1 / (hessian + error / (prior * hessian))
-        move = errors.damping * (inverse * measured - at)
+        move = inverse * measured - at
+        if errors.known is not None:
+            damping, last = _damped(damping, move, last, errors.known), move
+            move = damping * move
         reach = np.sqrt(values @ move**2)
         weights = at + move * (LONGEST_STEP / np.maximum(reach, LONGEST_STEP))
         model["coefficients"][used] = first + vectors @ weights
@@ -250,6 +245,16 @@ def fit(
         return []
     spectrum = Spectrum(used, vectors, hessian, sampling, usual)
     return _departures(by_context, spectrum, model)
+
+
+def _damped(damping: Array, move: Array, last: Array, known: Array) -> Array:
+    """Shortens the steps along each direction in which the last one went too far, by a secant.
+
+    The moments are those of all rows. The rows that know a label may hold all the curvature in some
+    direction, such as their site's, where a whole step is then 1 / known times too long.
+    """
+    back = np.divide(-move, last, out=np.zeros_like(move), where=move * last < 0)
+    return np.maximum(damping / (1 + back), known)
 
 
 class Spectrum(NamedTuple):
