@@ -71,7 +71,8 @@ class LabelMetrics(Metrics):
 
     def as_baseline(self, name: str, summary: Values) -> Values:
         by_label = {label: own["auc"] for label, own in summary["labels"].items()}
-        return {name: summary["auc"], f"labels_{name}": by_label}
+        aucs = {name: summary["auc"], f"labels_{name}": by_label}
+        return aucs | {f"{name}_log_loss": summary["log_loss"]}
 
     def are_possible(self, sums: Sums) -> bool:
         ordered, pairs = sums["ordered"], sums["pairs"]
