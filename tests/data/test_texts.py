@@ -4,7 +4,6 @@ import tomllib
 
 import numpy as np
 import pytest
-from notes import SITES, notes, save_sentence_encoder, write_files, write_rows
 
 import fedkin
 from fedkin.core.text_rows import LONGEST, as_rows, as_texts
@@ -14,6 +13,7 @@ from fedkin.data.readers.sources import read_sites
 from fedkin.errors import InputError
 from fedkin.models import hub
 from fedkin.planning import texts as planning
+from notes import SITES, notes, save_sentence_encoder, write_files, write_rows
 
 AWKWARD = [
     "[deleted]",

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from notes import notes, save_sentence_encoder
 from torch.nn.functional import normalize
 
 from fedkin import Augment, Model
 from fedkin.core import Weights
+from fedkin.core.state import from_bytes, to_bytes
 from fedkin.core.text_rows import SHAPE, as_rows, as_texts
 from fedkin.data.modalities.text import Text
 from fedkin.errors import InputError
@@ -19,6 +19,7 @@ from fedkin.models.sentences import SentenceEncoder
 from fedkin.models.trained import Standardize, Trained
 from fedkin.models.words import WIDTH, hashed_words
 from fedkin.runs.features import Features
+from notes import notes, save_sentence_encoder
 
 TEXTS = ["Chest PULSE today", "cough", "the nurse reports a wheeze since monday, and 雪"]
 MEAN = {"pooling_mode_mean_tokens": True}
@@ -215,3 +216,18 @@ def test_a_view_is_a_span_with_its_own_words(module):
     [[view]] = Features(module).views(as_rows([text]), np.arange(1), crop, 1)
     spans = [text[start:end] for start in range(0, 13, 2) for end in range(start + 11, 24, 2)]
     assert (module(as_rows(spans)) - view).abs().amax(1).min() < 1e-5
+
+
+def test_copies_share_the_vocabulary_and_are_stored_whole(tmp_path):
+    save_sentence_encoder(tmp_path)
+    model = Model(weights=str(tmp_path)).completed()
+    given = Trained.given(model.build(SHAPE), Standardize.nothing())
+    first, second = given.module(), given.module()
+    tables = [own.network.shared_tensors[0] for own in (first, second)]
+    assert tables[0].data_ptr() == tables[1].data_ptr()
+    second.double()
+    assert tables[0].dtype == torch.float32
+
+    untrained = model.model_copy(update={"weights": None}).build(SHAPE)
+    reopened = Trained.from_values(untrained, from_bytes(to_bytes(given.values()), "cpu"))
+    assert torch.equal(reopened.module()(as_rows(TEXTS)), first(as_rows(TEXTS)))

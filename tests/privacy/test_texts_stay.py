@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from notes import SITES, notes, write_files, write_job, write_rows
 
 import fedkin
 from fedkin.errors import InputError
 from fedkin.models.words import WIDTH
+from notes import SITES, notes, write_files, write_job, write_rows
 from wired import Consortium, assert_same_models, simulated
 
 SECRET = "zqxjvk"

@@ -8,13 +8,13 @@ import sys
 import numpy as np
 import pytest
 import torch
-from notes import SITES, notes, save_sentence_encoder, write_files, write_job, write_rows
 
 import fedkin
 from fedkin.config import read_config
 from fedkin.errors import InputError
 from fedkin.models.words import hashed_words
 from fedkin.planning.check import check
+from notes import SITES, notes, save_sentence_encoder, write_files, write_job, write_rows
 from pretend_gpu import pretend_gpu
 
 NEW = [
@@ -81,7 +81,7 @@ def test_texts_are_scored_suggested_and_embedded(finished, tmp_path):
 
 
 def test_a_late_site_joins_with_files(finished, tmp_path):
-    late = write_files(tmp_path / "west", notes(10, 8))
+    late = write_files(tmp_path / "west", notes(10, 30))
     fedkin.join(finished / "run", late, site="west", progress=False)
     answers = fedkin.predict(finished / "run", finished / "new.csv", site="west")
     assert [row["label"] for row in answers[:6]] == [row["label"] for row in NEW[:6]]

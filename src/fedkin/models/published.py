@@ -218,7 +218,7 @@ class SentenceModel(Published):
         return encoder
 
     def _beside_the_network(self, recipe: sentence_files.Recipe) -> dict[str, Tensor]:
-        saved = bytearray(sentence_files.tokenizer_in(self.path.parent)[1])
+        saved = bytearray(sentence_files.tokenizer_in(self.path.parent).saved)
         tensors = {"tokenizer": torch.frombuffer(saved, dtype=torch.uint8)}
         for at, step in enumerate(recipe.steps):
             if isinstance(step, sentence_files.Dense):

@@ -9,12 +9,13 @@ import json
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
 from fedkin.core.settings import Count, Settings
 from fedkin.core.state import Values
+from fedkin.errors import InputError
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 MODULES, NETWORK = "modules.json", "sentence_bert_config.json"
@@ -73,6 +74,13 @@ class Recipe(Settings):
     tokenizer_digest: str
 
 
+class SavedTokenizer(NamedTuple):
+    saved: bytes
+    """The text of a tokenizer.json that neither pads nor truncates."""
+    longest: int
+    padding: int
+
+
 def is_for_text(config: Values) -> bool:
     return "vocab_size" in config and not config.keys() & {"vision_config", "image_size"}
 
@@ -100,26 +108,25 @@ def recipe_in(folder: Path) -> Recipe:
     if general.get("truncate_dim"):
         raise ValueError(f"its {PROMPTS} sets truncate_dim, which fedkin does not follow")
     prompt = general["prompts"][name] if (name := general.get("default_prompt_name")) else ""
-    tokenizer, saved = tokenizer_in(folder)
-    unpooled = 0
+    tokenizer, unpooled = tokenizer_in(folder), 0
     if prompt and not pooling.get("include_prompt", True):
-        *leading, last = tokenizer(prompt)["input_ids"]
-        unpooled = len(leading) + (last not in tokenizer.all_special_ids)
+        *leading, is_special = parsed(tokenizer.saved).encode(prompt).special_tokens_mask
+        unpooled = len(leading) + (not is_special)
     modes = pooling.get("pooling_mode") or [FLAGS[flag] for flag in FLAGS if pooling.get(flag)]
     return Recipe(
-        window=min(network.get("max_seq_length") or tokenizer.model_max_length, MOST_TOKENS),
+        window=min(network.get("max_seq_length") or tokenizer.longest, MOST_TOKENS),
         prompt=prompt,
         unpooled=unpooled,
         modes=(modes,) if isinstance(modes, str) else tuple(modes or ["mean"]),
         steps=tuple(steps),
-        padding=tokenizer.pad_token_id or 0,
-        tokenizer_bytes=len(saved),
-        tokenizer_digest=hashlib.sha256(saved).hexdigest(),
+        padding=tokenizer.padding,
+        tokenizer_bytes=len(tokenizer.saved),
+        tokenizer_digest=hashlib.sha256(tokenizer.saved).hexdigest(),
     )
 
 
-def tokenizer_in(folder: Path) -> tuple[Any, bytes]:
-    """Returns the tokenizer as `transformers` loads it, and its text for `tokenizers`."""
+def tokenizer_in(folder: Path) -> SavedTokenizer:
+    """Returns the tokenizer as `transformers` loads it."""
     files = [folder / name for name in (*OF_TOKENIZER, *VOCABULARIES) if (folder / name).exists()]
     if not any(file.name in (TOKENIZER, *VOCABULARIES) for file in files):
         raise ValueError(f"it has no {TOKENIZER} and no vocabulary")
@@ -128,7 +135,7 @@ def tokenizer_in(folder: Path) -> tuple[Any, bytes]:
 
 
 @lru_cache(maxsize=1)  # a large one takes seconds, and settings are completed many times
-def _tokenizer(folder: Path, is_lowered: bool, stamps: object) -> tuple[Any, bytes]:
+def _tokenizer(folder: Path, is_lowered: bool, stamps: object) -> SavedTokenizer:
     from tokenizers import normalizers
     from transformers import AutoTokenizer
 
@@ -143,7 +150,18 @@ def _tokenizer(folder: Path, is_lowered: bool, stamps: object) -> tuple[Any, byt
     if is_lowered:
         own = [backend.normalizer] if backend.normalizer else []
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
-    return loaded, backend.to_str().encode()
+    saved = backend.to_str().encode()
+    return SavedTokenizer(saved, loaded.model_max_length, loaded.pad_token_id or 0)
+
+
+@lru_cache(maxsize=1)
+def parsed(saved: bytes) -> Any:
+    from tokenizers import Tokenizer
+
+    try:
+        return Tokenizer.from_str(saved.decode())
+    except Exception as error:  # the library raises no narrower one
+        raise InputError(f"The encoder's tokenizer cannot be read: {error}") from error
 
 
 def _pooling_and_steps(folder: Path) -> tuple[Values, list[Dense | Literal["normalize"]]]:

@@ -4,17 +4,15 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fedkin.core.text_rows import as_texts
-from fedkin.errors import InputError
 from fedkin.models.huggingface import RECIPE, TransformersEncoder
 from fedkin.models.pooling import Depth, Pooling
-from fedkin.models.sentence_files import Dense, Mode, Recipe
+from fedkin.models.sentence_files import Dense, Mode, Recipe, parsed
 from fedkin.models.windows import padded, windows_of
 from fedkin.models.words import hashed_words
 
@@ -36,12 +34,18 @@ class SentenceEncoder(TransformersEncoder):
         if hasattr(network, "pooler"):
             network.pooler = None  # a pretraining head, which sentence-transformers never reads
         super().__init__(network, architecture, pooling)
+        network.get_input_embeddings().requires_grad_(False)
         self.has_words = pooling == "depths"
         self.recipe = Recipe(**json.loads(architecture)[RECIPE])
         self.register_buffer("tokenizer", torch.zeros(self.recipe.tokenizer_bytes).byte())
         self.steps = nn.Sequential(*map(_step, self.recipe.steps))
         self.window = min(self.recipe.window, _positions(network))
         self.pooled_width = network.config.hidden_size * len(self.recipe.modes)
+
+    @property
+    def shared_tensors(self) -> list[Tensor]:
+        """The tokens' vectors, which are most of a multilingual encoder. See `Trained`."""
+        return [self.network.get_input_embeddings().weight]
 
     def depths(self, rows: Tensor) -> list[Depth]:
         texts = as_texts(rows)
@@ -81,7 +85,7 @@ class SentenceEncoder(TransformersEncoder):
     def windows(self, texts: Sequence[str]) -> list[list[list[int]]]:
         if not (any(texts) and self.tokenizer[0]):  # a site tries it before it has any weights
             return [[] for _ in texts]
-        tokenizer, prompt = _parsed(self.saved_tokenizer()), self.recipe.prompt
+        tokenizer, prompt = parsed(self.saved_tokenizer()), self.recipe.prompt
         return [windows_of(text, tokenizer, self.window, prompt) for text in texts]
 
     def of_windows(self, tokens: Tensor, mask: Tensor) -> Tensor:
@@ -134,13 +138,3 @@ def _positions(network: Any) -> int:
     positions = getattr(network.config, "max_position_embeddings", None) or 0
     skipped = 1 + getattr(getattr(network, "embeddings", None), "padding_idx", -1)
     return positions - skipped if positions > 0 else 512
-
-
-@lru_cache(maxsize=1)
-def _parsed(saved: bytes) -> Any:
-    from tokenizers import Tokenizer
-
-    try:
-        return Tokenizer.from_str(saved.decode())
-    except Exception as error:  # the library raises no narrower one
-        raise InputError(f"The encoder's tokenizer cannot be read: {error}") from error

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.core import Weights
-from fedkin.core.state import Values, digest, pack
+from fedkin.core.state import Values, digest, laid_out
 from fedkin.errors import Refusal
 from fedkin.models.huggingface import as_built, stable_names
 from fedkin.models.users.frozen import frozen_names
@@ -52,6 +52,12 @@ class Trained:
     standardize: Standardize
 
     @classmethod
+    def given(cls, encoder: nn.Module, standardize: Standardize) -> "Trained":
+        """An encoder as it was built. What its copies share stays in the module."""
+        is_shared = bool(_shared(encoder))
+        return cls(encoder, (trainable_weights if is_shared else Weights.of)(encoder), standardize)
+
+    @classmethod
     def from_values(cls, architecture: nn.Module, values: Values) -> "Trained":
         """The inverse of `values`. Any frozen parameters go into ``architecture``.
 
@@ -59,7 +65,7 @@ class Trained:
         """
         stored, frozen = values["weights"], values.get("frozen", Weights({}))
         tensors = as_built(architecture, dict([*stored.items(), *frozen.items()]))
-        like = Weights.of(architecture)
+        like = Weights.in_place(architecture)
         found, needed = ({n: t.shape[1:] for n, t in own.items()} for own in (tensors, like))
         if found != needed:
             raise ValueError(min(n for n in found | needed if found.get(n) != needed.get(n)))
@@ -83,7 +89,7 @@ class Trained:
 
     def network(self, site: int = 0) -> nn.Module:
         """A copy of one site's model, for inputs that are already standardised."""
-        network = copy.deepcopy(self.architecture)
+        network = _copy(self.architecture)
         self.weights_of(site).load_into(network)
         return network.eval()
 
@@ -115,7 +121,7 @@ class Trained:
     def to(self, device: torch.device, dtype: torch.dtype) -> "Trained":
         """A copy on that device, with its floats in that type."""
         return Trained(
-            copy.deepcopy(self.architecture).to(device, dtype),
+            _copy(self.architecture).to(device, dtype),
             self.weights.map(lambda t: t.to(device, dtype if t.is_floating_point() else t.dtype)),
             copy.deepcopy(self.standardize).to(device, dtype),
         )
@@ -136,6 +142,17 @@ class Trained:
         return values | {"frozen": _renamed(Weights({}, frozen), names)} if frozen else values
 
 
+def _shared(module: nn.Module) -> list[Tensor]:
+    """The frozen tensors that are too large to copy, such as a vocabulary's."""
+    return [each for layer in module.modules() for each in getattr(layer, "shared_tensors", ())]
+
+
+def _copy(module: nn.Module) -> nn.Module:
+    """Each copy has its own parameter over a shared tensor, so that it can move by itself."""
+    shared = {id(each): nn.Parameter(each.data, requires_grad=False) for each in _shared(module)}
+    return copy.deepcopy(module, shared)
+
+
 def _renamed(weights: Weights, names: Mapping[str, str]) -> Weights:
     params = {names.get(name, name): tensor for name, tensor in weights.params.items()}
     buffers = {names.get(name, name): tensor for name, tensor in weights.buffers.items()}
@@ -150,13 +167,16 @@ def digest_of(*trained: Trained | None) -> str:
         if models
         for name, value in models.values().items()
     }
-    return digest(pack(values)[0])
+    return digest(laid_out(values)[0])
 
 
 def trainable_weights(module: nn.Module) -> Weights:
     """A copy of all that training can change. Frozen parameters stay in the module."""
-    weights, frozen = Weights.of(module), set(frozen_names(module))
-    return Weights(weights.params, {n: t for n, t in weights.buffers.items() if n not in frozen})
+    weights, frozen = Weights.in_place(module), set(frozen_names(module))
+    buffers = {name: tensor for name, tensor in weights.buffers.items() if name not in frozen}
+    return Weights(weights.params, buffers).map(
+        lambda t: t.clone(memory_format=torch.contiguous_format)
+    )
 
 
 def forms(weights: Weights) -> list[dict[str, tuple[torch.Size, torch.dtype]]]:

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from fedkin.config import Config
 from fedkin.config.schema import EVERY_SITE, MAP
 from fedkin.core.calls import ENDING, HANDSHAKE, LEAST_IN_A_SUM, SCORING, Call
-from fedkin.core.state import Values, digest, pack
+from fedkin.core.state import Values, digest, laid_out
 from fedkin.data.names import some
 from fedkin.deploy.protocol import certificates, masked_replies, peers
 from fedkin.deploy.protocol.job_config import SiteConfig
@@ -198,7 +198,7 @@ class SecureSite:
         for name, keys in parts.items():
             if name in self._store and name not in self._setup_digests:
                 shared = {k: v for k, v in self._store[name].items() if not keys or k in keys}
-                self._setup_digests[name] = digest(*pack(shared))
+                self._setup_digests[name] = digest(*laid_out(shared))
         return [f"{name} {self._setup_digests.get(name, '')}" for name in parts]
 
     def _require_a_common_model(self, stage: str) -> None:
