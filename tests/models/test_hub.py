@@ -13,6 +13,7 @@ import fedkin
 from encoders import FROZEN_JOB, PROCESSOR, save_encoder
 from fedkin.models import hub
 from files import run_on, write_clinics
+from notes import save_sentence_encoder
 
 NAME, FIRST, SECOND = "someone/encoder", "a" * 40, "b" * 40
 
@@ -163,3 +164,19 @@ def test_a_mirrors_bare_404_means_that_a_file_is_absent_and_another_failure_does
 def test_what_cannot_be_fetched_is_told_by_its_cause(upstream, settings, message):
     with pytest.raises(fedkin.InputError, match=message):
         fedkin.Model(**settings).completed()
+
+
+@pytest.mark.parametrize("code", ["EntryNotFound", ""])
+def test_a_sentence_encoder_is_fetched_whole_and_then_needs_no_connection(
+    upstream, monkeypatch, code
+):
+    """Another program has left the weights in the cache, without the files on pooling."""
+    commit = upstream.branches["main"] = "c" * 40
+    upstream.absent = 404, code  # a mirror may not say what is missing
+    save_sentence_encoder(upstream.root / commit, pooling={"pooling_mode_cls_token": True})
+    expected = fedkin.Model(weights=str(upstream.root / commit)).completed()
+    for file in (hub.CONFIG, hub.WEIGHTS, "tokenizer.json"):
+        hf_hub_download(NAME, file)
+    assert fedkin.Model(weights=NAME).completed().digest == expected.digest
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fedkin.Model(weights=NAME).completed().architecture == expected.architecture

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -29,6 +30,13 @@ def pack(
     values: Mapping[str, Any], device: torch.device | str = "cpu"
 ) -> tuple[dict[str, Tensor], Values]:
     """Splits values into flat tensors for safetensors and a JSON description of the rest."""
+    tensors, layout = laid_out(values)
+    # Copies, because safetensors refuses tensors that share memory.
+    return {name: _own_copy(tensor, device) for name, tensor in tensors.items()}, layout
+
+
+def laid_out(values: Mapping[str, Any]) -> tuple[dict[str, Tensor], Values]:
+    """Does what `pack` does without copying, which is enough for a digest."""
     tensors: dict[str, Tensor] = {}
     layout: Values = {}
     for name, value in values.items():
@@ -40,8 +48,7 @@ def pack(
             tensors[name] = value
         else:
             layout[name] = {"json": value}
-    # Copies, because safetensors refuses tensors that share memory.
-    return {name: _own_copy(tensor, device) for name, tensor in tensors.items()}, layout
+    return tensors, layout
 
 
 def unpack(tensors: Mapping[str, Tensor], layout: Values, device: torch.device | str) -> Values:
@@ -63,7 +70,15 @@ def unpack(tensors: Mapping[str, Tensor], layout: Values, device: torch.device |
 
 def to_bytes(values: Mapping[str, Any]) -> bytes:
     """Writes values as one safetensors file, with the JSON in its metadata."""
-    tensors, layout = pack(values)
+    tensors, layout = laid_out(values)
+    owners = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    for name, tensor in tensors.items():  # an encoder may be too large to copy for nothing
+        storage = tensor.untyped_storage()
+        is_whole = tensor.is_contiguous() and tensor.nbytes == storage.nbytes()
+        if not (tensor.is_cpu and is_whole and owners[storage.data_ptr()] == 1):
+            tensors[name] = _own_copy(tensor, "cpu")
+        else:
+            tensors[name] = tensor.detach()
     return safetensors.torch.save(tensors, {"layout": json.dumps(layout, allow_nan=False)})
 
 

@@ -29,15 +29,20 @@ class Weights:
     buffers: dict[str, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, module: nn.Module) -> Self:
+    def of(cls, module: nn.Module) -> "Weights":
         """Returns a copy of the module's weights, of width 1."""
+        return cls.in_place(module).map(lambda t: t.clone(memory_format=torch.contiguous_format))
+
+    @classmethod
+    def in_place(cls, module: nn.Module) -> Self:
+        """Returns the module's weights, of width 1, in its own memory."""
         stored = module.state_dict().keys()
         params: dict[str, Tensor] = {}
         buffers: dict[str, Tensor] = {}
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             if name in stored:
                 group = params if tensor.requires_grad else buffers
-                group[name] = tensor.detach().clone(memory_format=torch.contiguous_format)[None]
+                group[name] = tensor.detach()[None]
         return cls(params, buffers)
 
     @torch.no_grad()

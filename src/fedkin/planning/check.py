@@ -33,7 +33,7 @@ from fedkin.tasks import TASKS
 
 MOST_SITES, MOST_COPIES = 100, 20
 LIBRARIES = 400_000_000  # bytes that Python and PyTorch take before any work
-ENCODER_COPIES, FEATURE_COPIES = 10, 3  # alive at once, at the worst moment
+ENCODER_COPIES, FROZEN_COPIES, FEATURE_COPIES = 10, 4, 3  # alive at once, at the worst moment
 EVERY_LAYER = 150_000_000  # bytes that a batch's tokens take while a grid is computed
 SUMS_ONLY = "After the handshake, the server sees only sums over the sites."
 TIMES = {
@@ -174,6 +174,7 @@ def _training_bytes(start: RunPlan) -> float:
             vectors = len(federation.inputs) * (1 + stage.method.feature_views)
             need += FEATURE_COPIES * vectors * stage.inputs.features * 4
             need += ENCODER_COPIES * size_of(encoders.weights)
+            need += FROZEN_COPIES * size_of(encoders.values().get("frozen", Weights({})))
         if stage.inputs.grid:
             read = StageData.of(federation, True, unlabeled=not stage.method.reads_features).used
             grids = 2 * math.prod(stage.inputs.grid) * len(read)

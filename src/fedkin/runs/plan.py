@@ -190,7 +190,7 @@ class RunPlan:
             if config.pretrain:
                 is_frozen = bool(config.pretrain.method.feature_views)
             if is_frozen or config.tunes:
-                given = Trained(encoder, Weights.of(encoder), standardize or Standardize.nothing())
+                given = Trained.given(encoder, standardize or Standardize.nothing())
                 encoders = given.to(device, runtime.dtype)
 
         metadata = replace(metadata, bfloat16=runtime.precision == "bfloat16")

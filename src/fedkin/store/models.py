@@ -6,7 +6,7 @@ from typing import NamedTuple
 from safetensors import SafetensorError
 from torch import nn
 
-from fedkin.core.state import Values, digest, from_bytes, pack, to_bytes
+from fedkin.core.state import Values, digest, from_bytes, laid_out, to_bytes
 from fedkin.errors import InputError
 from fedkin.models.trained import Trained
 from fedkin.store import files
@@ -20,7 +20,7 @@ SHARED = "shared.safetensors"
 def trained_as_bytes(trained: Trained, metadata: Values) -> bytes:
     """Returns models with what is needed to use them, and a digest that shows any damage."""
     values = trained.values() | {"about": {"format": files.FORMAT} | metadata}
-    return to_bytes(values | {"digest": digest(*pack(values))})
+    return to_bytes(values | {"digest": digest(*laid_out(values))})
 
 
 class StoredModels(NamedTuple):
@@ -39,7 +39,7 @@ class StoredModels(NamedTuple):
             values = from_bytes(path.read_bytes() if content is None else content, "cpu")
             stored_digest = values.pop("digest", None)
             metadata = files.checked_format(values["about"], path)
-            if stored_digest and stored_digest != digest(*pack(values)):
+            if stored_digest and stored_digest != digest(*laid_out(values)):
                 raise ValueError("it is damaged. Copy it again, or repeat the run's command")
             if lacking := {"weights", "mean", "deviation"} - values.keys():
                 raise ValueError(f"it has no {min(lacking)}")

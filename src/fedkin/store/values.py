@@ -7,7 +7,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from fedkin.core.checksums import CHECKSUM, checksum
-from fedkin.core.state import Values, digest, from_bytes, pack, to_bytes
+from fedkin.core.state import Values, digest, from_bytes, laid_out, to_bytes
 from fedkin.errors import Damaged, RunError
 from fedkin.store import files
 
@@ -32,5 +32,5 @@ def read_values(path: Path) -> Values:
 
 
 def _checksum(values: Mapping[str, Any]) -> str:
-    tensors, layout = pack(values)
+    tensors, layout = laid_out(values)
     return digest(tensors, checksum(layout))
