@@ -54,7 +54,8 @@ def measure(folder: Path, texts: TextSet, sites: dict[str, Rows], run: str) -> d
     ]
     scores = result.report["personalize"]["sites"].values()
     reported = [own["balanced_accuracy"] for own in scores if own.get("balanced_accuracy")]
-    found = {run: [mean_balanced(answers), fmean(reported) if reported else None]}
+    is_its_own = reported and run != "staying-out"  # that one reports the default's
+    found = {run: [mean_balanced(answers), fmean(reported) if is_its_own else None]}
     return found | (baselines(texts, sites, result) if run == "default" else {})
 
 
