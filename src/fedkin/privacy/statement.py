@@ -91,7 +91,7 @@ FIELDS = {
     "matrices": "the mean products of its images' features",
     "patch_moments": "the mean over its good images of their patches' products",
     "products": "the summed products of its labeled examples' features",
-    "cross": "the summed features of each class",
+    "cross": "the summed features of each class; of texts, also its weights on common hashed words",
     "label_counts": "how many labels of each class",
     "feature_sum": "the sum of its features",
     "summed": "the number of examples in that sum",

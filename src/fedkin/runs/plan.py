@@ -524,8 +524,9 @@ class RunPlan:
         standardize: Standardize | None,
     ) -> StagePlan:
         runtime = self.config.runtime
-        # Unless a run is exact, the sites' own means must not leave.
-        if not (self.config.is_exact and method.reads_features):
+        # Unless a run is exact, the sites' own means must not leave. Those of words would show
+        # even a word that one text has.
+        if inputs.has_words or not (self.config.is_exact and method.reads_features):
             standardize = standardize or Standardize.nothing()
         return StagePlan(
             method,
