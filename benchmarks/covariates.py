@@ -24,7 +24,7 @@ from fedkin.report.text import as_csv, as_markdown
 from image_sets import ImageSet, site_of
 
 COVARIATES = ("age", "sex", "localization")
-LABELS, DRAWS = {"4 a class": 4, "16 a class": 16, "All": None}, 3
+LABELS, DRAWS = {"4 a class": 4, "All": None}, 3
 RULES = {"Default": {}, "Exact": {"privacy.exact": True}}
 FIGURES = {
     "image": "Balanced accuracy",

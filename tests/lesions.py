@@ -1,6 +1,11 @@
 """Sites of tiny images whose labels file has covariates that tell more than the images do."""
 
+import csv
+import subprocess
+import sys
+
 import numpy as np
+import pytest
 
 from encoders import save_encoder
 from files import as_text, picture, save
@@ -44,3 +49,19 @@ def write_job(folder, **given):
     save_encoder(folder / "encoder")
     (folder / "job.toml").write_text(JOB)
     return folder / "job.toml"
+
+
+def script(export, arguments):
+    command = [sys.executable, export / "predict.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def assert_script_agrees(export, arguments, expected):
+    done = script(export, arguments)
+    assert done.returncode == 0, done.stderr
+    for found, row in zip(csv.DictReader(done.stdout.splitlines()), expected, strict=True):
+        for name in row.keys() - {"item"}:
+            is_text = isinstance(row[name], str)
+            assert (found[name] if is_text else float(found[name])) == pytest.approx(
+                row[name], abs=0.02
+            )

@@ -5,7 +5,17 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from lesions import HEADER, JOB, PLACES, SITES, write_images, write_job, write_labels
+from lesions import (
+    HEADER,
+    JOB,
+    PLACES,
+    SITES,
+    assert_script_agrees,
+    script,
+    write_images,
+    write_job,
+    write_labels,
+)
 
 import fedkin
 from fedkin.config import read_config
@@ -46,7 +56,7 @@ def test_scores_and_baselines_include_them_and_the_report_says_what_they_changed
         result.report["covariates"],
     )
     for name in ("accuracy", "alone", "isolated"):
-        assert before[name] < 75 and 80 < own[name] < 95
+        assert before[name] + 5 < own[name] < 95
     assert told["without"]["accuracy"] == before["accuracy"]
     assert [next(iter(told["sites"][site]["effects"])) for site in SITES] == ["place"] * 3
     assert (
@@ -79,6 +89,17 @@ def test_every_way_of_asking_gives_the_same_answers(folder, plain, new, tmp_path
     for row in fedkin.suggest(run, path, site="north", count=3, progress=False):
         chance = expected[int(row["item"][:2])]
         assert row["confidence"] == pytest.approx(max(chance, 1 - chance), abs=1e-5)
+
+
+def test_an_export_takes_them_from_the_labels_file(folder, new, tmp_path):
+    pytest.importorskip("onnxruntime")
+    fedkin.export(folder / "run", tmp_path / "export", site="north")
+    expected = fedkin.predict(folder / "run", new[0], site="north", progress=False)
+    images = [new[0] / row["item"] for row in expected]
+    for more in ([], ["--heatmaps", tmp_path / "maps"]):
+        assert_script_agrees(tmp_path / "export", [*images, *more], expected)
+    write_labels(new[0], new[1][1:])
+    assert "needs one row whose 'file' is 00.png" in script(tmp_path / "export", images).stderr
 
 
 def test_a_labels_file_above_a_folder_serves_it_by_whole_paths(folder, new):

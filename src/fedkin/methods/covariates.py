@@ -15,7 +15,7 @@ import scipy
 
 from fedkin.tasks.base import Array, Task
 
-PENALTIES = {32.0: 0.3, 8.0: 0.6, 2.0: 0.08, 0.4: 0.016, 0.04: 0.004}
+PENALTIES = {32.0: 0.25, 8.0: 0.5, 2.0: 0.18, 0.4: 0.06, 0.04: 0.01}
 """Each with its prior probability. A few labels often favour a light one by chance."""
 PILOT = 2.0
 """The penalty of the fit that says which columns matter."""
@@ -24,7 +24,7 @@ ON_THE_SCORES = 16.0
 ON_THE_PRIOR = 0.1
 USELESS = 0.5
 """The prior probability that no column helps."""
-TEMPERING = 2.0
+TEMPERING = 1.4
 """Losses are divided by this, since folds share their training labels and are not independent."""
 TOLERANCE = {"ftol": 1e-10, "gtol": 1e-4, "maxiter": 200}
 
