@@ -1,10 +1,12 @@
 """A site's model as files that run without fedkin."""
 
 import contextlib
+import copy
 import io
 import logging
 import tempfile
 import warnings
+from dataclasses import replace
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedkin.core.state import Values
+from fedkin.data.modalities.tables import Tables
 from fedkin.errors import InputError, RunError, needing_extra
 from fedkin.inference import text_export
 from fedkin.inference.decisions import Decisions, offsets_of
@@ -22,6 +25,7 @@ from fedkin.inference.mappers import Mapper, mapper_of, scale_of
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.opening import OwnModel, PathLike, classifier, open_site
 from fedkin.runs.result import Result
+from fedkin.scoring.correction import Correction
 from fedkin.store import files
 from fedkin.tasks import TASKS
 
@@ -34,14 +38,19 @@ AT_TIMES = (HEAT_MAPS, OVERLAYS, f"{MODEL}.data", f"{HEAT_MAPS}.data", *text_exp
 class _Exported(nn.Module):
     """Gives probabilities, or without ``decisions`` the outputs, and then any heat maps."""
 
-    def __init__(self, model: nn.Module, decisions: Decisions | None) -> None:
+    def __init__(
+        self, model: nn.Module, decisions: Decisions | None, correction: Correction | None
+    ) -> None:
         super().__init__()
         self.model = model
         self.decisions = decisions
+        self.correction = correction
 
-    def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, inputs: Tensor, covariates: Tensor | None = None) -> tuple[Tensor, ...]:
         found = self.model(inputs)
         outputs, *maps = found if isinstance(self.model, Mapper) else (found,)
+        if self.correction:
+            outputs = self.correction(outputs, covariates)
         return self.decisions.probabilities(outputs) if self.decisions else outputs, *maps
 
 
@@ -87,7 +96,14 @@ def export(
     example: tuple[Any, Any] = torch.zeros(2, *metadata.shape), {0: torch.export.Dim("examples")}
     if tokens := text_export.OnTokens.put_into(module):
         example, beside, about = tokens.example(), tokens.files(), about | tokens.described()
-    program = _as_onnx(_Exported(mapper or module, decisions), *example, names)
+    examples = {"inputs": example}
+    if correction := result._run.corrections.get(site):
+        correction = copy.deepcopy(correction).float()
+        features = torch.zeros(1 if tokens else 2, correction.columns.features)
+        examples["covariates"] = features, None if tokens else example[1]
+        tensors |= {f"covariates.{name}": own for name, own in correction.state_dict().items()}
+        about |= Tables().exported(replace(metadata.spec, columns=correction.columns))
+    program = _as_onnx(_Exported(mapper or module, decisions, correction), examples, names)
     contents = (
         safetensors.torch.save(tensors, {"fedkin_format": str(files.FORMAT)}),
         (own / "standalone.py").read_bytes(),
@@ -128,8 +144,11 @@ def _refuse_to_overwrite(folder: Path) -> None:
 
 
 def _as_onnx(
-    module: nn.Module, inputs: Tensor | dict[str, Tensor], axes: Any, outputs: list[str]
+    module: nn.Module, examples: dict[str, tuple[Any, Any]], outputs: list[str]
 ) -> torch.onnx.ONNXProgram:
+    """``examples`` has a tensor or a dict of them for each argument, and the axes that vary."""
+    inputs = {name: own for name, (own, _) in examples.items()}
+    names = [n for name, own in inputs.items() for n in (own if isinstance(own, dict) else [name])]
     # These warn of every optional package that is absent, and of each constant left unfolded.
     noise, logs = io.StringIO(), map(logging.getLogger, ("torch.onnx", "onnxscript"))
     levels = {log: log.level for log in logs}
@@ -144,10 +163,10 @@ def _as_onnx(
             warnings.simplefilter("ignore")
             program = torch.onnx.export(
                 module.eval(),
-                kwargs={"inputs": inputs},
-                input_names=list(inputs) if isinstance(inputs, dict) else ["inputs"],
+                kwargs=inputs,
+                input_names=names,
                 output_names=outputs,
-                dynamic_shapes={"inputs": axes},
+                dynamic_shapes={name: axes for name, (_, axes) in examples.items()},
                 dynamo=True,
             )
     except Exception as error:  # a user's module can hold anything

@@ -12,6 +12,10 @@ ends of a 90% interval, and what float32 rounded off the mean and those ends. Fo
 a risk, and for anomaly a score, where above 1 is an anomaly. The functions below make those inputs.
 A large model needs model.onnx.data beside it.
 
+A model of images or texts whose preprocessing.json has "columns" also takes "covariates", which
+`row_input` makes. They come from the texts' table, or from a labels.csv in each file's folder or up
+to two above it, whose column "file" has the path from there.
+
 Of several labels, each applies once its probability reaches its entry in "thresholds".
 
 With --heatmaps, each image gets DIR/IMAGE.png and DIR/IMAGE.npy. Those come from heatmaps.onnx,
@@ -21,12 +25,13 @@ which is the same model with a second output, "heatmaps", that overlays.py enlar
 import argparse
 import contextlib
 import csv
+import functools
 import importlib
 import json
 import re
 import sys
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -98,7 +103,7 @@ def row_input(row: dict[str, str]) -> list[float]:
     return features
 
 
-def table_inputs(path: str) -> list[list[float]]:
+def table_inputs(path: str | Path, read: Callable[[dict[str, str]], Any] = row_input) -> list[Any]:
     inputs, header = [], list[str]()
     with Path(path).open(encoding="utf-8-sig", newline="") as file:
         reader = csv.reader(file, skipinitialspace=True, strict=True)
@@ -107,11 +112,37 @@ def table_inputs(path: str) -> list[list[float]]:
                 if header and len(row) != len(header):
                     raise ValueError(f"it has {len(row)} cells, and the header has {len(header)}")
                 if header and row != header:
-                    inputs.append(row_input(dict(zip(header, row, strict=True))))
+                    inputs.append(read(dict(zip(header, row, strict=True))))
                 header = header or row
         except (ValueError, csv.Error) as error:
             sys.exit(f"{path}, row {reader.line_num}: {error}. Correct it, or use fedkin predict.")
     return inputs
+
+
+def covariates(files: list[Path]) -> list[dict[str, Any]]:
+    """Returns the further inputs for each image or text file. Most models take none."""
+    if "columns" not in ABOUT:
+        return [{} for _ in files]
+    inputs = []
+    for file in (file.parent.resolve() / file.name for file in files):
+        tables = (folder / "labels.csv" for folder in list(file.parents)[:3])
+        if (table := next(filter(Path.exists, tables), None)) is None:
+            sys.exit(f"The model needs a labels.csv beside {file}, with the columns that it reads.")
+        if len(rows := _by_file(table).get(file, [])) != 1:
+            sys.exit(f"{table} needs one row whose 'file' is {file.relative_to(table.parent)}.")
+        inputs.append({"covariates": np.array(rows, np.float32)})
+    return inputs
+
+
+@functools.cache
+def _by_file(table: Path) -> dict[Path, list[list[float]]]:
+    def named(row: dict[str, str]) -> tuple[str, list[float]]:
+        return next((row[name] for name in row if _heading(name) == "file"), ""), row_input(row)
+
+    rows: dict[Path, list[list[float]]] = {}
+    for file, features in table_inputs(table, named):
+        rows.setdefault(table.parent / file, []).append(features)
+    return rows
 
 
 def vector_inputs(path: str) -> Any:
@@ -136,9 +167,9 @@ def signal_inputs(path: str) -> Any:
     return windows
 
 
-def probabilities(inputs: Any) -> Any:
+def probabilities(inputs: Any, **more: Any) -> Any:
     session = onnxruntime.InferenceSession(HERE / "model.onnx")
-    return session.run(None, {"inputs": np.asarray(inputs, np.float32)})[0]
+    return session.run(None, {"inputs": np.asarray(inputs, np.float32)} | more)[0]
 
 
 def with_heatmaps(paths: list[str], folder: Path) -> Iterator[Any]:
@@ -147,8 +178,8 @@ def with_heatmaps(paths: list[str], folder: Path) -> Iterator[Any]:
     overlays = importlib.import_module("overlays")
     writer, scale = overlays.Folder(folder), overlays.Scale(**ABOUT["heatmaps"])
     session = onnxruntime.InferenceSession(HERE / "heatmaps.onnx")
-    for path in paths:
-        [outputs], [grid] = session.run(None, {"inputs": image_input(path)[None]})
+    for path, more in zip(paths, covariates(list(map(Path, paths))), strict=True):
+        [outputs], [grid] = session.run(None, {"inputs": image_input(path)[None]} | more)
         image = opened(path)
         box = overlays.in_pixels(kept_box(image.size))
         values = overlays.enlarged(grid, image.size, box, scale)
@@ -167,7 +198,17 @@ def of_texts(paths: list[str]) -> dict[str, Any]:
             raise ValueError("Give one table or one folder of texts, or .txt files")
     except (ValueError, OSError, csv.Error) as error:
         sys.exit(f"{error}. Correct that, or use fedkin predict.")
-    return {item: session.run(None, inputs.of(item, text))[0][0] for item, text in found}
+    if "columns" in ABOUT and Path(paths[0]).is_file() and paths[0].lower()[-4:] != ".txt":
+        more = [{"covariates": np.array([row], np.float32)} for row in table_inputs(paths[0])]
+    else:
+        folder = Path(paths[0]) if Path(paths[0]).is_dir() else Path()
+        more = covariates([folder / item for item, _ in found])
+    if "columns" in ABOUT and len(paths) > 1 and [item for item, _ in found] != paths:
+        sys.exit("Give one table or one folder of texts, or .txt files.")
+    each = zip(found, more, strict=True)
+    return {
+        item: session.run(None, inputs.of(item, text) | own)[0][0] for (item, text), own in each
+    }
 
 
 def _key(text: str) -> str:
@@ -261,7 +302,9 @@ def _outputs(paths: list[str], heatmaps: Path | None) -> Any:
         read = readers.get(ABOUT["kind"], vector_inputs)
         return probabilities(read(paths[0]))
     if not heatmaps:
-        return probabilities(list(map(image_input, paths)))
+        each = covariates(list(map(Path, paths)))
+        more = {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+        return probabilities(list(map(image_input, paths)), **more)
     try:
         return list(with_heatmaps(paths, heatmaps))
     except (ValueError, OSError) as error:

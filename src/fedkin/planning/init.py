@@ -45,6 +45,7 @@ from fedkin.planning.columns import (
     guess_missing_words,
     merged_recodes,
 )
+from fedkin.planning.covariates import guess_covariates, with_covariates
 from fedkin.planning.encoder import FROM_SCRATCH, Images, choose_encoder
 from fedkin.planning.groups import guess_group
 from fedkin.planning.schema import draft
@@ -319,7 +320,7 @@ def _guessed(root: Path, given: Table) -> tuple[ReadOptions, dict[str, Records],
         data.add(text=guess_text(data.sites, data.settings))
     if data.settings.label is None:
         data.add(label=guess_label(data.sites))
-    data.add(missing=guess_missing_words(data.sites))
+    data.add(missing=guess_missing_words(with_covariates(data.sites, data.settings)))
     label = data.settings.label or "label"
     is_guess = "label" not in given and column_key(label) not in LABEL_NAMES
     task = choose_task(data.sites, data.settings, given.get("task"), given.get("event"), is_guess)
@@ -339,10 +340,11 @@ def _guessed(root: Path, given: Table) -> tuple[ReadOptions, dict[str, Records],
         data.add(numeric=[label])
 
     recode = guess_unlabeled(data.sites, data.settings, task.task)
-    recode |= guess_missing(data.sites, data.settings, task.event)
+    recode |= guess_missing(with_covariates(data.sites, data.settings), data.settings, task.event)
     later = []
     if task.event and any(records.headers for records in data.sites.values()):
-        wanted = {*map(column_key, (*data.settings.categorical, *(data.settings.numeric or ())))}
+        listed = data.settings.categorical, data.settings.numeric, data.settings.covariates
+        wanted = {column_key(name) for names in listed for name in names or ()}
         later = other_outcomes(
             Pooled.of(data.sites, label), column_key(label), column_key(task.event)
         )
@@ -358,6 +360,7 @@ def _guessed(root: Path, given: Table) -> tuple[ReadOptions, dict[str, Records],
     if group := guess_group(data.sites, data.settings):
         log.info("Took '%s' as data.group. --group names another.", group)
         data.add(group=group)
+    data.add(covariates=guess_covariates(data.sites, data.settings))
     return data.settings, data.sites, task
 
 
