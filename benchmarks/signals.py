@@ -4,8 +4,8 @@
 
 SITES has an .npz file for each site, with x_train, y_train, x_test and y_test, in time order.
 Each draw's figures are kept in FOLDER, so the command resumes. They are balanced accuracies, as the
-mean over the sites. A run is not given the test windows, so it reports a score by cross-validation,
-which is shown in brackets. With --validate, the end of each training set stands in for its test set.
+mean over the sites. "reported" is what the default says of itself by cross-validation when it has
+no test windows. With --validate, the end of each training set is its test set.
 
 Logistic regression reads the same features, with the same variance in each depth. It weighs
 classes alike. It gets whichever penalty scores best, which favours it.
@@ -30,15 +30,17 @@ from image_sets import mean_balanced
 
 DRAWS, INVERSE_PENALTIES, VALIDATED = 3, (1, 10, 100), 1 / 3
 RUNS = {
-    "staying-out": {"personalize.method": "image_sets:StayingOut"},
     "default": {},
+    "reported": {},
     "exact": {"privacy.exact": True},
     "epsilon": {"privacy.epsilon": 3},
     "fedsc": {},
     "fedema": {"pretrain.method": "fedema"},
 }
 NEW_ENCODER = ("fedsc", "fedema")
-USUAL = ("logistic-alone", "logistic-pooled", "staying-out", "default", "exact")
+USUAL = ("logistic-alone", "logistic-pooled", "default", "exact", "reported")
+ONCE = ("reported", *NEW_ENCODER)
+"""These run on the first draw only."""
 
 
 class Site(NamedTuple):
@@ -86,37 +88,34 @@ def logistic(sites: dict[str, Site], is_pooled: bool) -> float:
     return max(map(mean_balanced, found.values()))
 
 
-def measure(folder: Path, sites: dict[str, Site], run: str) -> list[float | None]:
-    """Returns the score on the test windows, and any that the run reported."""
+def measure(folder: Path, sites: dict[str, Site], run: str) -> dict[str, float]:
     if run not in RUNS:
-        return [logistic(sites, run == "logistic-pooled"), None]
+        return {run: logistic(sites, run == "logistic-pooled")}
     (folder / "sites").mkdir(parents=True, exist_ok=True)
     for name, site in sites.items():
-        np.savez(folder / f"sites/{name}.npz", x=site.x, y=site.y)
+        test = {} if run == "reported" else {"x_test": site.x_test, "y_test": site.y_test}
+        np.savez(folder / f"sites/{name}.npz", x_train=site.x, y_train=site.y, **test)
     (config := folder / "fedkin.toml").unlink(missing_ok=True)
     fedkin.init(folder / "sites", config, encoder="none" if run in NEW_ENCODER else None)
-    result = fedkin.run(config, overrides=RUNS[run] | {"evaluate.baselines": False}, progress=False)
-    answers = [(own.y_test, result.predict(own.x_test, site=name)) for name, own in sites.items()]
-    scores = result.report["personalize"]["sites"].values()
-    reported = [own["balanced_accuracy"] for own in scores if own.get("balanced_accuracy")]
-    return [mean_balanced(answers), fmean(reported) if reported else None]
+    overrides = RUNS[run] | {"evaluate.baselines": run == "default"}
+    scores = fedkin.run(config, overrides=overrides, progress=False).report["personalize"]
+    found = {run: scores["mean_site_balanced_accuracy"]}
+    if run == "default":  # with the fixed encoder, a site alone owes nothing to the others
+        found["staying-out"] = fmean(own["balanced_alone"] for own in scores["sites"].values())
+    return found
 
 
-def row(folder: Path, sites: dict[str, Site], per_class: int, runs: list[str]) -> list[str]:
+def row(folder: Path, sites: dict[str, Site], per_class: int, runs: list[str]) -> dict[str, float]:
     draws = []
     for seed in range(DRAWS if per_class else 1):
         rng, path = np.random.default_rng(seed), folder / f"{per_class}-{seed}.json"
         labeled = {name: drawn(site, per_class, rng) for name, site in sites.items()}
         draws.append(draw := json.loads(path.read_text()) if path.exists() else {})
         for run in runs:
-            if run not in draw and not (seed and run in NEW_ENCODER):  # those are slow
-                draw[run] = measure(folder, labeled, run)
+            if run not in draw and not (seed and run in ONCE):
+                draw |= measure(folder, labeled, run)
                 path.write_text(json.dumps(draw))
-    cells = [str(per_class or "All")]
-    for run in runs:
-        true, reported = zip(*(draw[run] for draw in draws if run in draw), strict=True)
-        cells.append(f"{fmean(true):.1f}" + (f" ({fmean(reported):.1f})" if all(reported) else ""))
-    return cells
+    return {run: fmean(draw[run] for draw in draws if run in draw) for run in draws[0]}
 
 
 if __name__ == "__main__":
@@ -132,5 +131,7 @@ if __name__ == "__main__":
     read_sites = {p.stem: read(p, given.validate) for p in sorted(given.sites.glob("*.npz"))}
     kept = given.folder / ("validation" if given.validate else "test")
     kept.mkdir(parents=True, exist_ok=True)
-    rows = [row(kept, read_sites, per_class, given.only) for per_class in given.labels]
-    print(as_markdown(["Labels a class at a site", *given.only], rows))
+    for per_class in given.labels:
+        figures = row(kept, read_sites, per_class, given.only)
+        cells = [str(per_class or "All"), *(f"{each:.1f}" for each in figures.values())]
+        print(as_markdown(["Labels a class at a site", *figures], [cells]))

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import conv1d, normalize, pad
 
 USUAL_WIDTH, WIDE, MANY_CHANNELS = 256, 512, 16
+FEATURES_A_SAMPLE = 4
+"""At most. With more, a total over `Signals.least_crowd` windows could be solved for them."""
 TAPS = 9
 CENTRED = 0.75
 """The share of kernels whose weights add up to 0. The others also answer to slow changes."""
@@ -19,6 +21,8 @@ POOLINGS = (1.0, 2.0, 0.8)
 STRETCHES = 3
 OCTAVES = range(-40, 52)
 """Of the frequencies that encode a level. They resolve spreads from 1e-15 to 1e12."""
+LENGTH = 64.0
+"""Of each depth. Single features are then near 1 in size, as a published encoder's are."""
 FINEST = 2.0**-17
 """The share of its size to which a level is resolved, well above the rounding of float32."""
 TINY = 1e-30
@@ -38,21 +42,22 @@ class RandomConvolutions(nn.Module):
         super().__init__()
         channels, steps = shape
         width = width or (WIDE if channels > MANY_CHANNELS else USUAL_WIDTH)
-        self.shapes, self.levels = Shapes(channels, steps, width), Levels(channels, width)
-        self.depth_widths = [(3 * width,), (width,)]
+        kernels = min(width, FEATURES_A_SAMPLE * channels * steps // len(POOLINGS))
+        self.shapes, self.levels = Shapes(channels, steps, kernels), Levels(channels, width)
+        self.depth_widths = [(len(POOLINGS) * kernels,), (width,)]
 
     def forward(self, windows: Tensor) -> Tensor:
         # From the first sample, so that a flat channel is exactly 0 and no offset is summed.
         start = windows[..., :1]
         moved = windows - start
-        return torch.cat([self.shapes(moved), self.levels(start, moved)], 1)
+        return LENGTH * torch.cat([self.shapes(moved), self.levels(start, moved)], 1)
 
 
 class Shapes(nn.Module):
     """Random dilated kernels, each pooled over time, as in ROCKET (Dempster et al., 2020).
 
-    The three poolings are how often a kernel's response is above a threshold, its mean size, and its
-    greatest value. As in MiniRocket (2021), kernels have 9 taps and may read several channels.
+    The three poolings are how often a kernel's response is above a threshold, its mean size, and
+    its greatest value. As in MiniRocket (2021), kernels have 9 taps and may read several channels.
 
     Departures: MiniRocket takes its thresholds from training examples. Here each channel of each
     window is standardised instead, and the thresholds are random. Half of the kernels read a copy
@@ -120,8 +125,8 @@ class Levels(nn.Module):
     all windows, and high ones give 0. So two codes lie apart by about the logarithm of the gap
     between their levels, counted in spreads, whatever the channel's unit and offset.
 
-    The levels are the means of three stretches of the window, and its least and greatest value. The
-    spreads of its values and of their steps are coded at a level of 0. Random signs mix all that.
+    The levels are the means of three stretches of the window. The spreads of its values and of
+    their steps are coded at a level of 0. Random signs mix all that.
     """
 
     frequencies: Tensor
@@ -132,14 +137,13 @@ class Levels(nn.Module):
         super().__init__()
         frequencies = torch.tensor([2.0**octave for octave in OCTAVES])
         mixing = _signs("mixing", 2 * len(OCTAVES), width)
-        signs = _signs("signs", channels, STRETCHES + 4, width)
+        signs = _signs("signs", channels, STRETCHES + 2, width)
         for name, values in (("frequencies", frequencies), ("mixing", mixing), ("signs", signs)):
             self.register_buffer(name, values, persistent=False)
 
     def forward(self, start: Tensor, moved: Tensor) -> Tensor:
         means = [each.mean(2, keepdim=True) for each in moved.tensor_split(STRETCHES, 2)]
-        ends = moved.amin(2, keepdim=True), moved.amax(2, keepdim=True)
-        levels = start + torch.cat([*means, *ends], 2)
+        levels = start + torch.cat(means, 2)
         spread = _size(moved - moved.mean(2, keepdim=True))
         spreads = torch.cat([spread, _size(moved[..., 1:] - moved[..., :-1])], 2)
         blurs = torch.cat([torch.maximum(spread / 2, FINEST * levels.abs()), spreads], 2)

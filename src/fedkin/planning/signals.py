@@ -65,7 +65,8 @@ def guess_layout(root: Path, given: Table) -> Table:
     if array.ndim != 3 or not array.size or array.dtype.kind not in "buif":
         return {}
     kind, channels_last, reason = layout_of(array)
-    shape, guessed = " x ".join(map(str, array.shape[1:])), {}
+    shape = " x ".join(map(str, array.shape[1:]))
+    guessed: Table = {}
     if "kind" not in given:
         taken, other = ("signals", "images") if kind == "signals" else ("grey images", "signals")
         said = "The arrays of %s are taken for %s, since %s. If not, give --set data.kind=%s."

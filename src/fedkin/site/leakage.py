@@ -161,14 +161,11 @@ class _SiteExamples:
             found.append(numbered(copy_names(store, self.rows)))
         if self.are_images and not has_groups:
             found += [self._near(points, COPY) for points in self.image_points]
-        if not self.records.files and store.is_floating_point():
-            recordings = likeness.overlapping(self.as_written, self.classes)
-            if isinstance(self.federation.spec.modality, Signals):  # each may have been scaled
-                turns = likeness.turns(store[self.rows].cpu())
-                recordings = likeness.joined(
-                    len(turns), recordings, likeness.overlapping(turns, self.classes)
-                )
+        if isinstance(self.federation.spec.modality, Signals):
+            recordings = likeness.overlapping_signals(store[self.rows].cpu(), self.classes)
             found.append(self._in_stretches(recordings))
+        elif not self.records.files and store.is_floating_point():
+            found.append(self._in_stretches(likeness.overlapping(self.as_written, self.classes)))
         return found
 
     def alike(self, groups: Rows) -> list[Rows]:

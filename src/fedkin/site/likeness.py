@@ -4,6 +4,7 @@ Each function numbers the examples, with equal numbers for those that it puts to
 few together by mistake costs a little of the score. Leaving copies apart makes it worthless.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -163,15 +164,40 @@ def overlapping(values: NDArray[np.floating], classes: Rows) -> Rows:
     return scipy.sparse.csgraph.connected_components(edges, directed=False)[1].astype(np.int64)
 
 
-def turns(windows: Tensor) -> NDArray[np.floating]:
+def overlapping_signals(windows: Tensor, classes: Rows) -> Rows:
+    """Does what `overlapping` does, also for windows that were each scaled or centred."""
+    readings = windows.flatten(1).numpy(), _turns(windows)
+    return joined(len(windows), *(overlapping(values, classes) for values in readings))
+
+
+def mostly_the_same(windows: Tensor) -> Rows:
+    """Puts each window with any earlier one that holds over half of it, and is with none itself.
+
+    So the sets make no chains, and each has at least half a window that no other set's first has.
+    """
+    sets, holders = np.arange(len(windows)), dict[int, int]()
+    if not len(windows):
+        return sets
+    rows, _, marks = _marks(_turns(windows))
+    for row, own in enumerate(np.split(marks, np.searchsorted(rows, sets[1:]))):
+        distinct = set(own.tolist())
+        shared = Counter(holders[mark] for mark in distinct if mark in holders).most_common(1)
+        if shared and shared[0][1] > len(distinct) / 2:
+            sets[row] = shared[0][0]
+        else:
+            holders |= dict.fromkeys(distinct, row)
+    return sets
+
+
+def _turns(windows: Tensor) -> NDArray[np.floating]:
     """Returns each step's share of two in a row, which no scaling of a window changes.
 
     They are rounded, so that `overlapping` finds them equal: [windows, values].
     """
-    steps = windows.double().diff()
+    steps = windows.diff()
     both = steps[..., 1:].abs() + steps[..., :-1].abs()
-    shares = steps[..., 1:] / both.clamp(min=1e-300)
-    return (TURNS * shares).round().flatten(1).float().numpy() + 0.0  # never -0.0
+    shares = steps[..., 1:] / both.clamp(min=1e-30)
+    return (TURNS * shares).round().flatten(1).numpy() + 0.0  # never -0.0
 
 
 def _marks(values: NDArray[np.floating]) -> tuple[Rows, Rows, NDArray[np.uint64]]:

@@ -19,6 +19,7 @@ class Signals(Modality):
     files = "signals in a .npz file"
     has_features = True
     adds_own_noise = True
+    least_crowd = 12  # gradient descent finds much of three windows from their total
     augments = frozenset({"crop", "shift", "gain", "noise"})
 
     def has_form(self, form: Form) -> bool:
