@@ -22,11 +22,11 @@ from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.model_selection import KFold
-from text_sets import FOLDS, Rows, TextSet, configured, embedder, scaler
 
 import fedkin
 from fedkin.core import Key, Site, Weights
 from fedkin.report.text import as_markdown
+from text_sets import FOLDS, Rows, TextSet, configured, embedder, scaler
 
 DRAWS, NEUTRAL = 3, "neutral"
 INVERSE_PENALTIES, WORDS_SHARES = (0.3, 1, 3, 10, 30), (0.25, 0.5)

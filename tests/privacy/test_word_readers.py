@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from notes import write_job
 
 from fedkin.models.words import WIDTH, hashed_words
+from notes import write_job
 from wired import Consortium, assert_same_models, simulated
 
 COMMON, RARE, COPIED = "тайна", "секрет", "копия"

@@ -14,8 +14,10 @@ from fedkin.data import Federation
 from fedkin.data.classes import BUCKETS, bucket_of
 from fedkin.data.dataset import Rows, numbered
 from fedkin.data.identities import content_digests
+from fedkin.data.modalities.signals import Signals
 from fedkin.errors import Refusal
 from fedkin.privacy.crowds import Members, SiteCrowds
+from fedkin.site import likeness
 from fedkin.tasks import TASKS
 
 SENSITIVITY = math.sqrt(2)  # of terms that have unit length and no negative entry
@@ -65,13 +67,18 @@ def members_of(federation: Federation, site: int, kind: CrowdKind) -> Members:
         records = federation.load_info.files[site][0]  # whose digests spare reading every image
         known = dict(zip(records.rows.tolist(), records.digests or (), strict=True))
         return Members([known[row] for row in rows], _groups(federation, rows).tolist(), classes)
-    if federation.inputs.ndim == 2:
-        # The order of a vector's values survives another scale or precision, as its direction does.
-        orders = federation.inputs[torch.from_numpy(rows)].argsort(dim=1, stable=True)
+    groups = _groups(federation, rows)
+    if isinstance(federation.spec.modality, Signals):
+        windows = federation.inputs[torch.from_numpy(rows)].cpu()
+        groups = likeness.joined(len(rows), groups, likeness.mostly_the_same(windows))
+    if federation.inputs.ndim in (2, 3):
+        # The order of a vector's or a channel's values survives another scale or precision, as its
+        # term does.
+        orders = federation.inputs[torch.from_numpy(rows)].argsort(dim=-1, stable=True)
         names = content_digests(orders, np.arange(len(rows)))
     else:
         names = content_digests(federation.inputs, rows)
-    return Members([name.hex() for name in names], _groups(federation, rows).tolist(), classes)
+    return Members([name.hex() for name in names], groups.tolist(), classes)
 
 
 @on_site(releases={"crowd_size": PUBLIC})

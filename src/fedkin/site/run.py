@@ -143,7 +143,7 @@ class SiteRun:
             raise Refusal("the run has no crowd totals")
         table = CrowdTable(**self.setup["crowds"]) if "crowds" in self.setup else None
         classes = map(self.federation.spec.options.decoder.label_key, common.classes)
-        least = self._policies[name].least_crowd
+        least = max(self._policies[name].least_crowd, self.federation.spec.modality.least_crowd)
         return SiteCrowds(
             name, least, self._members[site], *self._books(name), table, list(classes)
         )
