@@ -67,11 +67,11 @@ def members_of(federation: Federation, site: int, kind: CrowdKind) -> Members:
         records = federation.load_info.files[site][0]  # whose digests spare reading every image
         known = dict(zip(records.rows.tolist(), records.digests or (), strict=True))
         return Members([known[row] for row in rows], _groups(federation, rows).tolist(), classes)
-    groups = _groups(federation, rows)
-    if isinstance(federation.spec.modality, Signals):
+    groups, are_signals = _groups(federation, rows), isinstance(federation.spec.modality, Signals)
+    if are_signals:
         windows = federation.inputs[torch.from_numpy(rows)].cpu()
         groups = likeness.joined(len(rows), groups, likeness.mostly_the_same(windows))
-    if federation.inputs.ndim in (2, 3):
+    if are_signals or federation.inputs.ndim == 2:
         # The order of a vector's or a channel's values survives another scale or precision, as its
         # term does.
         orders = federation.inputs[torch.from_numpy(rows)].argsort(dim=-1, stable=True)
