@@ -65,8 +65,11 @@ def covariates_of(site: SiteFiles, policy: Policy, settings: ReadOptions) -> Cov
     except NoColumns as error:
         columns, notes = Columns([]), error.notes
     features = columns.encode(table, site.rows.train)
-    spans = dict(zip(columns.names, columns.spans, strict=True))
-    if alike := [name for name, span in spans.items() if (features == features[0])[:, span].all()]:
+    varies, spans = (
+        (features != features[:1]).any(0),
+        zip(columns.names, columns.spans, strict=True),
+    )
+    if alike := [name for name, span in spans if not varies[span].any()]:
         columns = Columns([own for own in columns.columns if own["name"] not in alike])
         notes.append(f"Left out, since all its training examples have one value: {some(alike)}.")
     if lacking := [named[key] for key in named if key not in table.names]:

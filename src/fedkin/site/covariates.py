@@ -47,25 +47,25 @@ class Corrected:
     def _corrected(self, site: str, key: Key) -> SitePredictions:
         """Corrects the site's own model and each baseline in the same way."""
         plain, covariates = self._plain[site], self._covariates[site]
-        given = {at: plain.calibrated(at[1]) for at in plain.made if at[0] == "own"}
-        given, made, known = {**plain.made, **given}, {}, {}
-        for model in (model for model, source in given if source == "folds"):
-            held, rows = given[model, "folds"], plain.rows[model, "folds"]
+        made = {at: plain.calibrated(at[1]) for at in plain.made if at[0] == "own"}
+        made, known = {**plain.made, **made}, {}
+        for model in [model for model, source in made if source == "folds"]:
+            held, rows = made[model, "folds"], plain.rows[model, "folds"]
             # Without an encoder of the sites' making, the two baselines are one.
             if (same := held.outputs.numpy().tobytes()) not in known:
                 task, strata = TASKS[self._inputs.task], self._federation.labels.numpy()[rows]
                 features, columns = covariates.at(rows), covariates.columns
                 known[same] = Correcting(task, held, features, columns, strata, key).fitted()
-            if known[same] is None:
+            if (fitted := known[same]) is None:
                 continue
-            correction, outputs = known[same]
+            correction, outputs = fitted
             made[model, "folds"] = held._replace(outputs=outputs)
-            for at in {(model, "validation"), (model, "test")} & given.keys():
-                outputs = correction(given[at].outputs, covariates.at(plain.rows[at]))
-                made[at] = given[at]._replace(outputs=outputs)
+            for at in [at for at in made if at[0] == model and at[1] != "folds"]:
+                outputs = correction(made[at].outputs, covariates.at(plain.rows[at]))
+                made[at] = made[at]._replace(outputs=outputs)
             if model == "own":
                 self.corrections[site] = correction
-        return replace(plain, made=given | made, temperature=1.0)
+        return replace(plain, made=made, temperature=1.0)
 
     def section(self) -> Values:
         """Returns the section "covariates" of results.json."""

@@ -48,7 +48,7 @@ class Gathered(Table):
         sheet = Sheet(Path("covariates"), names, columns, {}, np.arange(rows), None, [])
         table = Table.of([sheet], (), settings)
         findings = [replace(finding, place="") for finding in table.findings]
-        return cls(**vars(table) | {"findings": findings}, place_of=place)
+        return cls(**vars(replace(table, findings=findings)), place_of=place)
 
     def row_place(self, row: int) -> str:
         return self.place_of(row)
