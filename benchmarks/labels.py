@@ -12,6 +12,7 @@ With --hide, each site leaves one of its labels out of its files, and is scored 
 
 import argparse
 import functools
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -161,6 +162,7 @@ class Benchmark:
         if not path.exists():
             measure = self.of_run if run in RUNS else self.of_logistic
             np.savez(path, **measure(self.drawn(count, seed), run))
+            gc.collect()  # each run leaves its encoder in a cycle
         return dict(np.load(path))
 
     def result(self, sites: dict[str, Rows], run: str) -> fedkin.Result:

@@ -257,3 +257,20 @@ def test_under_an_epsilon_the_totals_still_serve_a_label_that_a_site_lacks(tmp_p
     run = run_in(tmp_path, {"privacy.epsilon": 4})
     assert run.report["personalize"]["method"] == "label-totals"
     assert_predicts(run, "west", 4, 0.88, labels=[2])
+
+
+@either_rule
+def test_fifty_rare_labels_are_learnt_where_most_examples_have_none(tmp_path, exact):
+    """A site has about four examples of each. Six sites also look for contexts."""
+    rng, names = np.random.default_rng(0), np.array([f"l{at:02}" for at in range(50)])
+    truth = rng.random((7, 400, 50)) < 0.01
+    vectors = 0.5 * truth @ rng.normal(size=(50, 64)) + rng.normal(size=(7, 400, 64))
+    (tmp_path / "sites").mkdir()
+    for site in range(6):
+        cells = np.array(["|".join(names[own]) or "none" for own in truth[site]])
+        np.savez(tmp_path / f"sites/s{site}.npz", x=vectors[site], y=cells)
+    run = run_in(tmp_path, {"privacy.exact": exact})
+    found = np.asarray(run.predict_proba(vectors[6], site="s0"))
+    assert roc_auc_score(truth[6].ravel(), found.ravel()) > 0.96
+    assert 0.007 < found.mean() < 0.014
+    assert run.report["personalize"]["auc"] > run.report["personalize"]["alone"] + 0.02

@@ -8,6 +8,7 @@ from torch.nn.functional import normalize
 
 import encoders
 import fedkin
+import notes
 from files import picture, save
 from wired import Consortium, assert_same_models, simulated
 
@@ -55,6 +56,7 @@ def test_a_record_enters_one_total_so_that_no_difference_shows_it(tmp_path):
 
 def write_images(folder):
     encoders.save_encoder(folder / "encoder", num_hidden_layers=3)
+    (folder / "job.toml").write_text(JOB + 'model.weights = "encoder"\n')
     for number, site in enumerate(SITES):
         for n in range(24):
             save(
@@ -64,12 +66,19 @@ def write_images(folder):
         write_rows(folder / f"sites/{site}/labels.csv", ["file", "label"], rows)
 
 
-@pytest.mark.parametrize("write", [write_images])
-def test_only_the_last_depth_leaves_though_the_heads_read_all(tmp_path, write):
+def write_texts(folder):
+    def with_mild(site, rows):
+        return [row | {"label": row["label"] + "|mild" * ("mild" in row["note"])} for row in rows]
+
+    notes.write_job(folder, with_mild)
+    (folder / "job.toml").write_text(notes.JOB.replace('"note"', '"note", task = "labels"'))
+
+
+@pytest.mark.parametrize("write", [write_images, write_texts])
+def test_no_words_or_earlier_depths_leave_though_the_heads_read_them(tmp_path, write):
     write(tmp_path)
-    (tmp_path / "job.toml").write_text(JOB + 'model.weights = "encoder"\n')
     sites = Consortium(tmp_path)
-    sites.run()
+    sites.run({"split.test": 0})
     assert {e["field"] for e in sites.ledger("east") if not e.get("public")} == {"totals"}
 
     own, totals = fedkin.open_run(sites.out("east")), totals_of(sites)
@@ -80,3 +89,22 @@ def test_only_the_last_depth_leaves_though_the_heads_read_all(tmp_path, write):
     terms, last = network.terms(features).double(), sum(network.terms.depths[0])
     assert last < terms.shape[1] and network.head.weight[:, last:].any()
     torch.testing.assert_close(totals.sum(0)[:-1], terms[:, :last].mean(0), atol=1e-4, rtol=0)
+
+
+def test_exact_sums_teach_a_site_the_word_for_a_label_that_it_never_recorded(tmp_path):
+    """The two words are unknown to the tokenizer, so only their hashes tell them apart."""
+
+    def with_words(site, rows):
+        for at, row in enumerate(rows):
+            row["note"] += " сыпь" if at % 3 else " шум"
+            row["label"] += "|rash" * (at % 3 > 0 and site != "east")
+        return rows
+
+    notes.write_job(tmp_path, with_words)
+    sites = Consortium(tmp_path, policy="exact = true")
+    sites.run({"privacy.exact": True, "data.task": "labels", "split.test": 0})
+    own = fedkin.open_run(sites.out("east"))
+    rash, noise = own.predict_proba(["seen today сыпь", "seen today шум"])[
+        :, own.classes.index("rash")
+    ]
+    assert rash > noise + 0.1
