@@ -24,6 +24,8 @@ ON_THE_SCORES = 16.0
 ON_THE_PRIOR = 0.1
 USELESS = 0.5
 """The prior probability that no column helps."""
+MOST_DOUBT = 0.25
+"""While no change is more probable than this, nothing changes: a slight one only adds noise."""
 TEMPERING = 1.4
 """Losses are divided by this, since folds share their training labels and are not independent."""
 TOLERANCE = {"ftol": 1e-10, "gtol": 1e-4, "maxiter": 200}
@@ -145,6 +147,8 @@ def fits(
         helping = np.resize(list(PENALTIES.values()), len(loss) - 1)
         prior = np.append(USELESS, (1 - USELESS) * helping / helping.sum())
         weights = scipy.special.softmax(np.log(prior) - worth * loss / TEMPERING)
+        if weights[0] > MOST_DOUBT:
+            weights = np.eye(len(weights))[0]
         # The first only shows what the others would gain without any column. It changes nothing.
         found = weights[1:] @ slopes[without][1:]
         change, effects = max(found[0], -1), found[1:].reshape(-1, width)
