@@ -9,6 +9,7 @@ brackets. Logistic regression reads the same features as the run's heads.
 """
 
 import argparse
+import gc
 import json
 import logging
 import warnings
@@ -67,6 +68,7 @@ def row(folder: Path, texts: TextSet, per_class: int, runs: list[str], shown: li
         for run in (run for run in runs if run not in draw):
             draw |= measure(folder, texts, texts.draw(per_class, seed), run)
             path.write_text(json.dumps(draw))
+            gc.collect()  # a finished run's sites hold some hundred megabytes, in cycles
     cells = [str(per_class or "All")]
     for name in shown:
         true, reported = zip(*(draw[name] for draw in draws), strict=True)

@@ -16,6 +16,8 @@ from fedkin.methods.sums.heads.base import Labeled, with_one
 from fedkin.methods.sums.heads.site_space import SiteSpace
 from fedkin.runs.stage_plan import inputs_of
 from helpers import finish, simulate
+from notes import notes, write_job, write_rows
+from pretend_gpu import pretend_gpu
 
 SENTENCE, WORDS = 16, 200
 
@@ -141,3 +143,26 @@ def test_sites_that_disagree_on_the_words_get_their_contexts_heads():
         test = sites.sites[number].test
         answers = run.trained().module(number)(rows[test]).argmax(1)
         assert (answers == labels[test]).double().mean() > 0.7
+
+
+def in_unknown_words(site, rows):
+    """The encoder reads both words as one token, so only their hashes tell the class."""
+    words, plain = {"heart": "сердце", "lung": "лёгкое"}, notes(len(site), 2 * len(rows))[::2]
+    pairs = zip(rows, plain, strict=True)
+    return [row | {"note": f"{words[row['label']]} {text['note']}"} for row, text in pairs]
+
+
+def test_an_exact_run_serves_a_late_site_with_two_labels_and_runs_on_a_gpu(tmp_path):
+    job = write_job(tmp_path, in_unknown_words) / "job.toml"
+    settings = {"overrides": {"privacy.exact": True}, "progress": False}
+    result = fedkin.run(job, tmp_path / "run", **settings)
+    rows = in_unknown_words("latecomer", notes(0, 22))
+    late = write_rows(tmp_path / "late.csv", rows[:2])
+    fedkin.join(tmp_path / "run", late, site="late", progress=False)
+    new = write_rows(tmp_path / "new.csv", rows[2:])
+    answers = fedkin.predict(tmp_path / "run", new, site="late", progress=False)
+    assert [row["label"] for row in answers] == [row["label"] for row in rows[2:]]
+    with pretend_gpu():
+        on_gpu = fedkin.run(job, **settings)
+    heads = (own.model("east").head.state_dict() for own in (on_gpu, result))
+    torch.testing.assert_close(*heads, rtol=1e-2, atol=1e-2)
