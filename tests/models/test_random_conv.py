@@ -11,9 +11,9 @@ from fedkin.models.layers import AveragePool1d
 from fedkin.models.random_conv import RandomConvolutions
 
 PINNED = [
-    *(30, -0.07466, 0.23229, 256, -0.02477, -0.91438),
-    *(768, -0.03297, 0.20495, 256, 0.01351, -0.38247),
-    *(1536, -0.02141, -0.05428, 512, 0.00559, -1.00012),
+    *(30, -0.07466, 0.23229, 256, -0.01606, -0.54858),
+    *(768, -0.03297, 0.20495, 256, 0.02819, 0.18711),
+    *(1536, -0.02141, -0.05428, 512, 0.01627, -0.31621),
 ]
 UNITS, OFFSETS = np.array([[30.0], [1e-12]]), np.array([[101_325], [0]])
 
@@ -50,7 +50,8 @@ def test_levels_are_mixed_characteristic_functions():
     frequencies, total = 2.0 ** np.array(random_conv.OCTAVES), 0
     for channel, signs in zip(x[0], levels.signs.numpy(), strict=True):
         normals = [(mean, channel.std() / 2) for mean in channel.reshape(3, 20).mean(1)]
-        normals += [(0, channel.std()), (0, np.square(np.diff(channel)).mean() ** 0.5)]
+        normals += [(channel.mean(), channel.std() / 2), (0, channel.std())]
+        normals += [(0, np.square(np.diff(channel)).mean() ** 0.5)]
         for (mean, deviation), own in zip(normals, signs, strict=True):
             code = np.exp(1j * frequencies * mean - (frequencies * deviation) ** 2 / 2)
             total += own * (np.r_[code.real, code.imag] @ levels.mixing.numpy())

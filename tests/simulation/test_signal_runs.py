@@ -12,7 +12,10 @@ from waves import CLASSES, cut, waves, write_waves
 
 import fedkin
 from fedkin.config import read_config
+from fedkin.data import Augment
+from fedkin.data.modalities.signals import Signals
 from fedkin.planning.check import check
+from pretend_gpu import pretend_gpu
 
 QUICK = {"model.width": 32, "report.html": False, "evaluate.baselines": False}
 
@@ -127,3 +130,24 @@ def test_overlapping_windows_do_not_flatter_the_score(tmp_path, monkeypatch, is_
     monkeypatch.setattr("fedkin.site.likeness.overlapping", lambda x, _: np.arange(len(x)))
     unguarded = fedkin.run(tmp_path / "job.toml", overrides=QUICK, progress=False)
     assert unguarded.report["personalize"]["accuracy"] > 75
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_features_and_views_are_made_on_a_pretend_gpu(tmp_path, kind):
+    sites = write_waves(tmp_path, "level", 16, "ab")
+    with pretend_gpu(kind) as gpu:
+        scores = run(sites, None, {"privacy.exact": True, "device": kind}).report["personalize"]
+        x = torch.ones(2, 2, 64, device=kind)
+        view = Signals().view_of(x, Augment(preset="signals"), np.random.default_rng(0))
+        assert (view.cpu() == 1).all()
+    assert gpu.products[kind] and scores["accuracy"] > 80
+
+
+def test_several_labels_are_predicted(tmp_path):
+    (tmp_path / "sites").mkdir()
+    for seed in range(3):
+        x, y = waves("frequency", 40, seed)
+        is_raised = np.arange(40) // 2 % 2
+        x[:, 1] += 3 * is_raised[:, None]
+        np.savez(tmp_path / f"sites/{seed}.npz", x=x, y=np.c_[y == "a", is_raised])
+    assert run(tmp_path / "sites", task="labels").report["personalize"]["auc"] > 0.9

@@ -19,6 +19,8 @@ STEEPNESS = 3.0
 POOLINGS = (1.0, 2.0, 0.8)
 """The weights with which the three poolings vary about equally from window to window."""
 STRETCHES = 3
+CODES = (*[1.0] * STRETCHES, 2.0, 2.0, 2.0)
+"""The weights of the stretches' means, of the whole window's, and of the two spreads."""
 OCTAVES = range(-40, 52)
 """Of the frequencies that encode a level. They resolve spreads from 1e-15 to 1e12."""
 LENGTH = 64.0
@@ -125,8 +127,8 @@ class Levels(nn.Module):
     all windows, and high ones give 0. So two codes lie apart by about the logarithm of the gap
     between their levels, counted in spreads, whatever the channel's unit and offset.
 
-    The levels are the means of three stretches of the window. The spreads of its values and of
-    their steps are coded at a level of 0. Random signs mix all that.
+    The levels are the means of the window and of three stretches of it. The spreads of its values
+    and of their steps are coded at a level of 0. Random signs mix all that.
     """
 
     frequencies: Tensor
@@ -137,14 +139,15 @@ class Levels(nn.Module):
         super().__init__()
         frequencies = torch.tensor([2.0**octave for octave in OCTAVES])
         mixing = _signs("mixing", 2 * len(OCTAVES), width)
-        signs = _signs("signs", channels, STRETCHES + 2, width)
+        signs = _signs("signs", channels, len(CODES), width)
+        signs *= torch.from_numpy(np.array(CODES, np.float32))[:, None]
         for name, values in (("frequencies", frequencies), ("mixing", mixing), ("signs", signs)):
             self.register_buffer(name, values, persistent=False)
 
     def forward(self, start: Tensor, moved: Tensor) -> Tensor:
-        means = [each.mean(2, keepdim=True) for each in moved.tensor_split(STRETCHES, 2)]
+        means = [each.mean(2, keepdim=True) for each in (*moved.tensor_split(STRETCHES, 2), moved)]
         levels = start + torch.cat(means, 2)
-        spread = _size(moved - moved.mean(2, keepdim=True))
+        spread = _size(moved - means[-1])
         spreads = torch.cat([spread, _size(moved[..., 1:] - moved[..., :-1])], 2)
         blurs = torch.cat([torch.maximum(spread / 2, FINEST * levels.abs()), spreads], 2)
         phases = torch.cat([levels, torch.zeros_like(spreads)], 2)[..., None] * self.frequencies
