@@ -254,6 +254,14 @@ def test_real_sites_keep_a_rare_label_to_themselves(tmp_path):
     assert_near_the_truth(west, "west", most=0.12)
 
 
+def test_a_simulation_says_which_sites_cannot_predict_a_rare_label(tmp_path):
+    frame = patients(100).assign(zoster=0)
+    frame.loc[:1, "zoster"] = 1
+    result = run(write(tmp_path, frame, True, [*LABELS, "zoster"]), "dp-blend", NO_OWN_TREES)
+    assert "At 'north', 'west': No training row tells of 'zoster'" in str(result.report)
+    assert chances(result, "north", frame).zoster.max() < 1e-9
+
+
 def test_real_sites_end_an_exact_run_as_a_simulation_does(tmp_path):
     write(tmp_path, patients(40), by_name=True)
     settings = NO_OWN_TREES | {"privacy.exact": True, "personalize.trees": 2}

@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import replace
+from itertools import compress
 from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from fedkin.core import ANY_FIELD, PORTIONS, Allowance, Inputs, Site, Sites, Sta
 from fedkin.core.releases import COMMON, Common, Shape, SiteFunction
 from fedkin.core.state import digest
 from fedkin.core.sum_method import CommonPart
+from fedkin.data.names import some
 from fedkin.errors import InputError
 from fedkin.methods.sums.dp_tables import (
     greedy,
@@ -257,6 +259,13 @@ class DPBlend(ContextMethod):
         return as_weights(head, model)
 
     def personal(self, site: Site, model: Weights) -> Weights:
+        if self.task.is_multilabel:
+            is_unheard = (label_places(self.inputs) < 0) & (self._examples(site).known == 0)
+            if names := list(compress(self.task.output_names(self.inputs.class_names), is_unheard)):
+                site.warn(
+                    f"No training row tells of {some(names)}, and the other sites have too few to "
+                    "stand out from the noise. So the probability there is always 0."
+                )
         return self._finished(site, self._blend(site, model), model)[0]
 
     def alone(self, site: Site, model: Weights) -> Weights:

@@ -185,9 +185,10 @@ def on_examples(releases: Mapping[str, Release]) -> Callable[[SiteFunction], Sit
     def declare(function: SiteFunction) -> SiteFunction:
         @functools.wraps(function)
         def at_site(method: Any, site: Site, **payload: Any) -> Values:
+            label = payload.pop("label", None)
             given = {n: as_array(v[0]) if isinstance(v, Tensor) else v for n, v in payload.items()}
             own = Examples.of(site, method.inputs).scaled(given.pop("scale", None))
-            reply = function(method, own.of_label(given.pop("label", None)), **given)
+            reply = function(method, own.of_label(label), **given)
             return {n: torch.as_tensor(v, dtype=torch.float64)[None] for n, v in reply.items()}
 
         return on_site(releases=releases, batched=False)(at_site)
