@@ -184,3 +184,10 @@ def test_init_chooses_by_language_and_says_how_to_fetch(tmp_path, monkeypatch, i
     monkeypatch.setattr(hub, "fetch", lambda *_: tmp_path / "encoder/model.safetensors")
     config = tomllib.loads(fedkin.init(tmp_path / "sites", tmp_path / "job.toml").read_text())
     assert (config["data"]["text"], config["model"]["weights"]) == ("note", wanted)
+
+
+def test_too_many_texts_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedkin.data.modalities.text.MOST_TEXTS", 39)
+    write_rows(tmp_path / "a.csv", notes(0))
+    with pytest.raises(InputError, match="40 texts, and the limit is 39"):
+        fedkin.load_sites(tmp_path, text="note")

@@ -12,7 +12,7 @@ import torch
 import fedkin
 from fedkin.config import read_config
 from fedkin.errors import InputError
-from fedkin.models.words import hashed_words
+from fedkin.models.words import WIDTH, hashed_words
 from fedkin.planning.check import check
 from notes import SITES, notes, save_sentence_encoder, write_files, write_job, write_rows
 from pretend_gpu import pretend_gpu
@@ -66,6 +66,9 @@ def test_a_table_a_folder_a_file_and_a_list_get_the_same_answers(finished, tmp_p
     assert chances(from_files) == expected
     [alone] = predicted(finished, folder / "unlabeled/1.txt")
     assert (alone["item"], chances([alone])) == ("1.txt", pytest.approx(chances(rows[1:2])))
+    (tmp_path / "one").mkdir()
+    (folder / "unlabeled/1.txt").rename(tmp_path / "one/note.txt")
+    assert predicted(finished, tmp_path / "one") == [alone | {"item": "note.txt"}]
 
 
 def test_texts_are_scored_suggested_and_embedded(finished, tmp_path):
@@ -128,7 +131,7 @@ def test_a_number_is_predicted_from_the_sentence_vector_alone(tmp_path):
     assert np.mean(values[1::2]) - np.mean(values[::2]) > 5
 
 
-def test_texts_without_labels_are_suggested(tmp_path):
+def test_texts_without_labels_are_suggested_and_then_learnt_from(tmp_path):
     save_sentence_encoder(tmp_path / "encoder")
     for seed, site in enumerate(SITES):
         write_files(tmp_path / "sites" / site, [row | {"label": ""} for row in notes(seed)])
@@ -136,6 +139,15 @@ def test_texts_without_labels_are_suggested(tmp_path):
     run(tmp_path, **{"report.html": False})
     found = fedkin.suggest(tmp_path / "run", tmp_path / "sites/east", site="east", count=3)
     assert len({row["item"] for row in found}) == 3
+
+    for seed, site in enumerate(SITES):
+        write_files(tmp_path / "sites" / site, notes(10 + seed, 20))
+    labeled = {"personalize.method": "auto", "report.html": False}
+    child = fedkin.run(
+        tmp_path / "job.toml", tmp_path / "child", parent=tmp_path / "run", overrides=labeled
+    )
+    assert child.report["personalize"]["balanced_accuracy"] > 80
+    assert fedkin.embed(tmp_path / "child", ["cough"])[1].shape[1] > WIDTH
 
 
 def test_one_table_is_dealt_into_sites_by_a_column(tmp_path):
@@ -152,6 +164,11 @@ def test_one_table_is_dealt_into_sites_by_a_column(tmp_path):
 def test_the_encoder_is_never_trained(tmp_path):
     with pytest.raises(InputError, match="stays frozen"):
         run(write_job(tmp_path), **{"personalize.train_encoder": True})
+
+
+def test_only_the_heads_are_given_words(tmp_path):
+    with pytest.raises(InputError, match="would not keep the texts' hashed words"):
+        run(write_job(tmp_path), **{"personalize.method": "fedavg", "model.pooling": "depths"})
 
 
 def test_a_gpu_gives_the_same_models(finished):

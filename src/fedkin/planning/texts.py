@@ -89,7 +89,8 @@ def guess_text(read: Mapping[str, Records], settings: ReadOptions) -> str | None
     others = len(samples) - 1 - (not has_label)
     least = WORDS_BESIDE_FEW if others <= FEW_COLUMNS else WORDS_BESIDE_MANY
     if lengths[key] >= (WORDS_ALONE if others < 1 or TEXT_NAME.fullmatch(key) else least):
-        log.info("Took '%s' as data.text, since it holds prose. --text names another.", name)
+        otherwise = " To learn from the table without it, list it in data.ignore." * (others > 0)
+        log.info("Took '%s' as data.text. --text names another.%s", name, otherwise)
         return name
     if lengths[key] >= WORDS_BESIDE_FEW:
         log.info("'%s' holds comments, which are left out. --text would learn from them.", name)

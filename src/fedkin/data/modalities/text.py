@@ -23,7 +23,7 @@ from fedkin.data.readers.tables.table import Table
 from fedkin.data.streams import Generator
 from fedkin.errors import InputError
 
-TEXTS_AT_ONCE = 4096
+TEXTS_AT_ONCE, MOST_TEXTS = 4096, 200_000
 PAIRS = 1021
 """The buckets in which pairs of bytes are counted. It is a prime."""
 
@@ -36,6 +36,7 @@ class Text(Modality):
     is_scaled = True
     has_features = True
     trains_encoders = False
+    least_crowd = 12  # a list of words picks out most of the rare ones in a total of three texts
     augments = frozenset({"crop"})
 
     def reading(self, options: ReadOptions) -> ReadOptions:
@@ -62,7 +63,13 @@ class Text(Modality):
     def prepare(self, spec: Spec, store: Tensor | Table, rows: Rows | None) -> Tensor:
         if not isinstance(store, Table):
             return super().prepare(spec, store, rows)
-        return as_rows((store.texts if rows is None else store.texts.take(rows)).to_pylist())
+        texts = store.texts if rows is None else store.texts.take(rows)
+        if len(texts) > MOST_TEXTS:
+            raise InputError(
+                f"There are {len(texts):,} texts, and the limit is {MOST_TEXTS:,} a site, since "
+                "each is held in memory with its features. Use a sample of the unlabeled ones."
+            )
+        return as_rows(texts.to_pylist())
 
     def read_new(self, spec: Spec, path: Path) -> Iterator[Chunk]:
         """A file of one text is named by its path below ``path``, and a row by its number."""
