@@ -218,12 +218,11 @@ def _has_texts(listing: Listing) -> bool:
 
 def _texts_at(path: Path, found: Listing | list[Path], settings: ReadOptions) -> Listing | None:
     """For a model of texts, a lone .txt file is one too, unless it is headed as a table of them."""
+    key = "" if settings.expects_labels else column_key(settings.text or "")
     if isinstance(found, Listing):
-        return found if _has_texts(found) else None
-    if settings.expects_labels or not settings.text:
-        return None
-    key = column_key(settings.text)
-    if any(file.suffix.lower() != ".txt" or key in _first_row(file) for file in found):
+        is_lone = key and text_files(found) and not _has_images(found)
+        return found if is_lone or _has_texts(found) else None
+    if not key or any(file.suffix.lower() != ".txt" or key in _first_row(file) for file in found):
         return None
     return Listing.of(path) if path.is_dir() else Listing(path.parent, {}, [path.name], [])
 
