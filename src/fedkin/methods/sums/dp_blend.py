@@ -13,7 +13,6 @@ from fedkin.core import ANY_FIELD, PORTIONS, Allowance, Inputs, Site, Sites, Sta
 from fedkin.core.releases import COMMON, Common, Shape, SiteFunction
 from fedkin.core.state import digest
 from fedkin.core.sum_method import CommonPart
-from fedkin.data.names import some
 from fedkin.errors import InputError
 from fedkin.methods.sums.dp_tables import (
     greedy,
@@ -42,6 +41,7 @@ from fedkin.methods.sums.tables.base import (
 from fedkin.methods.sums.tables.examples import Examples, as_array
 from fedkin.methods.sums.tables.intervals import normal_reach
 from fedkin.methods.sums.tables.scale import RAW, scale_of
+from fedkin.methods.sums.tables.terms import listed
 from fedkin.models.tabular import Binning, ClippedLinear, SharedTrees, TableHead
 from fedkin.objectives import Supervised
 from fedkin.tasks import TASKS, WITH_A_LOSS
@@ -263,7 +263,7 @@ class DPBlend(ContextMethod):
             is_unheard = (label_places(self.inputs) < 0) & (self._examples(site).known == 0)
             if names := list(compress(self.task.output_names(self.inputs.class_names), is_unheard)):
                 site.warn(
-                    f"No training row tells of {some(names)}, and the other sites have too few to "
+                    f"No training row tells of {listed(names)}, and the other sites have too few to "
                     "stand out from the noise. So the probability there is always 0."
                 )
         return self._finished(site, self._blend(site, model), model)[0]

@@ -79,7 +79,7 @@ class Terms:
                 self.is_fitted[feature] = False
                 self._never_empty.add(self.owners[feature])
             elif len(names) > 1 and not self.is_mark[feature]:
-                collinear.append(_listed(names))
+                collinear.append(listed(names))
                 if not is_penalized:
                     self.is_fitted[feature] = False
                     nulls.append(null)
@@ -102,7 +102,7 @@ class Terms:
         if dropped := [term.name for term in terms if is_dropped[term.feature]]:
             where = "in the labeled rows" if self.task.has_intercept else "within each site"
             self.warnings.append(
-                f"glm has no coefficient for {_listed(dropped)}: {where}, each is constant, or "
+                f"glm has no coefficient for {listed(dropped)}: {where}, each is constant, or "
                 "collinear with the cells that are empty in other columns."
             )
 
@@ -130,7 +130,7 @@ class Terms:
             causes = [term for term in slopes if step[term.feature] > step.max() / 10]
             names = [term.name for term in causes or slopes or terms]
             self.faults.append(
-                f"There is separation: {_listed(names)} gives "
+                f"There is separation: {listed(names)} gives "
                 "the outcome of some rows without error, so the likelihood has no maximum. List a "
                 "column that gives the answer away in data.ignore, join rare categories in "
                 "data.recode, or set personalize.penalty = 1 for shrunk estimates."
@@ -139,7 +139,7 @@ class Terms:
 
     def hidden(self) -> str:
         """Names the terms that get no figure."""
-        return _listed([self.rows[at][0].name for at in np.flatnonzero(~self.is_shown)])
+        return listed([self.rows[at][0].name for at in np.flatnonzero(~self.is_shown)])
 
     def results(self, fit: Estimate, errors: Array, freedom: Array) -> Values:
         """Returns the rows with their 95% intervals, and each column's share of Wald's statistic.
@@ -154,7 +154,7 @@ class Terms:
             rows.append(row | self._more(term, row, number))
         if untested := [row["name"] for row in rows if row["p"] is None]:
             self.warnings.append(
-                f"There is no interval and no p-value for {_listed(untested)}: each rests on too "
+                f"There is no interval and no p-value for {listed(untested)}: each rests on too "
                 "few sites, groups or rows to tell its effect from their other differences."
             )
         names = [column.name for column in self.columns]
@@ -260,7 +260,7 @@ def _reference(column: ColumnLayout) -> int:
     return int(np.argmax(np.array(column.shares) > 0))
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     names = list(dict.fromkeys(names))
     more = f" and {len(names) - 10} more" if len(names) > 10 else ""
     return ", ".join(f"'{name}'" for name in names[:10]) + more
