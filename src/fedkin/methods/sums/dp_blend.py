@@ -263,7 +263,7 @@ class DPBlend(ContextMethod):
             is_unheard = (label_places(self.inputs) < 0) & (self._examples(site).known == 0)
             if names := list(compress(self.task.output_names(self.inputs.class_names), is_unheard)):
                 site.warn(
-                    f"No training row tells of {listed(names)}, and the other sites have too few to "
+                    f"No training row tells of {listed(names)}, and the others have too few to "
                     "stand out from the noise. So the probability there is always 0."
                 )
         return self._finished(site, self._blend(site, model), model)[0]
