@@ -60,7 +60,7 @@ def test_they_serve_several_labels_and_a_number_up_to_the_export(tmp_path, label
         assert fedkin.score(run, new, site="north", progress=False)["rmse"] < 2
         assert run.report["personalize"]["rmse"] < 2 < run.report["covariates"]["without"]["rmse"]
     lacking = write_rows(tmp_path / "bare.csv", [{"note": "chest", "age": 3}])
-    with pytest.raises(InputError, match="has no column .*'ward'"):
+    with pytest.raises(InputError, match=r"has no column .*'ward'"):
         fedkin.predict(run, lacking, site="north")
 
     pytest.importorskip("onnxruntime")

@@ -8,6 +8,7 @@ import fedkin
 from encoders import save_encoder
 from fedkin.config import read_config
 from fedkin.core import SGDMethod
+from fedkin.data.modalities.images import Images
 from fedkin.runs.deciding import decided, with_chosen_method
 from wired import Wire, assert_same_models, simulated, write_three_sites
 
@@ -25,7 +26,7 @@ def folder(tmp_path):
 def stage_of(folder, **settings):
     overrides = {f"personalize.{name}": value for name, value in settings.items()}
     config = decided(read_config(folder / "job.toml", overrides))
-    return with_chosen_method(config, "images", "classes", config.model).personalize
+    return with_chosen_method(config, Images(), "classes", config.model).personalize
 
 
 def test_the_run_and_its_baseline_take_the_same_twenty_passes(folder, monkeypatch):

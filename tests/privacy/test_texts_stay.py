@@ -28,25 +28,26 @@ def run_sites(folder, overrides=None, **more):
     return sites
 
 
-@pytest.mark.parametrize("overrides", [{}, {"privacy.epsilon": 8.0}, {"data.task": "labels"}])
+@pytest.mark.parametrize("overrides", [{}, {"data.task": "labels"}])
 def test_no_text_and_no_hashed_word_leaves(tmp_path, overrides):
     write_job(tmp_path, with_secrets)
     (tmp_path / "sites/east.csv").unlink()
     write_files(tmp_path / "sites/east", with_secrets("east", notes(0)))
     sites = run_sites(tmp_path, overrides)
     seen = sites.all_seen()
-    assert b"heart" in seen or overrides.get("privacy.epsilon")
+    assert b"note" in seen  # the column's name, so text in the messages can be found
     assert SECRET.encode() not in seen
     assert notes(1)[0]["note"].encode() not in seen
     for name in SITES:
         ledger = sites.ledger(name)
-        assert "exact" not in {line["protection"] for line in ledger}
+        assert {line["protection"] for line in ledger} == {"public", "noise"}
         sizes = [size for line in ledger for size in line["shape"] or ()]
         assert sizes and not {WIDTH, WIDTH + 32, WIDTH + 33} & {*sizes}
 
 
-def test_totals_are_the_same_whatever_words_the_encoder_cannot_read(tmp_path):
+def test_totals_are_the_same_whatever_words_the_encoder_cannot_read(tmp_path, monkeypatch):
     """Those all become one token, so only the hashed words could tell them apart."""
+    monkeypatch.setattr(Text, "hides_in_crowds", True)  # or fresh noise would tell them apart
     totals = []
     for word in ("тайна", "секрет"):
         folder = write_job(
@@ -60,54 +61,43 @@ def test_totals_are_the_same_whatever_words_the_encoder_cannot_read(tmp_path):
     torch.testing.assert_close(*wide)
 
 
-def test_copies_of_a_text_are_no_crowd(tmp_path):
-    def with_copies(site, rows):
-        text = "one patient had a rare disease"
-        copies = [text[:at].upper() + text[at:] for at in range(Text.least_crowd)]
-        return rows + [{"note": own, "label": "kuru"} for own in copies]
-
-    sites = run_sites(write_job(tmp_path, with_copies))
-    assert b"heart" in sites.all_seen() and b"kuru" not in sites.all_seen()
-
-
 def words_read(folder):
-    """Returns the words that a list gives away of a class whose notes differ in one word."""
+    """Returns the nine words that a list guesses for a class whose notes differ in one word."""
     hidden = dict(zip(SITES, np.reshape(FILLERS[:9], (3, 3)), strict=True))
 
     def with_forms(site, rows):
         return rows + [{"note": f"chest pulse : {word}", "label": "kuru"} for word in hidden[site]]
 
-    sums = run_sites(write_job(folder, with_forms)).totals
+    write_job(folder, with_forms)
+    (folder / "schema.toml").write_text('classes = ["kuru", "heart", "lung"]')  # so all are summed
+    sums = run_sites(folder, {"data.schema": str(folder / "schema.toml")}).totals
     encoder = fedkin.Model(weights=str(folder / "encoder")).build(SHAPE).eval()
     listed = encoder(as_rows([f"chest pulse : {word}" for word in FILLERS])).detach().double()
     found = [v for *_, fields in sums for v in fields.values() if torch.is_tensor(v)]
-    totals = torch.cat([t.reshape(-1, 33)[:, :32] for t in found if t.shape[-1] == 33]).double()
-    for total in totals[totals.norm(dim=1) > 0]:
-        weights, error = scipy.optimize.nnls(listed.T.numpy(), (total / total.norm()).numpy())
-        if error < 1e-3:
-            return {
-                word for word, own in zip(FILLERS, weights, strict=True) if own > weights.max() / 2
-            }
-    return set()
+    [totals] = [each.reshape(3, 33).double() for each in found if each.shape[-1] == 33]
+    weights, _ = scipy.optimize.nnls(listed.T.numpy(), totals[0, :32].numpy())
+    return {FILLERS[at] for at in weights.argsort()[-9:] if weights[at]}
 
 
-def test_a_few_texts_give_no_total_since_a_list_would_read_their_words(tmp_path, monkeypatch):
-    assert words_read(tmp_path / "by default") == set()
-    monkeypatch.setattr(Text, "least_crowd", 0)
-    assert words_read(tmp_path / "in threes") == set(FILLERS[:9])
+def test_noise_keeps_a_list_from_reading_the_words_that_a_crowd_total_shows(tmp_path, monkeypatch):
+    assert len(words_read(tmp_path / "by default") & set(FILLERS[:9])) < 8
+    monkeypatch.setattr(Text, "hides_in_crowds", True)
+    assert words_read(tmp_path / "as a crowd") == set(FILLERS[:9])
 
 
-def test_real_sites_get_the_simulations_models_and_no_folder_holds_a_text(tmp_path):
+@pytest.mark.parametrize("is_exact", [False, True])
+def test_real_sites_learn_as_a_simulation_does_and_no_folder_holds_a_text(tmp_path, is_exact):
     write_job(tmp_path, with_secrets)
-    sites = run_sites(tmp_path)
-    expected = simulated(tmp_path, {"report.html": True})
-    assert_same_models(expected, sites.outs)
+    sites = run_sites(tmp_path, {"privacy.exact": is_exact})
+    expected = simulated(tmp_path, {"report.html": True, "privacy.exact": is_exact})
+    if is_exact:  # real sites draw their noise from secrets of their own
+        assert_same_models(expected, sites.outs)
     assert (tmp_path / "simulated/report.html").exists()
     for path in (tmp_path / "simulated").rglob("*.*"):
         assert SECRET.encode() not in path.read_bytes()
-    new = write_rows(tmp_path / "new.csv", rows := notes(5, 6))
+    new = write_rows(tmp_path / "new.csv", rows := notes(5, 20))
     labels = [row["label"] for row in fedkin.predict(sites.out("north"), new)]
-    assert np.mean([label == row["label"] for label, row in zip(labels, rows, strict=True)]) == 1
+    assert np.mean([label == row["label"] for label, row in zip(labels, rows, strict=True)]) >= 0.9
 
 
 def test_a_site_reads_only_a_text_that_its_policy_lists(tmp_path):

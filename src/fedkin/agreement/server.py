@@ -51,7 +51,7 @@ class Agreement:
         earlier: InputSpec | None = None,
         classes: tuple[str, ...] | None = None,
         counted: Mapping[str, Values] | None = None,
-        is_private: Callable[[str], bool] = lambda modality: False,
+        is_private: Callable[[Modality], bool] = lambda modality: False,
         is_resumed: bool = False,
     ) -> "Agreement":
         """Asks every site about its files.
@@ -72,7 +72,7 @@ class Agreement:
         replies = asking.ask(example_form)
         forms = {site: reply["form"] for site, reply in replies.items() if reply["form"]}
         modality = _require_one_kind({"the run": earlier.form} | forms if earlier else forms)
-        tells_nothing = is_private(modality.name)
+        tells_nothing = is_private(modality)
         if options.schema or tells_nothing:
             spec = _without_telling(asking, forms, modality, options, earlier, classes)
             spec = spec if tells_nothing else replace(spec, common=None)

@@ -14,6 +14,7 @@ from fedkin.config.stage import Personalize
 from fedkin.config.tuning import for_tuning
 from fedkin.core import Method
 from fedkin.core.state import Values
+from fedkin.data.modalities.base import Modality
 from fedkin.errors import InputError
 from fedkin.methods import FedAvg
 from fedkin.methods.auto import FINE_TUNING, FINE_TUNING_RATES, Auto, Situation
@@ -104,7 +105,7 @@ def framing_for(model: Model) -> Values:
     return own | {"crop": 0.0} if own and not isinstance(published, RunsEncoder) else own
 
 
-def with_rule(config: Config, modality: str, task: str, model: Start) -> Config:
+def with_rule(config: Config, modality: Modality, task: str, model: Start) -> Config:
     """Settles what may leave, and so how the sites' files are divided and described.
 
     Args:
@@ -112,13 +113,13 @@ def with_rule(config: Config, modality: str, task: str, model: Start) -> Config:
     """
     kind = _choice(config, modality, task, model, is_dense=True)
     config = _with_exact_if_needed(config, kind)
-    if modality == "table" and not config.is_exact:
+    if not (modality.hides_in_crowds or config.is_exact):
         config = _split_by_record(config.with_privacy(scope="all"))
     return config
 
 
 def with_chosen_method(
-    config: Config, modality: str, task: str, model: Start, is_dense: bool = True
+    config: Config, modality: Modality, task: str, model: Start, is_dense: bool = True
 ) -> Config:
     """Puts the method that suits the data in place of `auto`, with the protection that it needs."""
     config = with_rule(config, modality, task, model)
@@ -149,14 +150,14 @@ def _without_a_shared_map(config: Config) -> Config:
 
 
 def _choice(
-    config: Config, modality: str, task: str, model: Start, is_dense: bool
+    config: Config, modality: Modality, task: str, model: Start, is_dense: bool
 ) -> type[Method] | None:
     if (stage := config.personalize) is None:
         return None
     if not isinstance(stage.method, Auto):
         return type(stage.method)
     encoder, rule = _encoder(config, model), config.privacy.rule
-    return stage.method.choice(Situation(modality, TASKS[task], encoder, rule, is_dense))
+    return stage.method.choice(Situation(modality.name, TASKS[task], encoder, rule, is_dense))
 
 
 def _with_exact_if_needed(config: Config, chosen: type[Method] | None = None) -> Config:

@@ -165,7 +165,7 @@ class RunPlan:
         start = model._metadata if isinstance(model, Pretrained) else model
         spec = federation.spec
         is_dense = not (spec.common and spec.common.columns)
-        config = with_chosen_method(config, spec.modality.name, spec.options.task, start, is_dense)
+        config = with_chosen_method(config, spec.modality, spec.options.task, start, is_dense)
         runtime, stage, encoders = config.runtime, config.personalize, None
         device, standardize = runtime.find_device(), None
         _refuse_training(config, spec)

@@ -49,7 +49,7 @@ def run_job(
     with joining(config.runtime.find_device()) as processes:
         earlier = model._metadata if isinstance(model, Pretrained) else None
         spec, start = federation.spec, model._metadata if isinstance(model, Pretrained) else model
-        config = with_rule(config, spec.modality.name, spec.options.task, start)
+        config = with_rule(config, spec.modality, spec.options.task, start)
         federation = loading.for_run(federation, config, earlier)
         if known is None:
             inputs.announce(federation)

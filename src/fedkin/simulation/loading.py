@@ -13,8 +13,7 @@ from fedkin.config import Config
 from fedkin.core.ledger import Ledger
 from fedkin.data import Federation
 from fedkin.data.dataset import Dataset, records_of
-from fedkin.data.modalities import modality_in, modality_of
-from fedkin.data.modalities.tables import Tables
+from fedkin.data.modalities import modality_in
 from fedkin.data.normal import one_class
 from fedkin.data.readers.sources import read_sites, read_source
 from fedkin.data.splits.inherited import UNKNOWN_SPLIT, StoredSplit
@@ -44,11 +43,8 @@ def federation_for(
     data, seed, reading = config.data, config.runtime.seed, reading_for(config)
     root = Path(data.sites) if data.sites else None
     given = read_sites(root, reading) if root else read(data.source, reading)
-    if isinstance(given, Dataset):
-        modality = Tables.name if given.table else modality_of(given.inputs.shape[1:]).name
-    else:
-        modality = modality_in(max(given.values(), key=len)).name
-    config = with_rule(config, modality, data.task, config.model)
+    largest = records_of(given) if isinstance(given, Dataset) else max(given.values(), key=len)
+    config = with_rule(config, modality_in(largest), data.task, config.model)
     terms, split = Terms.of(config), config.split
     if parent:
         terms = replace(terms, earlier=parent.earlier, split=parent.split)

@@ -56,6 +56,8 @@ class Modality(ABC):
     """Whether `distorted` adds augment.noise, in units of its own choosing."""
     trains_encoders: ClassVar[bool] = True
     """False if its examples reach a model only through a frozen encoder."""
+    hides_in_crowds: ClassVar[bool] = True
+    """If not, whatever leaves of its examples has noise, unless the run is exact."""
     least_crowd: ClassVar[int] = 0
     """The fewest records whose total hides each, if that is more than policy.crowd."""
     augments: ClassVar[frozenset[str]] = frozenset({"noise"})

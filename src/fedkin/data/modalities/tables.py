@@ -25,6 +25,7 @@ class Tables(Modality):
     name = "table"
     files = "a table"
     is_scaled = True
+    hides_in_crowds = False
     augments = frozenset({"noise", "corruption"})
 
     def has_form(self, form: Form) -> bool:

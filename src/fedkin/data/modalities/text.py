@@ -36,7 +36,7 @@ class Text(Modality):
     is_scaled = True
     has_features = True
     trains_encoders = False
-    least_crowd = 12  # a list of words picks out most of the rare ones in a total of three texts
+    hides_in_crowds = False  # a list of words picks some out of any total of sentence vectors
     augments = frozenset({"crop"})
 
     def reading(self, options: ReadOptions) -> ReadOptions:

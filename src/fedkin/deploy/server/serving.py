@@ -8,6 +8,7 @@ from fedkin.agreement.server import Agreement, data_section
 from fedkin.agreement.site import example_counts
 from fedkin.core.calls import ENDING
 from fedkin.core.state import Values
+from fedkin.data.modalities.base import Modality
 from fedkin.deploy.protocol.messages import as_tensor
 from fedkin.deploy.server import secure_server
 from fedkin.deploy.server.backend import RemoteBackend
@@ -112,7 +113,7 @@ def _agree(
 
     is_resumed = bool(config.stored and not config.stored.counts_groups)
 
-    def is_private(modality: str) -> bool:
+    def is_private(modality: Modality) -> bool:
         return not with_rule(config, modality, reading.task, start).is_exact
 
     while True:

@@ -103,7 +103,7 @@ def for_own_files(config: Config, records: Callable[[], Records]) -> Config:
     modality, store = modality_in(own), own.store
     is_dense = not (isinstance(store, Tensor) and store.ndim == 2) or are_dense(store, own.rows)
     try:
-        return with_chosen_method(config, modality.name, config.data.task, config.model, is_dense)
+        return with_chosen_method(config, modality, config.data.task, config.model, is_dense)
     except InputError as error:
         raise Refusal(f"it cannot use the settings: {error}".rstrip(".")) from error
 
