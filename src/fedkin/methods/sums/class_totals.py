@@ -1,5 +1,6 @@
 """A head on frozen features from each class's total, which is sent once."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar, Literal
 
@@ -171,7 +172,7 @@ class ClassTotals(SiteSpaceMethod, MaskMethod, ContextMethod):
     def alone(self, site: Site, model: Weights) -> Weights:
         return self._model(site, model, *self._fit_alone(site))
 
-    def out_of_fold(self, site: Site, model: Weights) -> dict[str, Tensor]:
+    def out_of_fold(self, site: Site, model: Weights) -> Mapping[str, Tensor]:
         fits = {"own": self._fit(site, model), "alone": self._fit_alone(site)}
         return {
             name: self.out_of_fold_with_regions(site, model, self._logits(*fit).to(head_of(model)))
