@@ -11,9 +11,9 @@ from fedkin.models.layers import AveragePool1d
 from fedkin.models.random_conv import RandomConvolutions
 
 PINNED = [
-    *(30, -0.07466, 0.23229, 256, -0.01606, -0.54858),
-    *(768, -0.03297, 0.20495, 256, 0.02819, 0.18711),
-    *(1536, -0.02141, -0.05428, 512, 0.01627, -0.31621),
+    *(286, -0.04142, -0.40544, 256, -0.01606, -0.54858),
+    *(1024, -0.01829, 0.52302, 256, 0.02819, 0.18711),
+    *(2048, -0.01187, 0.21370, 512, 0.01627, -0.31621),
 ]
 UNITS, OFFSETS = np.array([[30.0], [1e-12]]), np.array([[101_325], [0]])
 
@@ -22,6 +22,11 @@ def depths(x):
     encoder = RandomConvolutions(x.shape[1:])
     features = encoder(torch.from_numpy(x).float()).double().numpy() / 64
     return np.split(features, encoder.depth_widths[0], 1)
+
+
+def shapes_of(x):
+    first, levels = depths(x)
+    return first[:, : -levels.shape[1]] * np.hypot(1, random_conv.OF_COARSE_LEVELS)
 
 
 def unit(values):
@@ -42,7 +47,7 @@ def test_shapes_are_those_of_a_plain_loop():
             pooled.append([above, (np.abs(response).mean() + 1e-4) ** 0.5, response.max()])
         smooth = smooth[:, places[:, 3:6]] @ [0.25, 0.5, 0.25]
     parts = [w * unit(own) for w, own in zip((1, 2, 0.8), np.transpose(pooled), strict=True)]
-    np.testing.assert_allclose(depths(x)[0][0], unit(np.concatenate(parts)), atol=1e-6)
+    np.testing.assert_allclose(shapes_of(x)[0], unit(np.concatenate(parts)), atol=1e-6)
 
 
 def test_levels_are_mixed_characteristic_functions():
@@ -81,9 +86,8 @@ def test_ten_labels_find_what_tells_the_classes(telling, depth, in_raw_units):
 
 def test_shapes_are_the_same_in_any_units_and_company():
     x = waves("frequency", 6)[0]
-    shapes, levels = depths(x)
-    np.testing.assert_allclose(depths(x * UNITS + OFFSETS)[0], shapes, atol=1e-4)
-    np.testing.assert_allclose(np.hstack(depths(x[:1])), np.hstack([shapes, levels])[:1], atol=1e-6)
+    np.testing.assert_allclose(shapes_of(x * UNITS + OFFSETS), shapes_of(x), atol=1e-4)
+    np.testing.assert_allclose(np.hstack(depths(x[:1])), np.hstack(depths(x))[:1], atol=1e-6)
 
 
 @pytest.mark.parametrize("value", [0, 0.1, -1e18])
@@ -91,8 +95,8 @@ def test_a_flat_channel_has_no_shape_and_keeps_its_level(value):
     x = waves("frequency", 2)[0]
     flat, other = x.copy(), x.copy()
     flat[:, 1], other[:, 1] = value, 3
-    (shapes, levels), (same, different) = depths(flat), depths(other)
-    assert (shapes == same).all() and np.linalg.norm(levels - different) > 0.1
+    np.testing.assert_allclose(shapes_of(flat), shapes_of(other), atol=1e-6)
+    assert np.linalg.norm(depths(flat)[1] - depths(other)[1]) > 0.1
 
 
 def test_every_one_of_many_channels_is_read():

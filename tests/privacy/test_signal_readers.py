@@ -4,12 +4,14 @@ import shutil
 
 import numpy as np
 import pytest
+import scipy
 import torch
 from torch.nn.functional import normalize
 from waves import cut, waves, write_waves
 
 import fedkin
 from fedkin.data.modalities.signals import Signals
+from fedkin.models import random_conv
 from fedkin.models.random_conv import RandomConvolutions
 from wired import Consortium, assert_same_models, simulated
 
@@ -38,7 +40,11 @@ def windows_read(sites):
     The last site takes its own part out, and is helped by starting from a rough copy of each.
     """
     *others, known = (torch.tensor(np.load(at)["x"][::2]).float() for at in sites.paths.values())
-    truth, shapes = torch.cat(others), RandomConvolutions(known.shape[1:]).shapes
+    truth, encoder = torch.cat(others), RandomConvolutions(known.shape[1:], QUICK["model.width"])
+
+    def shapes(windows):
+        return normalize(encoder(windows)[:, : encoder.depth_widths[0][0]])
+
     total = totals(sites)[0, :-1] - shapes(known).sum(0)
     guesses = truth + 0.3 * torch.randn(truth.shape, generator=torch.Generator().manual_seed(0))
     optimizer = torch.optim.Adam([guesses.requires_grad_()], 0.03)
@@ -76,7 +82,7 @@ def test_windows_that_are_mostly_the_same_count_once(tmp_path, stride, is_crowd)
     assert (totals(consortium(tmp_path)) is not None) == is_crowd
 
 
-def test_no_level_or_scale_leaves_and_other_units_make_no_new_records(tmp_path):
+def test_other_units_make_no_new_records(tmp_path):
     write_waves(tmp_path, "level", 16)
     first = totals(consortium(tmp_path))
     write_waves(tmp_path, "level", 16, change=lambda x: x * [[1000], [0.01]] + [[5000], [-1]])
@@ -85,5 +91,34 @@ def test_no_level_or_scale_leaves_and_other_units_make_no_new_records(tmp_path):
 
     for site in "abc":
         shutil.rmtree(tmp_path / site / "local/fedkin/account")
-    gaps = (totals(consortium(tmp_path, "forgetful")) - first).abs().amax(1)
-    assert gaps[0] > 0.01 and gaps[1] < 1e-4  # one window of the first class differs
+    assert (totals(consortium(tmp_path, "forgetful")) - first).abs().max() > 0.01
+
+
+def weights_read(folder):
+    """Returns how many of a class's 16 flat channels a list of whole numbers finds the value of."""
+    rng, listed = np.random.default_rng(0), np.arange(40, 140)
+    hidden = rng.choice(listed, 16, replace=False)  # such as each patient's weight
+
+    def windows(weights):
+        flat = np.broadcast_to(np.reshape(weights, (-1, 1)), (len(weights), 32))
+        return np.stack([rng.normal(size=flat.shape), flat], 1).astype(np.float32)
+
+    (folder / "sites").mkdir(parents=True)
+    x, y = windows([*hidden, *hidden]), np.repeat(["a", "b"], 16)
+    for at, site in enumerate("abcd"):
+        np.savez(folder / f"sites/{site}.npz", x=x[at::4], y=y[at::4])
+    fedkin.init(folder / "sites", folder / "job.toml")
+    sites = Consortium(folder)
+    sites.run({"evaluate.baselines": False})
+
+    encoder, total = RandomConvolutions((2, 32)), totals(sites)[0, :-1]
+    usual = encoder(torch.from_numpy(windows(listed.repeat(20))))[:, : len(total)]
+    levels = normalize(usual).view(len(listed), 20, -1).mean(1)[:, -256:]
+    found = listed[scipy.optimize.nnls(levels.T.double(), total[-256:].double())[0].argsort()[-16:]]
+    return len(set(found) & set(hidden))
+
+
+def test_a_total_shows_no_windows_own_level(tmp_path, monkeypatch):
+    assert weights_read(tmp_path / "coarse") <= 6  # guessing finds 2.6
+    monkeypatch.setattr(random_conv, "COARSE", random_conv.FINEST)
+    assert weights_read(tmp_path / "fine") >= 12

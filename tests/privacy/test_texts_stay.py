@@ -75,7 +75,7 @@ def words_read(folder):
     listed = encoder(as_rows([f"chest pulse : {word}" for word in FILLERS])).detach().double()
     found = [v for *_, fields in sums for v in fields.values() if torch.is_tensor(v)]
     [totals] = [each.reshape(3, 33).double() for each in found if each.shape[-1] == 33]
-    weights, _ = scipy.optimize.nnls(listed.T.numpy(), totals[0, :32].numpy())
+    weights, _ = scipy.optimize.nnls(listed.T.numpy(), totals[totals[:, -1].argmin(), :32].numpy())
     return {FILLERS[at] for at in weights.argsort()[-9:] if weights[at]}
 
 
@@ -88,7 +88,7 @@ def test_noise_keeps_a_list_from_reading_the_words_that_a_crowd_total_shows(tmp_
 @pytest.mark.parametrize("is_exact", [False, True])
 def test_real_sites_learn_as_a_simulation_does_and_no_folder_holds_a_text(tmp_path, is_exact):
     write_job(tmp_path, with_secrets)
-    sites = run_sites(tmp_path, {"privacy.exact": is_exact})
+    sites = run_sites(tmp_path, {"privacy.exact": is_exact}, policy="exact = true")
     expected = simulated(tmp_path, {"report.html": True, "privacy.exact": is_exact})
     if is_exact:  # real sites draw their noise from secrets of their own
         assert_same_models(expected, sites.outs)

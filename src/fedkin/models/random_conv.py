@@ -25,16 +25,19 @@ OCTAVES = range(-40, 52)
 """Of the frequencies that encode a level. They resolve spreads from 1e-15 to 1e12."""
 LENGTH = 64.0
 """Of each depth. Single features are then near 1 in size, as a published encoder's are."""
-FINEST = 2.0**-17
-"""The share of its size to which a level is resolved, well above the rounding of float32."""
+FINEST, COARSE = 2.0**-17, 0.25
+"""The share of its size to which a level is resolved: well above the rounding of float32, or so
+coarsely that a total shows no window's own value."""
+OF_COARSE_LEVELS = 1.5
+"""Their weight in the first depth, against 1 for the shapes."""
 TINY = 1e-30
 
 
 class RandomConvolutions(nn.Module):
     """A frozen encoder for windows of [channels, time]. Each window's features are its own alone.
 
-    They have two depths. `Shapes` is the same in any units, and is all that a crowd total holds.
-    `Levels` has what the first leaves out.
+    They have two depths. The first is all that a crowd total holds: `Shapes`, which is the same in
+    any units, and coarse `Levels`. The second has the levels finely.
 
     The weights are neither stored nor sent. Each machine derives them from a hash, so no server can
     choose them, and changing anything here changes the answers of every stored run.
@@ -46,13 +49,15 @@ class RandomConvolutions(nn.Module):
         width = width or (WIDE if channels > MANY_CHANNELS else USUAL_WIDTH)
         kernels = min(width, FEATURES_A_SAMPLE * channels * steps // len(POOLINGS))
         self.shapes, self.levels = Shapes(channels, steps, kernels), Levels(channels, width)
-        self.depth_widths = [(len(POOLINGS) * kernels,), (width,)]
+        self.depth_widths = [(len(POOLINGS) * kernels + width,), (width,)]
 
     def forward(self, windows: Tensor) -> Tensor:
         # From the first sample, so that a flat channel is exactly 0 and no offset is summed.
         start = windows[..., :1]
         moved = windows - start
-        return LENGTH * torch.cat([self.shapes(moved), self.levels(start, moved)], 1)
+        coarse, fine = (self.levels(start, moved, finest) for finest in (COARSE, FINEST))
+        first = normalize(torch.cat([self.shapes(moved), OF_COARSE_LEVELS * coarse], 1), dim=1)
+        return LENGTH * torch.cat([first, fine], 1)
 
 
 class Shapes(nn.Module):
@@ -144,12 +149,12 @@ class Levels(nn.Module):
         for name, values in (("frequencies", frequencies), ("mixing", mixing), ("signs", signs)):
             self.register_buffer(name, values, persistent=False)
 
-    def forward(self, start: Tensor, moved: Tensor) -> Tensor:
+    def forward(self, start: Tensor, moved: Tensor, finest: float) -> Tensor:
         means = [each.mean(2, keepdim=True) for each in (*moved.tensor_split(STRETCHES, 2), moved)]
         levels = start + torch.cat(means, 2)
         spread = _size(moved - means[-1])
         spreads = torch.cat([spread, _size(moved[..., 1:] - moved[..., :-1])], 2)
-        blurs = torch.cat([torch.maximum(spread / 2, FINEST * levels.abs()), spreads], 2)
+        blurs = torch.cat([torch.maximum(spread / 2, finest * levels.abs()), spreads], 2)
         phases = torch.cat([levels, torch.zeros_like(spreads)], 2)[..., None] * self.frequencies
         sizes = (-(blurs[..., None] * self.frequencies).clamp(max=10).square() / 2).exp()
         phases = phases.clamp(-10 / FINEST, 10 / FINEST)  # any beyond have no size

@@ -218,7 +218,7 @@ def _warnings(
     if not config.noise:
         return []
     warnings, delta = [], config.privacy.delta
-    matrices = {site: own[0] for site, own in shares.items() if own[0].is_matrix}
+    matrices = {site: own[0] for site, own in shares.items() if own and own[0].is_matrix}
     records = {site: share.units for site, share in matrices.items()}
     if config.is_fully_private:
         records = {site.name: len(site.train) for site in federation.sites}

@@ -74,7 +74,7 @@ def run_job(
             server, sites = run_locally(plan, recorder, accounts, SimulationObserver, books)
             if parent:
                 server.sections = parent.sections() | server.sections
-            if plan.config.is_fully_private:
+            if plan.config.is_fully_private and "privacy" in server.sections:  # unless nothing left
                 server.sections["privacy"] |= {"outside": EXACT_SCORES}
             if folder and (books or plan.crowd_kinds):
                 batches = {site: book.batches() for site, book in books.items()}

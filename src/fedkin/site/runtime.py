@@ -173,7 +173,11 @@ class SiteRuntime:
         """What each site's protected releases have cost, by the end of this stage."""
         self.releases()
         accounts = self.gate.accounts.items()
-        return {name: own.spent() for name, own in accounts if own.cost or own.privacy.adds_noise}
+        return {
+            name: own.spent()
+            for name, own in accounts
+            if own.cost or (own.privacy.adds_noise and own.mechanisms)
+        }
 
     def snapshot(self) -> Values:
         """The sites' part of a checkpoint."""

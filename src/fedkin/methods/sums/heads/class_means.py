@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 from fedkin.methods.sums.heads.site_space import SiteSpace
 
 # Each variance is a share of that of one site's examples.
-CLASS_VARIANCE = 0.5
-"""That of a class's mean."""
+CLASS_VARIANCE, TEXT_CLASS_VARIANCE = 0.5, 0.1
+"""That of a class's mean. Texts differ mostly in other things than their class."""
 SITE_VARIANCE = 0.3
 """That of the shift between sites, which all classes have in common."""
 CLASS_AT_SITE_VARIANCE = 0.03
@@ -52,7 +52,8 @@ def from_totals(totals: Tensor, noise: float, own: ClassMeans, space: SiteSpace)
     variances, axes = space.last.principal
     # A few examples show only some of the directions. All others get an even share of the rest.
     unseen = variances.sum() * SPREAD / (SPREAD + len(space.centred)) / width
-    signal = CLASS_VARIANCE * sure.square()[:, None] * (pad(variances, (0, 1)) + unseen)
+    between = TEXT_CLASS_VARIANCE if space.has_words else CLASS_VARIANCE
+    signal = between * sure.square()[:, None] * (pad(variances, (0, 1)) + unseen)
     gains = signal / (signal + noise**2)
     along, across, gaps = gains[:, :-1], gains[:, -1:], means - own.means[:, :width]
     filtered = across * gaps + (gaps @ axes.T * (along - across)) @ axes

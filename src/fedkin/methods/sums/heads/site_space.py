@@ -78,6 +78,7 @@ class SiteSpace:
     projected: Tensor
     """What `project` makes of `centred`."""
     last: LastDepth
+    has_words: bool = False
 
     @classmethod
     def of(
@@ -114,7 +115,8 @@ class SiteSpace:
             projected.append((mapped * factors).transpose(0, 1).flatten(1))
             scales.append(to_unit(own).repeat_interleave(depth[0]))
         last = LastDepth(centred[:, : ends[0]], scales[0], centred[:, ends[0] :])
-        return cls(centre, centred, torch.cat(scales), tuple(maps), torch.cat(projected, 1), last)
+        scale, on_map = torch.cat(scales), torch.cat(projected, 1)
+        return cls(centre, centred, scale, tuple(maps), on_map, last, has_words)
 
     def weighed(self, shares: Tensor) -> "SiteSpace":
         """Returns the space in which each depth has a row of ``shares`` as its mean square.

@@ -22,8 +22,9 @@ class LabelHeads(SiteSpaceMethod):
 
     1. Solves FedSC (Jing et al., ICML 2024) for a linear map of its own examples, labeled or not,
        and weighs the encoder's depths, or a text's vector and its words, by its labels.
-    2. Corrects each offered head by a ridge on the examples at which the label is known. It tries
-       several penalties and several degrees of trust in the offer, of which one is none.
+    2. Corrects each offered head, as it is and after self-training, by a ridge on the examples at
+       which the label is known. It tries several penalties and several degrees of trust in the
+       offer, of which one is none.
     3. Averages those candidates by their cross-validated error, and turns the result into log odds
        by its held-out scores.
 
@@ -35,11 +36,13 @@ class LabelHeads(SiteSpaceMethod):
     tasks: ClassVar[Container[str]] = ("labels",)
     is_calibrated: ClassVar[bool] = True
     reads_masks: ClassVar[bool] = False
-    ignores: ClassVar[frozenset[str]] = SiteSpaceMethod.ignores | {"prior", "self_training"}
+    ignores: ClassVar[frozenset[str]] = SiteSpaceMethod.ignores | {"prior"}
 
     penalty: Positive = 8.0
     """The usual weight of a ridge head's squared norm, against the sum of the examples' losses.
     Each site also tries a sixteenth of it, a quarter, and four times as much."""
+    self_training: bool = True
+    """Whether a site also fits the others' heads again, to their guesses for its own examples."""
 
     @abstractmethod
     def offer(self, site: Site, model: Weights) -> Offer:
@@ -86,8 +89,11 @@ class LabelHeads(SiteSpaceMethod):
     def _site_fit(self, site: Site, offer: Offer) -> SiteFit:
         """The site's model and its scores share one fit, for as long as the offer is the same."""
         name = "fit" if offer.heads.numel() else "alone"
-        fit: SiteFit | None = site.cache.get(name)
-        if fit is None or not all(map(torch.equal, fit.offer, offer)):
-            fit = SiteFit(self.examples(site), self.targets(site), offer, self.penalty)
-            site.cache[name] = fit
+        if name not in site.cache or not all(map(torch.equal, site.cache[name][0], offer)):
+            examples, widths = self.examples(site), list(map(sum, self.depths))
+            heads = (
+                offer.self_trained(examples.space.centred, widths) if self.self_training else offer
+            )
+            site.cache[name] = offer, SiteFit(examples, self.targets(site), heads, self.penalty)
+        fit: SiteFit = site.cache[name][1]
         return fit

@@ -6,6 +6,7 @@ about log likelihood ratios, however common the label is where they were learnt.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fedkin.methods.sums.heads import ridge
+from fedkin.methods.sums.heads.base import with_one
 from fedkin.methods.sums.heads.class_means import SPREAD, is_known
 from fedkin.methods.sums.heads.site_space import LEAST_VARIANCE, SiteSpace
 
@@ -21,6 +24,9 @@ SHRINKAGES = (0.01, 0.1)
 CONTRAST_VARIANCE = 0.3
 """That of a true contrast along any direction, as a share of that of the examples."""
 RAREST = 1e-4
+FEWEST_GUESSED, MOST_GUESSED = 20, 1024
+"""The examples that self-training needs, and that it reads."""
+GUESSING_SLOPE, GUESSING_PENALTY = 1.4, 1.0
 
 
 class Offer(NamedTuple):
@@ -35,6 +41,32 @@ class Offer(NamedTuple):
     def none(cls, labels: int) -> "Offer":
         rates = torch.zeros(labels, dtype=torch.float64)
         return cls(rates.new_zeros(1, 0, labels), rates)
+
+    def self_trained(self, centred: Tensor, widths: Sequence[int]) -> "Offer":
+        """Adds, for each head, the ridge of its guesses for the site's examples.
+
+        That moves it toward the directions in which those examples vary, and carries it over to
+        the depths that no sum holds, such as the words of the site's own language.
+
+        Args:
+            centred: The terms of the site's examples, labeled or not, less their mean.
+            widths: Those of their depths, which get equal shares of the variance.
+        """
+        if len(centred) < FEWEST_GUESSED or not self.heads.numel():
+            return self
+        rows = centred[:: 1 + len(centred) // (MOST_GUESSED + 1)]
+        sizes = torch.stack([own.square().sum(1).mean() for own in rows.split(list(widths), 1)])
+        scales = (len(widths) * sizes).clamp(min=LEAST_VARIANCE).rsqrt()
+        scales = scales.repeat_interleave(torch.tensor(widths))
+        scores = rows[:, : self.heads.shape[1]] @ self.heads
+        guesses = (GUESSING_SLOPE * scores + self.rates.logit(RAREST)).sigmoid()
+        guesses -= guesses.mean(1, keepdim=True)
+        guesses *= scores.std(1, keepdim=True) / guesses.std(1, keepdim=True).clamp(min=1e-12)
+        targets, weights = guesses.transpose(0, 1).flatten(1), rows.new_ones(len(rows))
+        fitted = ridge.fit(with_one(rows * scales), targets, weights, GUESSING_PENALTY)[:-1]
+        trained = (scales[:, None] * fitted).unflatten(1, (len(self.heads), -1)).transpose(0, 1)
+        given = pad(self.heads, (0, 0, 0, len(scales) - self.heads.shape[1]))
+        return self._replace(heads=torch.cat([given, trained]))
 
 
 @dataclass(frozen=True)
