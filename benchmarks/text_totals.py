@@ -7,6 +7,7 @@ words as the total has texts. The figures are the share of those guesses that ar
 
 In a form, the texts differ only in that word, and the reader knows the form. Otherwise the word is
 put among those of a text from TABLE.csv, and the reader learns from other texts of that table.
+Each is tried without noise, and with the least that the default epsilon puts on a total.
 """
 
 import csv
@@ -18,12 +19,16 @@ import torch
 
 from fedkin import Model
 from fedkin.core.text_rows import SHAPE
+from fedkin.methods.sums.class_totals import SENSITIVITY
 from fedkin.models.sentence_files import parsed
 from fedkin.planning.texts import ENGLISH
+from fedkin.privacy.budget import cost_of
+from fedkin.privacy.settings import USUAL_DELTA, USUAL_EPSILON
 
 CANDIDATES, KNOWN, HIDDEN, DRAWS = 2000, 400, 200, 20
 SIZES = (3, 6, 12, 24, 48, 96)
 FORM = "Seen today with {}."
+NOISE = SENSITIVITY / cost_of(USUAL_EPSILON, USUAL_DELTA) ** 0.5
 
 
 class Reader:
@@ -39,13 +44,17 @@ class Reader:
     def vectors(self, texts):
         return self.encoder.sentences(list(texts)).double().numpy()
 
-    def in_a_form(self, size):
+    def total(self, vectors, noise):
+        return vectors.sum(0) + noise * self.rng.normal(size=vectors.shape[1])
+
+    def in_a_form(self, size, noise):
         """Such a total is a sum of rows of the list, which least squares finds among them."""
         held = self.rng.choice(CANDIDATES, size, replace=False)
-        weights, _ = scipy.optimize.nnls(self.listed.T, self.listed[held].sum(0), maxiter=50_000)
+        total = self.total(self.listed[held], noise)
+        weights, _ = scipy.optimize.nnls(self.listed.T, total, maxiter=50_000)
         return np.isin(np.argsort(-weights)[:size], held).mean()
 
-    def among_others(self, texts, sizes):
+    def among_others(self, texts, sizes, noise):
         """Matches each word against the total, in the directions in which texts vary least."""
         known, texts = self.vectors(texts[:KNOWN]), texts[KNOWN : KNOWN + HIDDEN]
         held, hidden = self.rng.choice(CANDIDATES, len(texts), replace=False), []
@@ -62,7 +71,8 @@ class Reader:
 
         def share(size):
             own = self.rng.choice(len(hidden), size, replace=False)
-            return np.isin(np.argsort(-filters @ hidden[own].sum(0))[:size], held[own]).mean()
+            total = self.total(hidden[own], noise)
+            return np.isin(np.argsort(-filters @ total)[:size], held[own]).mean()
 
         return [np.mean([share(size) for _ in range(DRAWS)]) for size in sizes]
 
@@ -71,11 +81,13 @@ def main(table):
     with open(table, encoding="utf-8", newline="") as file:  # noqa: PTH123
         texts = [row["text"] for row in csv.DictReader(file)]
     reader = Reader()
-    rows = {
-        "chance": [size / CANDIDATES for size in SIZES],
-        "a form": [reader.in_a_form(size) for size in SIZES],
-        "free texts": reader.among_others(texts, SIZES),
-    }
+    rows = {"chance": [size / CANDIDATES for size in SIZES]}
+    for name, noise in (("", 0), (", with noise", NOISE)):
+        draws = range(DRAWS if noise else 1)
+        rows[f"a form{name}"] = [
+            np.mean([reader.in_a_form(n, noise) for _ in draws]) for n in SIZES
+        ]
+        rows[f"free texts{name}"] = reader.among_others(texts, SIZES, noise)
     print("texts in the total", *SIZES, sep="\t")
     for name, shares in rows.items():
         print(name, *(f"{100 * share:.0f}" for share in shares), sep="\t")

@@ -1,5 +1,6 @@
 """Running and reopening runs from Python."""
 
+import gc
 import os
 import tempfile
 from collections.abc import Mapping
@@ -70,6 +71,7 @@ def fit(
         tempfile.TemporaryDirectory() as scratch,
     ):
         result = run(init(root, Path(scratch, "fedkin.toml"), **choices), out, progress=progress)
+        gc.collect()  # the sites hold their features in cycles, and a notebook fits many times
         label = result._run.metadata.spec.options.label or "label"
         return Run(result, any(holds_text(path, label) for path in root.iterdir()))
 

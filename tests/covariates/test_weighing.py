@@ -61,6 +61,11 @@ def test_a_decisive_column_is_used_in_full_and_useless_ones_cost_little():
         assert found - accuracy(logits, labels) > least
 
 
+def test_useless_columns_seldom_change_anything():
+    corrections = [fitted("classes", *classes(seed, 30, 0))[0] for seed in range(10)]
+    assert sum(bool(own.effects.any()) for own in corrections) <= 2
+
+
 def test_columns_that_name_each_group_do_not_flatter_the_cross_validated_outputs():
     logits, _, labels = classes(0, 30, 0)
     groups = np.arange(30).repeat(8)

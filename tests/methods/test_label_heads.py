@@ -53,6 +53,23 @@ def test_each_labels_ridge_is_that_of_the_rows_at_which_it_is_known(width):
     assert not found[..., 3].any()
 
 
+def test_self_training_adds_the_ridge_of_a_heads_guesses():
+    rng = np.random.default_rng(0)
+    rows, head = rng.normal(size=(60, 9)) * np.repeat([1, 5], [4, 5]), rng.normal(size=(1, 4, 2))
+    rows -= rows.mean(0)
+    offer = Offer(torch.tensor(head), torch.tensor([0.5, 0.2]).double())
+    given, trained = offer.self_trained(torch.tensor(rows), [4, 5]).heads.numpy()
+
+    scores = rows[:, :4] @ head[0]
+    guesses = 1 / (1 + np.exp(-1.4 * scores) * [1, 4])
+    guesses *= scores.std(0) / guesses.std(0)
+    variances = [rows[:, :4].var(0).sum(), rows[:, 4:].var(0).sum()]
+    scales = np.repeat(2 * np.array(variances), [4, 5]) ** -0.5
+    expected = (Ridge(1.0).fit(rows * scales, guesses).coef_ * scales).T
+    np.testing.assert_allclose(trained, expected, atol=1e-9)
+    np.testing.assert_array_equal(given, np.vstack([head[0], np.zeros((5, 2))]))
+
+
 def test_summed_moments_give_the_ridge_with_a_penalised_intercept_for_each_site():
     rng, sizes = np.random.default_rng(0), (3, 12, 25)
     site = np.repeat(range(3), sizes)
