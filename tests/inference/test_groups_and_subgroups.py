@@ -104,7 +104,7 @@ def test_training_rows_are_not_scored_in_silence(folder, caplog):
     assert "training examples" not in caplog.text
     fedkin.score(folder / "run", folder / "sites")
     assert "120 of the 120 examples in north.csv are among the run's own" in caplog.text
-    marked = NEW["north"].assign(split=["train"] * 100 + ["test"] * 20)
+    marked = NEW["north"].assign(split=["train", ""] * 50 + ["test"] * 20)
     assert fedkin.score(folder / "run", marked, site="north")["test"] == 20
 
 

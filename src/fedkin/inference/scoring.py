@@ -20,7 +20,6 @@ from fedkin.data.modalities import modality_in
 from fedkin.data.modalities.base import Chunk
 from fedkin.data.names import in_order, name_key, some, value_key
 from fedkin.data.readers.frames import Examples, as_path
-from fedkin.data.readers.images import mvtec
 from fedkin.data.readers.images.mask_files import whole_mask
 from fedkin.data.readers.paths import site_paths
 from fedkin.data.readers.tables.table import Table
@@ -44,10 +43,8 @@ from fedkin.store.splits import read_split
 from fedkin.tasks import TASKS
 from fedkin.tasks.base import Task
 
-log = logging.getLogger("fedkin")
-
-
 MOST_SUBGROUPS = 1000
+log = logging.getLogger("fedkin")
 
 
 class LabeledData(NamedTuple):
@@ -106,7 +103,7 @@ def score(
 
     Args:
         data: Examples that are labeled as a site's are. All that have a label are scored, or only
-            their test set if the files mark one beside a training set.
+            their test set if the files mark one.
         site: Whose model to use. Without it, ``data`` holds all sites, as a folder or a dict. The
             scores are then of all together, and "sites" has each one's.
         masks: A folder that mirrors ``data`` with masks, against which the heat maps are scored.
@@ -130,7 +127,7 @@ def score(
         paths = _all_sites(opened, root, masks) if site is None else None
         for name, path in paths.items() if paths else [(site, root)]:
             result, name = open_site(opened, name, model)
-            if scored and result.classes != opened.classes:
+            if paths and len(paths) > 1 and result.classes != opened.classes:
                 raise InputError(f"{name} has classes of its own. Score it alone, with --site.")
             mirror = masks and Path(masks).expanduser() / path.relative_to(root)
             reading = reading_with_masks(options, opened._run.folder, path, mirror)
@@ -171,9 +168,8 @@ def _scored(
     outputs = _outputs(result, site, labeled, pixels, progress)
     metrics = metrics_in(result.report["data"]).with_offsets(offsets)
     own = Scored(metrics, Predictions.of(outputs, labeled.targets, labeled.units), subgroups)
-    return (
-        _by_group(own, labeled.examples, TASKS[spec.options.task], offsets) if is_by_group else own
-    )
+    task = TASKS[spec.options.task]
+    return _by_group(own, labeled.examples, task, offsets) if is_by_group else own
 
 
 def _warn_if_trained_on(result: Result, new: NewExamples) -> None:
@@ -270,8 +266,9 @@ def _outputs(
 
 def read_labeled(new: NewExamples, spec: InputSpec) -> LabeledData:
     path = new.path
-    if {"train", "test"} <= set(new.records.parts) or mvtec.is_category(path):
-        new = new.take(np.flatnonzero([part == "test" for part in new.records.parts]))
+    test = new.take(np.flatnonzero([part == "test" for part in new.records.parts]))
+    if any(test.records.labels) and len(test.records) < len(new.records):
+        new = test
         log.info("Of %s, only the test set is scored.", printable(path.name))
     records = new.records
     for file, reason in records.skipped.items():
