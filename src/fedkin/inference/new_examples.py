@@ -39,17 +39,22 @@ class NewExamples:
         spec: InputSpec,
         per: str | None = None,
         options: ReadOptions | None = None,
+        are_labeled: bool = False,
     ) -> "NewExamples":
-        """Only with ``per`` do they need groups: "group" for the run's, or else as data.group."""
+        """Only with ``per`` do they need groups: "group" for the run's, or else as data.group.
+
+        Where they ``are_labeled``, a folder may name a class, and is then no group.
+        """
         if not path.exists():
             raise InputError(f"There is nothing at {path}.")
         options = options or spec.options
         column = options.group if per in (None, GROUP) else per
         # The run's column of groups is no feature, and ignoring it keeps it as it was written.
         ignore = (*options.ignore, options.group) if options.group else options.ignore
-        is_no_column = per and (name_key(column or "") == FOLDER or kind_of(path) == "arrays")
+        by_folder = per and name_key(column or "") == FOLDER
+        by_reader = are_labeled if by_folder else per and kind_of(path) == "arrays"
         reading = options.model_copy(
-            update={"group": column if is_no_column else None, "ignore": ignore}
+            update={"group": column if by_reader else None, "ignore": ignore}
         )
         [records] = read_paths([path], path, reading.for_new_examples(), spec.size)
 
@@ -60,7 +65,10 @@ class NewExamples:
             written += names
             if column:
                 records = replace(records, groups=[name_key(name) or None for name in names])
-        elif per and column and not is_no_column:
+        elif by_folder and not by_reader and records.files:
+            holders = ["/".join(map(name_key, file.split("/")[:-1])) for file in records.files]
+            records = replace(records, groups=[holder or None for holder in holders])
+        elif per and column and not by_reader:
             raise InputError(f"{path} has no column '{column}', to group its examples by.")
         if per and not any(records.groups):
             raise InputError(

@@ -131,7 +131,7 @@ def score(
                 raise InputError(f"{name} has classes of its own. Score it alone, with --site.")
             mirror = masks and Path(masks).expanduser() / path.relative_to(root)
             reading = reading_with_masks(options, opened._run.folder, path, mirror)
-            new = NewExamples.read(path, result._run.metadata.spec, per, reading)
+            new = NewExamples.read(path, result._run.metadata.spec, per, reading, are_labeled=True)
             scored[name] = _scored(result, name, new, pixels, by, bool(per), progress)
     if masks and not pixels.scores():
         raise InputError(f"{masks} has no mask of a labeled image in {root}. It must mirror that.")
