@@ -79,7 +79,9 @@ def test_no_words_or_earlier_depths_leave_though_the_heads_read_them(tmp_path, w
     write(tmp_path)
     sites = Consortium(tmp_path)
     sites.run({"split.test": 0})
-    assert {e["field"] for e in sites.ledger("east") if not e.get("public")} == {"totals"}
+    has_noise = write is write_texts  # which also covers the labels' names, in buckets
+    left = {e["field"] for e in sites.ledger("east") if not e.get("public")}
+    assert left == ({"totals", "buckets"} if has_noise else {"totals"})
 
     own, totals = fedkin.open_run(sites.out("east")), totals_of(sites)
     network = own._run.own.network()
@@ -88,7 +90,8 @@ def test_no_words_or_earlier_depths_leave_though_the_heads_read_them(tmp_path, w
     )
     terms, last = network.terms(features).double(), sum(network.terms.depths[0])
     assert last < terms.shape[1] and network.head.weight[:, last:].any()
-    torch.testing.assert_close(totals.sum(0)[:-1], terms[:, :last].mean(0), atol=1e-4, rtol=0)
+    assert totals.shape[1] == last + 1
+    assert torch.allclose(totals.sum(0)[:-1], terms[:, :last].mean(0), atol=1e-4) != has_noise
 
 
 def test_exact_sums_teach_a_site_the_word_for_a_label_that_it_never_recorded(tmp_path):
