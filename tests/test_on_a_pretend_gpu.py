@@ -176,8 +176,8 @@ def test_a_run_resumes_from_its_checkpoints(folder):
 def test_a_late_site_joins(folder, method):
     simulate(folder, SECOND, suiting(folder, "personalize", method))
     late = write_site(folder / "west", {"dark": 0, "mid": 100}, 5)
-    # With its features from the cache, label-totals leaves a GPU nothing to multiply.
-    with pretend_gpu() if method in {*ON_THE_CPU, "label-totals"} else on_gpu():
+    # With their features from the cache, the heads for labels leave a GPU nothing to multiply.
+    with pretend_gpu() if method in {*ON_THE_CPU, *FOR_LABELS} else on_gpu():
         fedkin.join("run", late, site="west", progress=False)
 
 

@@ -16,9 +16,10 @@ from sklearn.preprocessing import normalize
 import fedkin
 from encoders import save_encoder
 from fedkin.methods import priors
-from fedkin.methods.sums.class_totals import ClassTotals, Terms
+from fedkin.methods.sums.class_totals import ClassTotals
 from fedkin.methods.sums.heads import class_means, ridge, site_head
 from fedkin.methods.sums.heads.class_means import ClassMeans
+from fedkin.methods.sums.heads.in_site_space import Terms
 from fedkin.methods.sums.heads.site_head import ALL, Examples, SiteHead
 from fedkin.methods.sums.heads.site_space import SiteSpace
 from files import write_site

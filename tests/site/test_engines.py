@@ -85,7 +85,7 @@ def test_tiny_sites_train_or_are_left_out_by_name_and_all_are_scored(method):
     if method.objective.uses_labels:
         models = simulation.trained()
         tested = on_held_out(simulation.sites, {"own": models}, "test")
-        assert [len(site["own"].targets) for site in tested[:5]] == [5] * 5
+        assert [len(site["own"].rows) for site in tested[:5]] == [5] * 5
 
 
 def test_one_example_is_enough_without_batch_norm():
