@@ -51,6 +51,11 @@ def test_cells_are_kept_as_they_were_written(tmp_path, delimiter):
     assert texts_of(read(alone, text="note")) == AWKWARD
 
 
+def test_accents_saved_as_separate_characters_give_the_same_text(tmp_path):
+    path = write_rows(tmp_path / "a.csv", [{"note": "fie\u0300vre e\u0301leve\u0301e"}])
+    assert texts_of(read(path, text="note")) == ["fi\u00e8vre \u00e9lev\u00e9e"]
+
+
 def test_empty_and_overlong_texts_are_told(tmp_path):
     long = "a" + "é" * LONGEST
     rows = [{"note": text, "label": "x"} for text in ("fine", "  ", long)]

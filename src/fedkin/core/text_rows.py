@@ -39,7 +39,7 @@ def as_texts(rows: Tensor) -> list[str]:
 def kept(text: str) -> str:
     """Returns the part of a text that counts, which is the same however its file was saved."""
     plain = text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n").strip()
-    return plain.encode()[:LONGEST].decode(errors="ignore").rstrip()
+    return unicodedata.normalize("NFC", plain).encode()[:LONGEST].decode(errors="ignore").rstrip()
 
 
 def recurs_by_chance(text: str) -> bool:

@@ -10,6 +10,7 @@ model.onnx answers for one text at a time. It takes "tokens" and "mask", int64 o
 import csv
 import importlib
 import sys
+import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,8 @@ class Inputs:
         self.windows, self.words = map(importlib.import_module, ("windows", "words"))
 
     def of(self, item: str, text: str) -> dict[str, Any]:
-        about, raw = self.about, text.replace("\0", "").strip().encode()
+        about = self.about
+        raw = unicodedata.normalize("NFC", text.replace("\0", "").strip()).encode()
         if len(raw) > about["longest"]:
             print(f"Only the first {about['longest']:,} bytes of {item} are read.", file=sys.stderr)
         text = raw[: about["longest"]].decode(errors="ignore").rstrip()
