@@ -66,7 +66,7 @@ def follow(page, command):
 
 
 @pytest.mark.slow
-def test_the_tutorial_finds_defects(command, tmp_path):
+def test_the_tutorial_finds_defects(command, tmp_path, monkeypatch):
     pytest.importorskip("elpv_dataset", reason="needs the package elpv-dataset")
     if not hub.is_within_reach("facebook/dinov2-small"):
         pytest.skip("needs facebook/dinov2-small in the Hugging Face cache")
@@ -78,10 +78,12 @@ def test_the_tutorial_finds_defects(command, tmp_path):
     images = sorted(map(str, tmp_path.glob("new/*/*.png")))[::8]
     script = [sys.executable, "line-1-model/predict.py", *images]
     exported = subprocess.run(script, capture_output=True, text=True, check=True).stdout
-    answers = list(csv.DictReader((tmp_path / "answers.csv").open()))[::8]
+    # The export computes in float32, and `init` chooses bfloat16 where the processor has it.
+    monkeypatch.setattr("fedkin.core.devices.cpu_has_bfloat16", lambda: False)
+    answers = fedkin.predict("runs/second", "new", site="line-1", progress=False)[::8]
     for own, row in zip(csv.DictReader(exported.splitlines()), answers, strict=True):
         assert own["label"] == row["label"]
-        assert float(own["confidence"]) == pytest.approx(float(row["confidence"]), abs=1e-3)
+        assert float(own["confidence"]) == pytest.approx(row["confidence"], abs=1e-3)
 
 
 @pytest.mark.slow
