@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -80,20 +79,16 @@ class NewExamples:
     def take(self, positions: Rows) -> "NewExamples":
         return replace(self, records=self.records.take(positions))
 
-    @cached_property
-    def items(self) -> list[str]:
-        """As `predict` names them."""
-        return self.records.files or [str(row + 1) for row in self.records.rows]
-
     def in_order_of(self, items: Sequence[str]) -> "NewExamples":
-        positions = {item: at for at, item in enumerate(self.items)}
+        positions = {item: at for at, item in enumerate(self.records.items)}
         return self.take(np.array([positions[item] for item in items], dtype=np.int64))
 
     def groups(self) -> dict[str, list[int]]:
         """Returns each group's positions, by its name as written. Any other example is its own."""
         spelling = {name_key(name): tidy(name) for name in reversed(self.spellings)}
         taken, found = set(self.records.groups), dict[str, list[int]]()
-        for at, (item, group) in enumerate(zip(self.items, self.records.groups, strict=True)):
+        each = zip(self.records.items, self.records.groups, strict=True)
+        for at, (item, group) in enumerate(each):
             if group is None:
                 name = f"item {item}" if name_key(item) in taken or item.isdecimal() else item
             else:

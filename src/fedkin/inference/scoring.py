@@ -17,7 +17,6 @@ from fedkin.data.dataset import UNLABELED, numbered
 from fedkin.data.inputs import InputSpec
 from fedkin.data.masks import Mask
 from fedkin.data.modalities import modality_in
-from fedkin.data.modalities.base import Chunk
 from fedkin.data.names import in_order, name_key, some, value_key
 from fedkin.data.readers.frames import Examples, as_path
 from fedkin.data.readers.images.mask_files import whole_mask
@@ -247,11 +246,7 @@ def _outputs(
     result: Result, site: str, new: LabeledData, pixels: PixelScores, progress: bool
 ) -> Tensor:
     """An image that has a mask is run for its heat map, which gives its outputs too."""
-    path, items, outputs = new.examples.path, new.examples.items, dict[int, Tensor]()
-
-    def chunk(rows: list[int]) -> Chunk:
-        return [items[row] for row in rows], new.inputs[rows] if outputs else new.inputs
-
+    path, items, outputs = new.examples.path, new.examples.records.items, dict[int, Tensor]()
     if masks := {row: mask for row, mask in enumerate(new.examples.records.masks or ()) if mask}:
         maps, rows = HeatMaps(result, site), list(masks)
         found = maps.among(path, ([items[row] for row in rows], new.inputs[rows]))
@@ -259,7 +254,8 @@ def _outputs(
             pixels.add(maps, heat, mask, path)
             outputs[row] = heat.outputs
     if rest := [row for row in range(len(items)) if row not in outputs]:
-        own = SiteModel(result, site).on(path, progress, chunk(rest)).outputs
+        chunk = [items[row] for row in rest], new.inputs[rest] if outputs else new.inputs
+        own = SiteModel(result, site).on(path, progress, chunk).outputs
         outputs |= dict(zip(rest, own, strict=True))
     return torch.stack([outputs[row] for row in range(len(items))])
 

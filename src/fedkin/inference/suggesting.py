@@ -128,4 +128,4 @@ def _sample(is_wanted: Tensor) -> Tensor:
 def _labeled_items(path: Path, spec: InputSpec) -> set[str]:
     new = NewExamples.read(path, spec)
     is_done = [bool(label) for label in new.records.labels] | are_empty(new.records)
-    return set(itertools.compress(new.items, is_done))
+    return set(itertools.compress(new.records.items, is_done))

@@ -81,7 +81,7 @@ class Text(Modality):
             log.warning("%s", printable(str(finding)))
         if not len(records):
             raise InputError(f"{path} holds no text.{records.why_empty()}")
-        items = records.files or [str(row + 1) for row in records.rows]
+        items = records.items
         order = sorted(range(len(items)), key=(records.files or records.rows).__getitem__)
         for start in range(0, len(order), TEXTS_AT_ONCE):
             own = order[start : start + TEXTS_AT_ONCE]

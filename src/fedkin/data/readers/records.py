@@ -105,6 +105,11 @@ class Records:
         return self.targets is not None and (self.classes or ())[:1] == (NO_LABELS,)
 
     @property
+    def items(self) -> list[str]:
+        """As `predict` names them: by their files, or else by their rows from 1."""
+        return self.files or [str(row + 1) for row in self.rows]
+
+    @property
     def are_texts(self) -> bool:
         return isinstance(self.store, Table) and self.store.texts is not None
 
