@@ -10,10 +10,11 @@ from fedkin.agreement.server_columns import NoColumns, agree_on_columns
 from fedkin.agreement.site import SiteFiles
 from fedkin.core.releases import SiteFunction
 from fedkin.core.state import Values
+from fedkin.core.text import some
 from fedkin.data.covariates import Covariates
 from fedkin.data.modalities import modality_in
 from fedkin.data.modalities.tables import Tables
-from fedkin.data.names import column_key, some
+from fedkin.data.names import column_key
 from fedkin.data.readers.covariates import among_details
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fedkin.agreement.header_check import has_sure_header
+from fedkin.core.text import some
 from fedkin.data.dataset import Rows, numbered
 from fedkin.data.federation import SiteRows
-from fedkin.data.names import column_key, some
+from fedkin.data.names import column_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.recurring_ids import Candidate, Sample

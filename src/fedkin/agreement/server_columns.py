@@ -12,7 +12,8 @@ from fedkin.agreement.site_columns import (
 )
 from fedkin.agreement.warnings import unshared_values
 from fedkin.core.state import Values
-from fedkin.data.names import PLAIN_NUMBER, column_key, in_order, nearly_alike, some
+from fedkin.core.text import some
+from fedkin.data.names import PLAIN_NUMBER, column_key, in_order, nearly_alike
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.columns import RARE, Columns
 from fedkin.data.readers.tables.grid import MOST_FEATURES

@@ -13,6 +13,7 @@ from fedkin.agreement.screening import Screening
 from fedkin.agreement.site import SiteFiles
 from fedkin.core import Key
 from fedkin.core.releases import Rule
+from fedkin.core.text import some
 from fedkin.data import Federation
 from fedkin.data.classes import agree_on_classes, class_indices, spelling_counts
 from fedkin.data.dataset import UNLABELED, Rows, numbered
@@ -21,7 +22,6 @@ from fedkin.data.findings import ALL_SITES, Finding
 from fedkin.data.inputs import InputSpec
 from fedkin.data.load_info import LoadInfo
 from fedkin.data.masks import Mask
-from fedkin.data.names import some
 from fedkin.data.readers.decoder import Decoder
 from fedkin.data.readers.locations import about_sites
 from fedkin.data.readers.options import ReadOptions

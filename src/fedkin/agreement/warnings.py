@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from fedkin.core.state import Values
-from fedkin.data.names import in_order, some, value_key
+from fedkin.core.text import some
+from fedkin.data.names import in_order, value_key
 
 
 def unshared_values(what: str, at_sites: Mapping[str, Collection[str]]) -> list[str]:

@@ -1,4 +1,6 @@
-"""The one place where the bytes of a user's file become text, and where it is made printable."""
+"""The one place where the bytes of a user's file become text, and where it is fit for messages."""
+
+from collections.abc import Iterable
 
 import chardet
 
@@ -30,3 +32,10 @@ def decode(raw: bytes, encoding: str | None = None) -> str:
 def printable(text: str) -> str:
     """Replaces line breaks and a terminal's control codes by spaces."""
     return "".join(character if character.isprintable() else " " for character in text)
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """Lists the first few names, for a message."""
+    listed = [f"'{name}'" for name in names]
+    more = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fedkin.core.releases import unnamed
+from fedkin.core.text import some
 from fedkin.data.dataset import UNLABELED, Rows, refuse_too_many_classes
-from fedkin.data.names import some, spellings, word_code
+from fedkin.data.names import spellings, word_code
 from fedkin.data.readers.decoder import DEFAULT_DECODER, Decoder
 from fedkin.errors import InputError
 

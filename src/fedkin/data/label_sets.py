@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fedkin.data.names import name_key, some, spellings, tidy, value_key
+from fedkin.core.text import some
+from fedkin.data.names import name_key, spellings, tidy, value_key
 from fedkin.errors import InputError
 from fedkin.tasks.labels import JOINER, NO_LABELS, label_names
 

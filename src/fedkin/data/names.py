@@ -123,13 +123,6 @@ def file_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "-", text).strip("-")[:40] or "site"
 
 
-def some(names: Iterable[object], most: int = 5) -> str:
-    """Lists the first few names, for a message."""
-    listed = [f"'{name}'" for name in names]
-    more = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + more
-
-
 def word_code(name: str) -> int:
     """Returns the hash by which a category or a class is known where its name may not leave."""
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) >> 1

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from fedkin.data.names import in_order, some, value_key
+from fedkin.core.text import some
+from fedkin.data.names import in_order, value_key
 from fedkin.errors import InputError
 
 ANOMALY = "anomaly"

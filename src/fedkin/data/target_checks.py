@@ -13,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedkin.core.text import some
 from fedkin.data.intervals import refuse_intervals
-from fedkin.data.names import column_key, in_order, some, value_key
+from fedkin.data.names import column_key, in_order, value_key
 from fedkin.data.outliers import MOST_CODES, codes_among_classes, is_slip, missing_codes
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records

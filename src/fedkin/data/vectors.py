@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fedkin.core.state import Values
+from fedkin.core.text import some
 from fedkin.data.findings import Finding
-from fedkin.data.names import some
 from fedkin.data.outliers import WILD, is_wild
 from fedkin.data.readers.tables.cells import Cells
 from fedkin.data.readers.tables.grid import Rows

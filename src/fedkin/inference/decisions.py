@@ -9,8 +9,8 @@ from itertools import starmap
 import torch
 from torch import Tensor
 
-from fedkin.core.text import printable
-from fedkin.data.names import name_key, some
+from fedkin.core.text import printable, some
+from fedkin.data.names import name_key
 from fedkin.errors import InputError, suggest
 from fedkin.metrics.base import crowding
 from fedkin.runs.result import Result

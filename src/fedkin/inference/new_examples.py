@@ -51,6 +51,7 @@ class NewExamples:
         # The run's column of groups is no feature, and ignoring it keeps it as it was written.
         ignore = (*options.ignore, options.group) if options.group else options.ignore
         by_folder = per and name_key(column or "") == FOLDER
+        # The reader alone knows which folders are classes, and the groups inside a file of arrays.
         by_reader = are_labeled if by_folder else per and kind_of(path) == "arrays"
         reading = options.model_copy(
             update={"group": column if by_reader else None, "ignore": ignore}

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from fedkin.core.state import Values
-from fedkin.core.text import printable
+from fedkin.core.text import printable, some
 from fedkin.data.classes import class_indices
 from fedkin.data.dataset import UNLABELED, numbered
 from fedkin.data.inputs import InputSpec
 from fedkin.data.masks import Mask
 from fedkin.data.modalities import modality_in
-from fedkin.data.names import in_order, name_key, some, value_key
+from fedkin.data.names import in_order, name_key, value_key
 from fedkin.data.readers.frames import Examples, as_path
 from fedkin.data.readers.images.mask_files import whole_mask
 from fedkin.data.readers.paths import site_paths

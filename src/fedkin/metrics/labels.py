@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from fedkin.core.state import Values
+from fedkin.core.text import some
 from fedkin.metrics.base import Figure, Metrics, Sums, Z, design_effect, for_accuracy
 from fedkin.metrics.ranks import centred_by_kind, pairs_in_order
 
@@ -99,7 +100,7 @@ class LabelMetrics(Metrics):
         ]
         if unranked:
             them = "them" if unranked[1:] else "it"
-            said.append(f"That leaves out {_listed(unranked)}, since {lacking} {them}.")
+            said.append(f"That leaves out {some(unranked, MOST_LISTED)}, since {lacking} {them}.")
         return said
 
     def warnings(self, scores: Values) -> Iterator[str]:
@@ -111,7 +112,8 @@ class LabelMetrics(Metrics):
             and own["auc_interval"][0] <= 0.5
         ]
         if guessed:
-            yield f"For {_listed(guessed)}, the model is not clearly better than guessing."
+            names = some(guessed, MOST_LISTED)
+            yield f"For {names}, the model is not clearly better than guessing."
 
 
 def _ordered(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -160,8 +162,3 @@ def _auc(sums: Sums, is_counted: Tensor) -> Values:
     trials = max(auc * (1 - auc) / variance, fewest)
     ends = for_accuracy(auc * trials, trials) or ()
     return {"auc": auc, "auc_interval": [end / 100 for end in ends]}
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
-    return ", ".join(f"'{name}'" for name in names[:MOST_LISTED]) + more

@@ -8,8 +8,9 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from fedkin.core.text import some
 from fedkin.data import Federation
-from fedkin.data.names import in_order, some, spellings, value_key
+from fedkin.data.names import in_order, spellings, value_key
 from fedkin.data.normal import is_normal
 from fedkin.data.readers.images.decoding import geometry_of, quiet_decoders
 from fedkin.data.readers.images.mask_files import marked_in

@@ -10,10 +10,9 @@ from fedkin.agreement.server import data_section
 from fedkin.config import Config
 from fedkin.core import Method, Weights
 from fedkin.core.ledger import size_of
-from fedkin.core.text import printable
+from fedkin.core.text import printable, some
 from fedkin.data import Federation
 from fedkin.data.findings import with_places
-from fedkin.data.names import some
 from fedkin.data.normal import is_normal
 from fedkin.data.readers.locations import cache_folder
 from fedkin.privacy.guarantee import CROWDS, FROM_THE_SEED

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedkin.data.names import column_key, in_order, some, special_missing, value_key
+from fedkin.core.text import some
+from fedkin.data.names import column_key, in_order, special_missing, value_key
 from fedkin.data.outliers import codes_among_classes, missing_codes
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records

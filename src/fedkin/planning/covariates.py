@@ -8,8 +8,9 @@ import numpy as np
 
 from fedkin.agreement.covariates import covariates_of
 from fedkin.agreement.site import SiteFiles
+from fedkin.core.text import some
 from fedkin.data.federation import SiteRows
-from fedkin.data.names import column_key, some
+from fedkin.data.names import column_key
 from fedkin.data.readers.covariates import among_details
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records

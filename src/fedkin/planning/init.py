@@ -18,9 +18,10 @@ from fedkin.config.schema import SECTIONS, policies_in
 from fedkin.config.sections import Data, Runtime, resolve_split
 from fedkin.config.text import parse
 from fedkin.config.tuning import for_tuning
+from fedkin.core.text import some
 from fedkin.data.modalities.signals import Signals
 from fedkin.data.modalities.text import Text
-from fedkin.data.names import column_key, some
+from fedkin.data.names import column_key
 from fedkin.data.normal import ANOMALY, one_class
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import kind_of, site_paths

@@ -13,7 +13,8 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from fedkin.data.names import column_key, in_order, some, special_missing
+from fedkin.core.text import some
+from fedkin.data.names import column_key, in_order, special_missing
 from fedkin.data.outliers import codes_among_classes
 from fedkin.data.readers.records import Details, Records
 from fedkin.data.readers.tables.cells import Cells

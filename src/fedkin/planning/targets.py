@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedkin.data.names import column_key, some, value_key
+from fedkin.core.text import some
+from fedkin.data.names import column_key, value_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.sources import read_sites

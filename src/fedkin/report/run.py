@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedkin.core.state import Values
-from fedkin.data.names import some
+from fedkin.core.text import some
 from fedkin.errors import InputError
 from fedkin.metrics.base import LOWER_IS_BETTER
 from fedkin.privacy.statement import Statement

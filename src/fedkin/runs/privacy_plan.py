@@ -14,10 +14,11 @@ from fedkin.config import Config
 from fedkin.core import Key
 from fedkin.core.releases import ANY_FIELD, Protection
 from fedkin.core.state import digest
+from fedkin.core.text import some
 from fedkin.data import Federation
 from fedkin.data.dataset import Rows
 from fedkin.data.federation import SiteRows
-from fedkin.data.names import file_name, some
+from fedkin.data.names import file_name
 from fedkin.errors import InputError
 from fedkin.privacy.account import Account, DurableGaussianMechanism, GaussianMechanism
 from fedkin.privacy.budget import BudgetShare, epsilon_after

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.core.state import Values, under
-from fedkin.data.names import some
+from fedkin.core.text import some
 from fedkin.data.readers.covariates import from_values
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.columns import Columns

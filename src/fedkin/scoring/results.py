@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedkin.core import Inputs
 from fedkin.core.state import Values, under
-from fedkin.data.names import some
+from fedkin.core.text import some
 from fedkin.metrics.base import LOWER_IS_BETTER, Metrics, Sums
 from fedkin.scoring.sums import SitePredictions, own_sums, scores_of
 

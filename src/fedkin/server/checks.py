@@ -16,8 +16,9 @@ from fedkin.core import State
 from fedkin.core.calls import CHECKING, Call
 from fedkin.core.releases import COMMON, is_unnamed
 from fedkin.core.state import Values
+from fedkin.core.text import some
 from fedkin.data import Federation
-from fedkin.data.names import column_key, some
+from fedkin.data.names import column_key
 from fedkin.errors import InputError
 from fedkin.runs.stage_plan import StagePlan
 from fedkin.server.backend import Asking, Backend

@@ -12,9 +12,9 @@ import torch
 
 from fedkin.core import Inputs, Key
 from fedkin.core.state import Values
+from fedkin.core.text import some
 from fedkin.data import Federation
 from fedkin.data.covariates import Covariates
-from fedkin.data.names import some
 from fedkin.scoring.correction import Correction
 from fedkin.scoring.results import GIVEN_AWAY
 from fedkin.scoring.sums import SitePredictions, metrics_of

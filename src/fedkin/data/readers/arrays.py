@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from fedkin.core.text import some
 from fedkin.data.dataset import UNLABELED, Dataset, names_by_number, numbered
 from fedkin.data.findings import Finding
 from fedkin.data.load_info import SourceInfo
-from fedkin.data.names import label_in, some
+from fedkin.data.names import label_in
 from fedkin.data.pixels import reframed
 from fedkin.data.readers.locations import reading
 from fedkin.data.readers.options import ReadOptions

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from fedkin.core.text import printable
+from fedkin.core.text import printable, some
 from fedkin.data.findings import Action, Finding
-from fedkin.data.names import column_key, some
+from fedkin.data.names import column_key
 from fedkin.data.readers.images.folders import TABLES, Listing, labels_files_in
 from fedkin.data.readers.images.labels import Finder, file_column, read_labels_sheet
 from fedkin.data.readers.locations import children

@@ -16,7 +16,8 @@ import pyarrow.parquet as pq
 import torch
 
 from fedkin.core.state import digest
-from fedkin.data.names import column_key, name_key, some
+from fedkin.core.text import some
+from fedkin.data.names import column_key, name_key
 from fedkin.data.readers.locations import cache_folder, children
 from fedkin.errors import InputError
 

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Literal
 
 from fedkin.core.state import digest
+from fedkin.core.text import some
 from fedkin.data.dataset import records_of
 from fedkin.data.findings import Finding
-from fedkin.data.names import PARTS, column_key, in_order, name_key, nearly_alike, some, value_key
+from fedkin.data.names import PARTS, column_key, in_order, name_key, nearly_alike, value_key
 from fedkin.data.normal import is_normal, not_images, require_normal
 from fedkin.data.readers.arrays import in_frame, read_npz
 from fedkin.data.readers.groups import with_groups

@@ -11,8 +11,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from fedkin.core.text import some
 from fedkin.data.dataset import numbered
-from fedkin.data.names import column_key, some
+from fedkin.data.names import column_key
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.cells import Cells
 from fedkin.data.readers.tables.grid import Floats, Mask

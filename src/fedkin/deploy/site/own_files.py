@@ -13,9 +13,9 @@ from fedkin.agreement.site_files import divided, screened
 from fedkin.config import Config
 from fedkin.config.schema import EVERY_SITE
 from fedkin.core.ledger import Ledger
+from fedkin.core.text import some
 from fedkin.data.federation import SiteRows
 from fedkin.data.modalities import modality_in
-from fedkin.data.names import some
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import read_paths
 from fedkin.data.readers.records import Records

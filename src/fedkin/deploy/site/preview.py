@@ -17,10 +17,10 @@ from fedkin.agreement.totals import ColumnTotals
 from fedkin.config import Config, read_config
 from fedkin.config.schema import EVERY_SITE
 from fedkin.core.state import Values, flatten
-from fedkin.core.text import printable
+from fedkin.core.text import printable, some
 from fedkin.data import Federation
 from fedkin.data.inputs import InputSpec
-from fedkin.data.names import column_key, some
+from fedkin.data.names import column_key
 from fedkin.deploy.protocol import job_config
 from fedkin.deploy.protocol.job_config import SiteConfig
 from fedkin.deploy.site import own_files

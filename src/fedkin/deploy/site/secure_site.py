@@ -14,7 +14,7 @@ from fedkin.config import Config
 from fedkin.config.schema import EVERY_SITE, MAP
 from fedkin.core.calls import ENDING, HANDSHAKE, LEAST_IN_A_SUM, SCORING, Call
 from fedkin.core.state import Values, digest, laid_out
-from fedkin.data.names import some
+from fedkin.core.text import some
 from fedkin.deploy.protocol import certificates, masked_replies, peers
 from fedkin.deploy.protocol.job_config import SiteConfig
 from fedkin.deploy.protocol.messages import Reply, Request, payload_digest

@@ -14,8 +14,9 @@ from fedkin.core.calls import CHECKING
 from fedkin.core.releases import PUBLIC, TOTALS, SiteFunction
 from fedkin.core.settings import Settings
 from fedkin.core.state import Values
+from fedkin.core.text import some
 from fedkin.data import Federation
-from fedkin.data.names import PLAIN_NUMBER, column_key, some
+from fedkin.data.names import PLAIN_NUMBER, column_key
 from fedkin.errors import Refusal
 from fedkin.privacy.settings import MIN_COUNT, Policy
 from fedkin.runs.stage_plan import StagePlan

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from fedkin.core.text import some
 from fedkin.data.findings import Action, Finding
-from fedkin.data.names import name_key, some
+from fedkin.data.names import name_key
 from fedkin.data.readers.images.cache import Entry
 from fedkin.data.readers.images.masks import paired_masks
 from fedkin.data.readers.options import ReadOptions

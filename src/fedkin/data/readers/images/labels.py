@@ -13,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
+from fedkin.core.text import some
 from fedkin.data.findings import Finding
-from fedkin.data.names import PARTS, column_key, name_key, some, value_key
+from fedkin.data.names import PARTS, column_key, name_key, value_key
 from fedkin.data.readers.locations import reading
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.grid import as_text

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
+from fedkin.core.text import some
 from fedkin.data.findings import Finding
 from fedkin.data.masks import Mask, MaskFile
-from fedkin.data.names import some
 from fedkin.data.readers.images.decoding import PNG_BIT_DEPTH, Geometry, geometry_of, quiet_decoders
 from fedkin.data.readers.images.findings import about_files
 from fedkin.data.readers.locations import reading

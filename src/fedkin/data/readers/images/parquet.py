@@ -13,9 +13,10 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
+from fedkin.core.text import some
 from fedkin.data.dataset import UNLABELED, Dataset
 from fedkin.data.findings import Finding
-from fedkin.data.names import column_key, some
+from fedkin.data.names import column_key
 from fedkin.data.readers.images.cache import FILES_AT_ONCE, describe, in_threads
 from fedkin.data.readers.images.decoding import Picture, decode, is_image, quiet_decoders
 from fedkin.data.readers.images.findings import about_decoding, about_files

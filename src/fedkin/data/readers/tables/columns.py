@@ -11,9 +11,10 @@ from torch import Tensor
 
 from fedkin.core.releases import ColumnLayout
 from fedkin.core.state import Values
+from fedkin.core.text import some
 from fedkin.data.augment import Marginals
 from fedkin.data.findings import Finding
-from fedkin.data.names import column_key, some, word_code
+from fedkin.data.names import column_key, word_code
 from fedkin.data.outliers import sentinel_in
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.grid import MOST_VALUES, Floats, Rows

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from fedkin.core.text import some
 from fedkin.data.findings import Finding
-from fedkin.data.names import column_key, some
+from fedkin.data.names import column_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Details, Records
 from fedkin.data.readers.tables.grid import as_text

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from fedkin.core.text import some
 from fedkin.data.findings import Action, Finding
-from fedkin.data.names import SPECIAL_MISSING, some
+from fedkin.data.names import SPECIAL_MISSING
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.tables.cells import Cells, Fault
 from fedkin.data.readers.tables.grid import Floats, Rows, about_cells

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from fedkin.core.text import some
 from fedkin.data.findings import Finding
-from fedkin.data.names import name_key, some
+from fedkin.data.names import name_key
 from fedkin.data.readers.tables.grid import LARGEST_FILE, Row, StoredNumber
 
 

@@ -8,6 +8,7 @@ import scipy
 
 from fedkin.core import Values
 from fedkin.core.releases import ColumnLayout
+from fedkin.core.text import some
 from fedkin.methods.sums.tables.base import as_shares
 from fedkin.methods.sums.tables.uncertainty import Estimate
 from fedkin.tasks.base import Array, Task
@@ -261,6 +262,5 @@ def _reference(column: ColumnLayout) -> int:
 
 
 def listed(names: Sequence[str]) -> str:
-    names = list(dict.fromkeys(names))
-    more = f" and {len(names) - 10} more" if len(names) > 10 else ""
-    return ", ".join(f"'{name}'" for name in names[:10]) + more
+    """Names each column once, though it has a coefficient for each class."""
+    return some(dict.fromkeys(names), most=10)
