@@ -2,7 +2,7 @@
 # isort: skip_file
 
 from . import core as core, testing as testing
-from .api import fit as fit, open_run as open_run, run as run, train as train
+from .api import fit as fit, join as join, open_run as open_run, run as run, train as train
 from .comparison import Comparison as Comparison, compare as compare
 from .config.sections import Checks as Checks, Evaluate as Evaluate
 from .data import (
@@ -76,5 +76,4 @@ from .planning.init import init as init
 from .privacy import Policy as Policy, Privacy as Privacy
 from .report.settings import Report as Report
 from .runs.result import Result as Result
-from .local.joining import join as join
 from .simulation.sources import load_sites as load_sites, split as split

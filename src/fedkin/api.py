@@ -1,4 +1,4 @@
-"""Running and reopening runs from Python."""
+"""Running, joining and reopening runs from Python."""
 
 import gc
 import os
@@ -16,15 +16,18 @@ from fedkin.config.sections import Checks, Evaluate, Runtime
 from fedkin.config.stage import Personalize
 from fedkin.core import Method
 from fedkin.data import Augment, Federation
+from fedkin.data.names import tidy
 from fedkin.data.readers.frames import Examples, as_path, holds_text, is_path, label_headings
 from fedkin.errors import InputError
 from fedkin.inference.run import Run
+from fedkin.local.joining import join_run
 from fedkin.methods import Local
 from fedkin.models import Model
 from fedkin.planning.init import init
 from fedkin.privacy import Policy, Privacy
 from fedkin.report.settings import Report
 from fedkin.runs.deciding import decided
+from fedkin.runs.opening import OwnModel, open_folder
 from fedkin.runs.parent import Parent
 from fedkin.runs.policies import by_site
 from fedkin.runs.result import Pretrained, read_result
@@ -203,6 +206,41 @@ def train(
     model = config.model or model
     # A copy has no stored digest, so a change that was made in place is noticed.
     return Run(run_job(config, replace(sites), model, _path(out), progress))
+
+
+def join(
+    run: PathLike,
+    data: Examples,
+    *,
+    site: str,
+    model: OwnModel = None,
+    masks: PathLike | None = None,
+    progress: bool = True,
+) -> Run:
+    """Gives a late site its own model, as ``fedkin join`` does, and returns its result.
+
+    The site picks the server's model that fits its labels best. It then trains by the run's
+    method, while the server's side stays as it is.
+
+    Args:
+        data: The site's folder or table, or its examples as `fit` takes them.
+        model: As for `predict`.
+        masks: For a run with masks: the folder that mirrors ``data``. See `score`.
+
+    >>> import fedkin, numpy
+    >>> digits = fedkin.load("digits")
+    >>> first = fedkin.Dataset.from_arrays(digits.inputs[:600], digits.labels[:600])
+    >>> sites = fedkin.split(first, sites=3)
+    >>> result = fedkin.train(fedkin.CGPFL(), sites, model="linear", rounds=5, out="run")
+    >>> numpy.savez("late.npz", inputs=digits.inputs[-100:], labels=digits.labels[-100:])
+    >>> fedkin.join("run", "late.npz", site="late").sites
+    ['late']
+    """
+    result = open_folder(run, model)
+    options = result._run.metadata.spec.options
+    with as_path(data, options.label, options.text) as path:
+        joined = join_run(Path(run).expanduser(), result, path, tidy(site), masks, progress)
+        return Run(joined, holds_text(path, options.label or "label"))
 
 
 def open_run(folder: PathLike, *, model: nn.Module | None = None) -> Run:

@@ -200,3 +200,15 @@ def test_bad_input_names_its_cause(sites, message):
 def test_a_model_of_columns_refuses_an_array(run):
     with pytest.raises(fedkin.InputError, match="columns have no names"):
         run.predict(np.zeros((3, 3)), "north")
+
+
+def test_a_late_site_joins_with_a_frame_as_with_its_file(tmp_path):
+    late = patients(7)
+    late.to_csv(tmp_path / "late.csv", index=False)
+    fit(FRAMES, tmp_path / "run")
+    given = {"file": tmp_path / "late.csv", "pair": (late.drop(columns="grade"), late.grade)}
+    from_file, from_pair = (
+        fedkin.join(tmp_path / "run", data, site=site, progress=False).predict_proba(NEW)
+        for site, data in given.items()
+    )
+    np.testing.assert_allclose(from_pair, from_file, atol=1e-6)

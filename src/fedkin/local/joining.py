@@ -22,7 +22,7 @@ from fedkin.core.state import Values
 from fedkin.core.sum_method import SumMethod, made_whole
 from fedkin.data import Augment, Federation
 from fedkin.data.inputs import InputSpec
-from fedkin.data.names import name_key, tidy
+from fedkin.data.names import name_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import read_paths
 from fedkin.data.splits.holdout import HoldOut
@@ -44,7 +44,7 @@ from fedkin.runs import inputs, networks, own_code
 from fedkin.runs.deciding import decided
 from fedkin.runs.finding_masks import reading_with_masks
 from fedkin.runs.finishing import report_of, write_result
-from fedkin.runs.opening import OwnModel, PathLike, open_folder
+from fedkin.runs.opening import PathLike
 from fedkin.runs.plan import RunPlan, augment_for
 from fedkin.runs.recorder import Recorder
 from fedkin.runs.result import Result, RunModels
@@ -58,35 +58,10 @@ from fedkin.tasks import TASKS
 log = logging.getLogger("fedkin")
 
 
-def join(
-    run: PathLike,
-    data: PathLike,
-    *,
-    site: str,
-    model: OwnModel = None,
-    masks: PathLike | None = None,
-    progress: bool = True,
+def join_run(
+    folder: Path, result: Result, path: Path, site: str, masks: PathLike | None, progress: bool
 ) -> Result:
-    """Gives a late site its own model, as ``fedkin join`` does, and returns its result.
-
-    The site picks the server's model that fits its labels best. It then trains by the run's
-    method, while the server's side stays as it is.
-
-    Args:
-        data: The site's folder or table.
-        model: As for `predict`.
-        masks: For a run with masks: the folder that mirrors ``data``. See `score`.
-
-    >>> import fedkin, numpy
-    >>> digits = fedkin.load("digits")
-    >>> first = fedkin.Dataset.from_arrays(digits.inputs[:600], digits.labels[:600])
-    >>> sites = fedkin.split(first, sites=3)
-    >>> result = fedkin.train(fedkin.CGPFL(), sites, model="linear", rounds=5, out="run")
-    >>> numpy.savez("late.npz", inputs=digits.inputs[-100:], labels=digits.labels[-100:])
-    >>> fedkin.join("run", "late.npz", site="late").sites
-    ['late']
-    """
-    folder, site, result = Path(run).expanduser(), tidy(site), open_folder(run, model)
+    """Trains a late site's model on the data at ``path``, and stores it in the run's folder."""
     metadata, encoders, shared = result._run.metadata, result._run.encoders, result._run.shared
     if shared is None:
         raise InputError("This run did not personalize, so it has no contexts to join.")
@@ -96,7 +71,7 @@ def join(
         raise InputError(f"A late site needs a new name, and '{site}' is not one.")
     out = joined_folder(folder, site)
     config = decided(_settings(folder), plan_to_resume(out))
-    path, options = Path(data).expanduser(), metadata.spec.options
+    options = metadata.spec.options
     if options.masks:
         options = reading_with_masks(options, folder, path, masks)
     elif masks:
