@@ -11,7 +11,6 @@ import fedkin
 from fedkin.core import Inputs
 from fedkin.core.calls import delivered
 from fedkin.core.releases import declaration_of
-from fedkin.inference.run import Run
 from fedkin.methods.sums.dp_tables import linear
 from fedkin.methods.sums.dp_tables.records import Budget, Records
 from fedkin.methods.sums.tables import forest
@@ -143,7 +142,7 @@ def test_a_late_site_and_one_without_labels_get_every_label(tmp_path, method):
     late = fedkin.join(
         tmp_path / "run", tmp_path / "late/sites/west.csv", site="late", progress=False
     )
-    assert_near_the_truth(Run(late), "late")
+    assert_near_the_truth(late, "late")
 
 
 def test_each_context_gets_its_own_model_of_each_label(tmp_path):
@@ -254,12 +253,15 @@ def test_real_sites_keep_a_rare_label_to_themselves(tmp_path):
     assert_near_the_truth(west, "west", most=0.12)
 
 
-def test_a_simulation_says_which_sites_cannot_predict_a_rare_label(tmp_path):
+def test_a_label_that_the_noise_hides_is_rare_at_the_other_sites_and_not_ruled_out(tmp_path):
     frame = patients(100).assign(zoster=0)
     frame.loc[:1, "zoster"] = 1
+    frame.loc[frame.site == "west", [*LABELS, "zoster"]] = np.nan
     result = run(write(tmp_path, frame, True, [*LABELS, "zoster"]), "dp-blend", NO_OWN_TREES)
-    assert "At 'north', 'west': No training row tells of 'zoster'" in str(result.report)
-    assert chances(result, "north", frame).zoster.max() < 1e-9
+    assert "At 'north': No training row tells of 'zoster'" in str(result.report)
+    for site in ("north", "west"):
+        np.testing.assert_allclose(chances(result, site, frame).zoster, 15 / 200, rtol=1e-3)
+        assert not result.predict(frame[COLUMNS], site=site)[:, -1].any()
 
 
 def test_real_sites_end_an_exact_run_as_a_simulation_does(tmp_path):

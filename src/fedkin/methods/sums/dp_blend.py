@@ -7,12 +7,14 @@ from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field
+from scipy.special import logit
 from torch import Tensor, nn
 
 from fedkin.core import ANY_FIELD, PORTIONS, Allowance, Inputs, Site, Sites, State, Values, Weights
 from fedkin.core.releases import COMMON, Common, Shape, SiteFunction
 from fedkin.core.state import digest
 from fedkin.core.sum_method import CommonPart
+from fedkin.core.text import some
 from fedkin.errors import InputError
 from fedkin.methods.sums.dp_tables import (
     greedy,
@@ -41,7 +43,6 @@ from fedkin.methods.sums.tables.base import (
 from fedkin.methods.sums.tables.examples import Examples, as_array
 from fedkin.methods.sums.tables.intervals import normal_reach
 from fedkin.methods.sums.tables.scale import RAW, scale_of
-from fedkin.methods.sums.tables.terms import listed
 from fedkin.models.tabular import Binning, ClippedLinear, SharedTrees, TableHead
 from fedkin.objectives import Supervised
 from fedkin.tasks import TASKS, WITH_A_LOSS
@@ -53,6 +54,8 @@ LEAST_FOR_LINEAR, LEAST_FOR_TREES = 0.15, 0.4
 """Shares of what the survey has left."""
 COST_OF_NOISE = 3
 """The noise on the survey and on the moments harms a model too, and so does the clipping."""
+TOO_FEW_TO_SHOW = 15
+"""A guess at the examples of a label that the noise hid: half of what stands out at epsilon 8."""
 
 
 class DPBlend(ContextMethod):
@@ -255,16 +258,18 @@ class DPBlend(ContextMethod):
             head["reach"] = normal_reach(common["deviation"] or 1.0)
             head["is_never_negative"] = common["is_never_negative"]
         head |= receiving.translated(self.inputs, shared.in_context(common), head.get("scale", RAW))
-        head["linear"][:, 0] = head.pop("intercept") + self._ruled_out(None)
+        intercept = head.pop("intercept")
+        head["linear"][:, 0] = intercept + self._for_unheard(None, intercept[None])
         return as_weights(head, model)
 
     def personal(self, site: Site, model: Weights) -> Weights:
         if self.task.is_multilabel:
-            is_unheard = (label_places(self.inputs) < 0) & (self._examples(site).known == 0)
+            is_unheard = self._is_unheard(self._examples(site))
             if names := list(compress(self.task.output_names(self.inputs.class_names), is_unheard)):
                 site.warn(
-                    f"No training row tells of {listed(names)}, and the others have too few to "
-                    "stand out from the noise. So the probability there is always 0."
+                    f"No training row tells of {some(names)}, and the others have too few to "
+                    "stand out from the noise. So it is never given, and its probability is the "
+                    f"same for all examples: a guess of {self._unheard_share:.2g}."
                 )
         return self._finished(site, self._blend(site, model), model)[0]
 
@@ -299,24 +304,35 @@ class DPBlend(ContextMethod):
     def _finished(self, site: Site, fit: Fitted, like: Weights) -> tuple[Weights, Tensor]:
         """Returns the site's model, and the outputs that its examples get when held out."""
         own = self._examples(site)
-        ruled_out = self._ruled_out(own)
+        shift = self._for_unheard(own, fit.scores)
         head = {name: np.zeros_like(array) for name, array in as_arrays(like).items()} | fit.head
         head["linear"] = head["linear"].copy()
-        head["linear"][:, 0] += ruled_out
-        return finished(own, self.inputs, head, fit.scores + ruled_out, like)
+        head["linear"][:, 0] += shift
+        return finished(own, self.inputs, head, fit.scores + shift, like)
 
     def _examples(self, site: Site) -> Examples:
         return Examples.of(site, self.inputs).in_own_scale()
 
-    def _ruled_out(self, own: Examples | None) -> Array:
-        """Returns scores against the classes that only other sites of a simulation have."""
-        if self.task.is_multilabel:  # a site's fit alone rules out those that it has not recorded
-            return NEVER * (label_places(self.inputs) < 0) * (own is None)
+    def _for_unheard(self, own: Examples | None, scores: Array) -> Array:
+        """Returns what to add to ``scores`` for what only other sites of a simulation have.
+
+        Such a class is ruled out. Such a label is unknown and not absent, so it gets a small share.
+        """
+        if self.task.is_multilabel:
+            return self._is_unheard(own) * (logit(self._unheard_share) - scores.mean(0))
         if not self.task.has_classes:
             return np.zeros(1)
         is_known = np.array(self.inputs.positions) >= 0
         is_known[[] if own is None else own.targets] = True
         return receiving.of_logits(NEVER * ~is_known)
+
+    def _is_unheard(self, own: Examples | None) -> Array:
+        """Marks the labels of which neither the shared model nor the site's rows tell."""
+        return (label_places(self.inputs) < 0) & (own is None or own.known == 0)
+
+    @property
+    def _unheard_share(self) -> float:
+        return TOO_FEW_TO_SHOW / max(self.common.fitted_to, 2 * TOO_FEW_TO_SHOW)
 
 
 def _portions_for_trees(budget: Budget, errors: linear.Errors, noise: float) -> int:
