@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import subprocess
 import sys
 
@@ -22,6 +23,7 @@ NEW = [
     {"note": "", "label": "lung"},
     {"note": "Cough,\n\nwheeze; 雪 " * 1200, "label": "lung"},
 ]
+EXPORT_PYTHON = os.environ.get("EXPORT_PYTHON", sys.executable)
 WITHOUT_FEDKIN = (
     "import runpy, sys; sys.modules.update(fedkin=None, torch=None, transformers=None); "
     "sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
@@ -100,7 +102,7 @@ def test_an_export_agrees_without_fedkin(finished, tmp_path):
     expected = predicted(finished, finished / "new.csv")
     folder = write_files(tmp_path / "new", [row | {"label": ""} for row in NEW])
     for source in (finished / "new.csv", folder):
-        command = [sys.executable, "-c", WITHOUT_FEDKIN, tmp_path / "exported/predict.py", source]
+        command = [EXPORT_PYTHON, "-c", WITHOUT_FEDKIN, tmp_path / "exported/predict.py", source]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         assert "Only the first 16,384 bytes" in done.stderr
         rows = list(csv.DictReader(io.StringIO(done.stdout)))

@@ -56,7 +56,9 @@ class Inputs:
     def __init__(self, folder: Path, about: dict[str, Any]) -> None:
         from tokenizers import Tokenizer
 
-        self.tokenizer, self.about = Tokenizer.from_file(str(folder / "tokenizer.json")), about
+        saved = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.tokenizer = saved.compile() if hasattr(saved, "compile") else saved  # from version 1
+        self.about = about
         self.windows, self.words = map(importlib.import_module, ("windows", "words"))
 
     def of(self, item: str, text: str) -> dict[str, Any]:

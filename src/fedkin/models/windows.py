@@ -3,6 +3,8 @@
 An export holds a copy of this file, so it imports only numpy.
 """
 
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -15,19 +17,26 @@ def windows_of(text: str, tokenizer: Any, longest: int, prompt: str) -> list[lis
     A text that fits gets just the tokens that the encoder's own library gives it.
 
     Args:
-        tokenizer: One of the library `tokenizers`, which neither pads nor truncates.
+        tokenizer: One of the library `tokenizers`, which neither pads nor truncates. From version
+            1 on it tells no token's place in the text, and an export may run with that.
     """
     if not text:
         return []
-    encoding = tokenizer.encode(prompt + text)
-    tokens = encoding.ids
+    tokens = tokenizer.encode(prompt + text).ids
     if len(tokens) <= longest:
         return [tokens] if tokens else []
-    places = zip(encoding.sequence_ids, encoding.offsets, strict=True)
-    own = [at for at, (part, (_, end)) in enumerate(places) if part == 0 and end > len(prompt)]
-    before, after = tokens[: own[0]], tokens[own[-1] + 1 :]
-    inner, room = tokens[own[0] : own[-1] + 1], max(1, longest - len(before) - len(after))
-    return [[*before, *inner[at : at + room], *after] for at in range(0, len(inner), room)]
+    own = _own_tokens(text, tokenizer, prompt)
+    start = next(at for at in range(len(tokens)) if tokens[at : at + len(own)] == own)
+    before, after = tokens[:start], tokens[start + len(own) :]
+    room = max(1, longest - len(before) - len(after))
+    return [[*before, *own[at : at + room], *after] for at in range(0, len(own), room)]
+
+
+def _own_tokens(text: str, tokenizer: Any, prompt: str) -> list[int]:
+    """Returns the tokens that follow the prompt's. The first may take in its last space."""
+    of_prompt = tokenizer.encode(prompt, add_special_tokens=False).ids
+    of_both = tokenizer.encode(prompt + text, add_special_tokens=False).ids
+    return of_both[len(list(takewhile(bool, map(eq, of_prompt, of_both)))) :]
 
 
 def padded(
