@@ -73,6 +73,17 @@ def test_a_table_a_folder_a_file_and_a_list_get_the_same_answers(finished, tmp_p
     assert predicted(finished, tmp_path / "one") == [alone | {"item": "note.txt"}]
 
 
+def test_an_empty_text_gets_no_answer_and_has_no_say_in_its_group(finished, tmp_path):
+    texts = [("a", ""), ("a", NEW[0]["note"]), ("a", " "), ("b", "")]
+    table = write_rows(tmp_path / "new.csv", [{"ward": ward, "note": note} for ward, note in texts])
+    empty, written, _, _ = predicted(finished, table, flags=True, keep="ward")
+    told = {name: cell for name, cell in empty.items() if cell is not None}
+    assert told == {"item": "1", "flag": "unfamiliar", "ward": "a"}
+    first, second = predicted(finished, table, flags=True, keep="ward", per="ward")
+    assert first == pytest.approx(written | {"item": "a"}, abs=1e-5)
+    assert second == empty | {"item": "b", "ward": "b"}
+
+
 def test_texts_are_scored_suggested_and_embedded(finished, tmp_path):
     scores = fedkin.score(finished / "run", write_files(tmp_path / "new", notes(8)), site="east")
     assert scores["test"] == 40 and scores["balanced_accuracy"] > 90
@@ -106,9 +117,9 @@ def test_an_export_agrees_without_fedkin(finished, tmp_path):
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         assert "Only the first 16,384 bytes" in done.stderr
         rows = list(csv.DictReader(io.StringIO(done.stdout)))
-        assert [row["label"] for row in rows] == [row["label"] for row in expected]
-        confidences = [row["confidence"] for row in expected]
-        assert [float(row["confidence"]) for row in rows] == pytest.approx(confidences, abs=1e-4)
+        assert [row["label"] or None for row in rows] == [row["label"] for row in expected]
+        confidences = [float(row["confidence"]) if row["confidence"] else None for row in rows]
+        assert confidences == pytest.approx([row["confidence"] for row in expected], abs=1e-4)
 
 
 def test_copies_do_not_flatter_the_score(tmp_path):

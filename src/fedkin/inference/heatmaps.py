@@ -129,7 +129,8 @@ class HeatMaps:
             items.append(heat.item)
             outputs.append(heat.outputs)
             points.append(point)
-        return Outputs(items, torch.stack(outputs), torch.stack(points), None)
+        is_empty = torch.zeros(len(items), dtype=torch.bool)
+        return Outputs(items, torch.stack(outputs), torch.stack(points), is_empty, None)
 
     def _with_points(
         self, path: Path, progress: bool, only: Chunk | None = None

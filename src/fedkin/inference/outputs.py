@@ -34,6 +34,7 @@ class Outputs:
     """The model's own, such as logits."""
     points: Tensor
     """One for each example, near those of examples that resemble it."""
+    is_empty: Tensor
     table: Table | None
 
 
@@ -57,11 +58,11 @@ class SiteModel:
         covariates = correction and NewCovariates.read(path, correction.columns, spec.options)
         for names, inputs in with_progress(chunks, path, self.features, progress):
             items += names
-            found.append(self._outputs_and_points(inputs))
-        outputs, points = map(torch.cat, zip(*found, strict=True))
+            found.append((*self._outputs_and_points(inputs), spec.modality.are_empty(inputs)))
+        outputs, points, is_empty = map(torch.cat, zip(*found, strict=True))
         if correction and covariates:
             outputs = correction(outputs, covariates.of(items))
-        return Outputs(items, outputs, points, table)
+        return Outputs(items, outputs, points, is_empty, table)
 
     def _outputs_and_points(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         model, features, rows = self.module, self.features, np.arange(len(inputs))

@@ -42,7 +42,7 @@ def predict(
 
     For a number, a value with a 90% interval stands in place of the last two. For survival, a risk.
     For anomaly, a score stands in place of the confidence, and above 1 is an anomaly. Several
-    labels are joined by ``|``.
+    labels are joined by ``|``. An empty text gets None for each of these.
 
     Args:
         run: The run folder, or a result.
@@ -86,13 +86,15 @@ def predict(
             maps = HeatMaps(result, site, decisions)
             found = maps.written(path, Path(heatmaps).expanduser(), progress)
 
-    items, outputs = found.items, found.outputs
-    is_unfamiliar = unfamiliar(result, site, found, flags)
+    items, outputs, is_empty = found.items, found.outputs, found.is_empty.tolist()
+    is_unfamiliar = unfamiliar(result, site, found, flags) | found.is_empty
     if new:
         groups = new.in_order_of(items).groups()
         items, members = list(groups), groups.values()
-        outputs = of_groups(task, outputs, members, offsets_of(result, site))
-        is_unfamiliar = torch.stack([is_unfamiliar[rows].float().mean() > 0.5 for rows in members])
+        voters = [[row for row in rows if not is_empty[row]] or rows for rows in members]
+        outputs = of_groups(task, outputs, voters, offsets_of(result, site))
+        is_unfamiliar = torch.stack([is_unfamiliar[rows].float().mean() > 0.5 for rows in voters])
+        is_empty = [is_empty[rows[0]] for rows in voters]
         kept = {name: [_shared(own, rows) for rows in members] for name, own in kept.items()}
 
     columns: dict[str, list[Any]] = {"item": items}
@@ -109,11 +111,14 @@ def predict(
     else:
         columns |= task.answers(outputs, result.classes)
         is_unsure = torch.zeros(len(items), dtype=torch.bool)
+    for name in columns.keys() - {"item"}:
+        cells = zip(columns[name], is_empty, strict=True)
+        columns[name] = [None if is_blank else cell for cell, is_blank in cells]
     flagged = flags_of(result, is_unfamiliar, is_unsure, error_rate, flags)
     if flags:
         columns["flag"] = flagged
-    for name, cells in kept.items():
-        columns[f"input:{name}" if name in columns else name] = cells
+    for name, copied in kept.items():
+        columns[f"input:{name}" if name in columns else name] = copied
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 

@@ -188,7 +188,7 @@ def with_heatmaps(paths: list[str], folder: Path) -> Iterator[Any]:
 
 
 def of_texts(paths: list[str]) -> dict[str, Any]:
-    """Returns each item's probabilities."""
+    """Returns each item's probabilities, or None for an empty text."""
     sys.path.insert(0, str(HERE))
     texts = importlib.import_module("texts")
     inputs, session = texts.Inputs(HERE, ABOUT), onnxruntime.InferenceSession(HERE / "model.onnx")
@@ -205,10 +205,11 @@ def of_texts(paths: list[str]) -> dict[str, Any]:
         more = covariates([folder / item for item, _ in found])
     if "columns" in ABOUT and len(paths) > 1 and [item for item, _ in found] != paths:
         sys.exit("Give one table or one folder of texts, or .txt files.")
-    each = zip(found, more, strict=True)
-    return {
-        item: session.run(None, inputs.of(item, text) | own)[0][0] for (item, text), own in each
-    }
+    outputs = {}
+    for (item, text), own in zip(found, more, strict=True):
+        given = inputs.of(item, text) | own
+        outputs[item] = session.run(None, given)[0][0] if given["lengths"].any() else None
+    return outputs
 
 
 def _key(text: str) -> str:
@@ -324,11 +325,13 @@ def main(arguments: list[str]) -> None:
         outputs = _outputs(given.paths, given.heatmaps)
         numbers = tuple(map(str, range(1, len(outputs) + 1)))
         items = given.paths if ABOUT["kind"] == "images" else numbers
-    answers = list(map(_answer, outputs))
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["item", *answers[0]])
+    answers = [{} if own is None else _answer(own) for own in outputs]
+    if not any(answers):
+        sys.exit("Every text is empty.")
+    writer = csv.DictWriter(sys.stdout, ["item", *max(answers, key=len)], lineterminator="\n")
+    writer.writeheader()
     for item, answer in zip(items, answers, strict=True):
-        writer.writerow([_as_text(item), *answer.values()])
+        writer.writerow({"item": _as_text(item)} | answer)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ numpy and tokenizers.
 
 model.onnx answers for one text at a time. It takes "tokens" and "mask", int64 of [windows, length];
 "lengths", by which the windows are weighed; and, if it has that input, the hashed "words".
+Its outputs for an empty text mean nothing.
 """
 
 import csv

@@ -129,6 +129,10 @@ class Modality(ABC):
         """Returns what stands for examples where there is no encoder: near for similar ones."""
         return inputs.flatten(1).float()
 
+    def are_empty(self, inputs: Tensor) -> Tensor:
+        """Marks the examples that hold nothing, so that a model's outputs for them mean nothing."""
+        return torch.zeros(len(inputs), dtype=torch.bool)
+
     def exported(self, spec: Spec) -> Values:
         """Returns what an export's script needs in order to prepare an example."""
         return {}

@@ -112,5 +112,8 @@ class Text(Modality):
             row += np.bincount((256 * raw[:-1] + raw[1:]) % PAIRS, minlength=PAIRS)
         return torch.nn.functional.normalize(torch.from_numpy(counts).sqrt()).to(inputs.device)
 
+    def are_empty(self, inputs: Tensor) -> Tensor:
+        return inputs[:, 0, 0] == 0
+
     def exported(self, spec: Spec) -> Values:
         return {"column": spec.options.text, "longest": LONGEST}

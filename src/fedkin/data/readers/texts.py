@@ -41,7 +41,7 @@ def texts_in(sheets: Sequence[Sheet], settings: ReadOptions, taken: Collection[s
 def with_texts(records: Records, texts: Sequence[str], about: About) -> Records:
     """Puts a text for each record into their table, whose rows are in the records' order.
 
-    An empty text keeps its row, so that it gets an answer from `predict`, and loses its label.
+    An empty text keeps its row, so that `predict` has a row for each, and loses its label.
     """
     assert isinstance(records.store, Table)
     used = list(map(kept, texts))
@@ -52,7 +52,7 @@ def with_texts(records: Records, texts: Sequence[str], about: About) -> Records:
         "it into examples of one group"
     )
     on_texts = about("warning", np.flatnonzero(is_cut), reason)
-    reason = "the text is empty, so it is neither learnt from nor scored"
+    reason = "the text is empty, so it is not learnt from, scored or answered"
     on_texts += about("warning", np.flatnonzero(is_empty), reason)
 
     labels = [label if text else None for label, text in zip(records.labels, used, strict=True)]
