@@ -84,6 +84,15 @@ def test_an_empty_text_gets_no_answer_and_has_no_say_in_its_group(finished, tmp_
     assert second == empty | {"item": "b", "ward": "b"}
 
 
+def test_an_estimator_refuses_an_empty_text(finished):
+    estimator = fedkin.open_run(finished / "run").estimator("north")
+    texts = [row["note"] for row in NEW[:6]]
+    assert list(estimator.predict(texts)) == [row["label"] for row in NEW[:6]]
+    for answer in (estimator.predict, estimator.predict_proba):
+        with pytest.raises(InputError, match="empty in '2', '4' "):
+            answer([texts[0], "", texts[1], " "])
+
+
 def test_texts_are_scored_suggested_and_embedded(finished, tmp_path):
     scores = fedkin.score(finished / "run", write_files(tmp_path / "new", notes(8)), site="east")
     assert scores["test"] == 40 and scores["balanced_accuracy"] > 90

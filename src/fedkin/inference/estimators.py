@@ -1,5 +1,6 @@
 """A site's model as an estimator of scikit-learn."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from torch import Tensor
 
+from fedkin.core.text import some
 from fedkin.data.names import PLAIN_NUMBER
 from fedkin.data.readers.frames import Examples, as_path
 from fedkin.errors import InputError
@@ -50,7 +52,13 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _outputs(self, examples: Examples) -> Tensor:
         with as_path(examples, text=self._model.spec.options.text) as path:
-            return self._model.on(path).outputs
+            found = self._model.on(path)
+        if empty := list(itertools.compress(found.items, found.is_empty.tolist())):
+            raise InputError(
+                f"The text is empty in {some(empty)} (rows count from 1), and an estimator must "
+                "answer every example. Drop them, or use fedkin.predict, which leaves them blank."
+            )
+        return found.outputs
 
 
 class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
