@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 import sys
 
 import pytest
@@ -58,3 +59,24 @@ def embedded_images(monkeypatch):
 
     monkeypatch.setattr(HuggingFaceEncoder, "forward", watched)
     return seen
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """A headless Chromium's WebDriver."""
+    webdriver = pytest.importorskip("selenium.webdriver")
+    program, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (program and driver):
+        pytest.skip("It needs chromium and chromedriver on the PATH.")
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    for flag in ("gpu", "quic", "background-networking", "component-update", "sync"):
+        options.add_argument(f"--disable-{flag}")
+    options.add_argument("--headless")
+    options.add_argument("--no-first-run")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        options.add_argument("--no-sandbox")  # as root it does not start with one
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    # With the driver's path given, Selenium neither downloads nor reports anything.
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
+        yield chromium
