@@ -5,25 +5,26 @@ one resembles. That is uncertainty herding (Bae, Oliveira and Sutherland, ICLR 2
 labels it spreads them over the data, and with many it turns to the borders between classes.
 """
 
-import itertools
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedkin.core import Key
-from fedkin.data.inputs import InputSpec
 from fedkin.data.readers.frames import Examples, as_path
 from fedkin.data.readers.texts import are_empty
 from fedkin.errors import InputError
-from fedkin.inference.decisions import Decisions
+from fedkin.inference.decisions import Decisions, offsets_of
 from fedkin.inference.new_examples import NewExamples
 from fedkin.inference.outputs import SiteModel, embedded
 from fedkin.models.adapted import last_depth_of, without_adapter
 from fedkin.runs.opening import OwnModel, PathLike, open_site
 from fedkin.runs.result import Result
 from fedkin.tasks import TASKS
+from fedkin.tasks.base import Task
 
 MOST_CANDIDATES = 4000  # their similarities take 64 MB
 BANDWIDTH = 0.7
@@ -35,6 +36,7 @@ def suggest(
     *,
     site: str | None = None,
     count: int = 10,
+    hunt: str | None = None,
     model: OwnModel = None,
     progress: bool = True,
 ) -> list[dict[str, Any]]:
@@ -45,6 +47,7 @@ def suggest(
     Args:
         data: The site's folder or table. Examples that have a label are never suggested.
         count: How many to suggest.
+        hunt: A class to look for, in place of what is most worth labeling.
 
     The other arguments are those of `predict`.
 
@@ -60,11 +63,11 @@ def suggest(
     result, site = open_site(run, site, model)
     options = result._run.metadata.spec.options
     with as_path(data, options.label, options.text) as path:
-        return _suggested(result, site, path, count, progress)
+        return _suggested(result, site, path, count, hunt, progress)
 
 
 def _suggested(
-    result: Result, site: str, path: Path, count: int, progress: bool
+    result: Result, site: str, path: Path, count: int, hunt: str | None, progress: bool
 ) -> list[dict[str, Any]]:
     outputs = None
     if "personalize" in result.report:
@@ -74,16 +77,15 @@ def _suggested(
         base = without_adapter(result.encoder(site))[0]
         items, points = embedded(base, result, path, progress)
         points = points[:, last_depth_of(base, result._run.metadata.spec.shape)]
-    labeled = _labeled_items(path, result._run.metadata.spec)
-    is_labeled = torch.tensor([item in labeled for item in items])
-    if is_labeled.all():
+    spec = result._run.metadata.spec
+    records = NewExamples.read(path, spec).in_order_of(items).records
+    task, empty = TASKS[spec.options.task], np.flatnonzero(are_empty(records)).tolist()
+    suggester = Suggester(points, outputs, task, result.classes, offsets_of(result, site))
+    if not (picked := suggester.next(records.labels, count, hunt, empty)):
         raise InputError(
             f"Every example in {path} has a label. Images without one go in a folder named "
             "unlabeled, and rows without one have an empty cell."
         )
-    task = TASKS[result._run.metadata.spec.options.task]
-    uncertainty = torch.ones(len(items)) if outputs is None else task.uncertainty(outputs)
-    picked = herd(points.float(), uncertainty.float().clamp(min=1e-6), is_labeled, count)
     columns = {"item": [items[at] for at in picked]}
     answers = {} if outputs is None else task.answers(outputs[picked], result.classes)
     if outputs is not None and task.names_classes:
@@ -95,6 +97,34 @@ def _suggested(
     for name, column in answers.items():
         columns["guess" if name == "label" else name] = column
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+class Suggester:
+    """Picks among all of a site's examples, given the labels that they have by now."""
+
+    def __init__(
+        self,
+        points: Tensor,
+        outputs: Tensor | None,
+        task: Task,
+        classes: Sequence[str],
+        offsets: Tensor | None = None,
+    ) -> None:
+        self._points = points.float()
+        uncertainty = torch.ones(len(points)) if outputs is None else task.uncertainty(outputs)
+        self._uncertainty = uncertainty.float().clamp(min=1e-6)
+
+    def next(
+        self,
+        labels: Sequence[str | None],
+        count: int,
+        hunt: str | None = None,
+        without: Collection[int] = (),
+    ) -> list[int]:
+        """Returns positions, the best first, of examples that have no label."""
+        is_done = torch.tensor([bool(label) for label in labels])
+        is_done[list(without)] = True
+        return [] if is_done.all() else herd(self._points, self._uncertainty, is_done, count)
 
 
 def herd(points: Tensor, uncertainty: Tensor, is_labeled: Tensor, count: int) -> list[int]:
@@ -123,9 +153,3 @@ def _sample(is_wanted: Tensor) -> Tensor:
     positions = is_wanted.nonzero()[:, 0]
     drawn = Key("suggest").generator().permutation(len(positions))[:MOST_CANDIDATES]
     return positions[drawn].sort().values
-
-
-def _labeled_items(path: Path, spec: InputSpec) -> set[str]:
-    new = NewExamples.read(path, spec)
-    is_done = [bool(label) for label in new.records.labels] | are_empty(new.records)
-    return set(itertools.compress(new.records.items, is_done))
