@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import fedkin
+from fedkin.core.text import in_words
 from fedkin.planning.encoder import DEFAULT, Images, choose_encoder
 from fedkin.runs.features import Features
-from fedkin.simulation.estimate import in_words
 from files import save, write_plants
 from marked_parts import write_mvtec, write_parts
 

@@ -13,9 +13,9 @@ from fedkin.comparison.plan import MOST_RUNS, Entry, Run, choices, plan
 from fedkin.comparison.running import RunExecutor, RunOutcome, carry_out, pending
 from fedkin.core import Method
 from fedkin.core.state import Values
+from fedkin.core.text import in_words
 from fedkin.errors import InputError, suggest
 from fedkin.runs.processes import is_launched
-from fedkin.simulation.estimate import in_words
 from fedkin.tasks import TASKS
 
 log = logging.getLogger("fedkin")

@@ -16,6 +16,7 @@ from fedkin.core.state import Values
 from fedkin.core.weights import Weights
 
 # The parts of a run that are not training. Their names are stored in ledgers and journals.
+DRAFTING = "drafting"
 HANDSHAKE = "handshake"
 NAMING = "naming"
 CHECKING = "checking"

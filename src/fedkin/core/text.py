@@ -1,6 +1,7 @@
 """The one place where the bytes of a user's file become text, and where it is fit for messages."""
 
 from collections.abc import Iterable
+from datetime import timedelta
 
 import chardet
 
@@ -39,3 +40,11 @@ def some(names: Iterable[object], most: int = 5) -> str:
     listed = [f"'{name}'" for name in names]
     more = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + more
+
+
+def in_words(seconds: float) -> str:
+    """Rounded as an estimate should be."""
+    for unit, name in ((timedelta(days=1), "days"), (timedelta(hours=1), "hours")):
+        if seconds >= 2 * unit.total_seconds():
+            return f"{seconds / unit.total_seconds():.0f} {name}"
+    return f"{seconds / 60:.0f} minutes" if seconds >= 120 else f"{max(2, seconds):.0f} seconds"

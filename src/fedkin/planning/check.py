@@ -10,7 +10,7 @@ from fedkin.agreement.server import data_section
 from fedkin.config import Config
 from fedkin.core import Method, Weights
 from fedkin.core.ledger import size_of
-from fedkin.core.text import printable, some
+from fedkin.core.text import in_words, printable, some
 from fedkin.data import Federation
 from fedkin.data.findings import with_places
 from fedkin.data.normal import is_normal
@@ -24,7 +24,7 @@ from fedkin.runs.plan import RunPlan
 from fedkin.runs.policies import planned_releases
 from fedkin.runs.secure_sums import open_warning
 from fedkin.simulation import loading
-from fedkin.simulation.estimate import frozen_encoder, in_words, training_seconds
+from fedkin.simulation.estimate import frozen_encoder, training_seconds
 from fedkin.simulation.tuning_estimate import activation_bytes
 from fedkin.site.patches import MOST_KEPT
 from fedkin.site.stage_data import StageData

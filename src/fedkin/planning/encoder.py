@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 
 from fedkin.core import devices
+from fedkin.core.text import in_words
 from fedkin.data.readers.images.folders import USUAL_SIZE
 from fedkin.errors import InputError
 from fedkin.models import Model, hub
 from fedkin.models.catalog import TRANSFORMERS, count_features
 from fedkin.models.published import RunsEncoder
-from fedkin.simulation.estimate import in_words
 
 DEFAULT, FROM_SCRATCH = "facebook/dinov2-small", "none"
 LARGEST_FROM_SCRATCH_ON_GPU = 64

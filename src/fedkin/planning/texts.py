@@ -11,6 +11,7 @@ from itertools import groupby
 import numpy as np
 
 from fedkin.core import devices
+from fedkin.core.text import in_words
 from fedkin.core.text_rows import SHAPE, as_rows
 from fedkin.data.names import column_key
 from fedkin.data.readers.options import ReadOptions
@@ -21,7 +22,6 @@ from fedkin.errors import InputError
 from fedkin.models import Model, hub, huggingface
 from fedkin.models.words import UNSPACED
 from fedkin.planning.encoder import BRIEF_SECONDS, FROM_SCRATCH, Choice, cores, machine
-from fedkin.simulation.estimate import in_words
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

@@ -10,6 +10,7 @@ import psutil
 
 from fedkin.config.checking import Table, build, section
 from fedkin.config.tuning import DEFAULTS
+from fedkin.core.text import in_words
 from fedkin.data import Federation
 from fedkin.data.readers.images.folders import USUAL_SIZE
 from fedkin.data.readers.locations import cache_folder
@@ -27,7 +28,6 @@ from fedkin.planning.encoder import (
     times_the_default,
 )
 from fedkin.report.text import in_bytes
-from fedkin.simulation.estimate import in_words
 from fedkin.tasks import TASKS
 
 BLOCKS = 2

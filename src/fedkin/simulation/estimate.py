@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
 from functools import cached_property
 
 import numpy as np
@@ -115,14 +114,6 @@ def _embedding_seconds(plan: RunPlan, encoders: Trained, needed: Rows, with_grid
     else:
         count += features.count_missing(inputs, needed, None, 0)
     return count * features.seconds_an_example(inputs) if count else 0.0
-
-
-def in_words(seconds: float) -> str:
-    """Rounded as an estimate should be."""
-    for unit, name in ((timedelta(days=1), "days"), (timedelta(hours=1), "hours")):
-        if seconds >= 2 * unit.total_seconds():
-            return f"{seconds / unit.total_seconds():.0f} {name}"
-    return f"{seconds / 60:.0f} minutes" if seconds >= 120 else f"{max(2, seconds):.0f} seconds"
 
 
 def _time(stage: StagePlan, federation: Federation, patches: Patches | None = None) -> float:
