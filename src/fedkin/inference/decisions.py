@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import starmap
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from fedkin.scoring.sums import HeldOut
 from fedkin.tasks import TASKS
 from fedkin.tasks.labels import joined
 
+NONE = "none"
 FEW_POSITIVES = 5
 ABOVE_USUAL, ABOVE_EVEN = 1.1, 0.501
 """A model that has learnt nothing of a label gives all examples its share, or even odds."""
@@ -148,6 +150,19 @@ class LabelDecisions(Decisions):
 
     def _are_wrong(self, answers: Tensor, targets: Tensor) -> Tensor:
         return (targets == 1 - answers.double()).any(1)
+
+
+def guesses(result: Result, site: str, outputs: Tensor) -> dict[str, list[Any]]:
+    """Returns the model's answers as columns for a person who labels. The first is the guess."""
+    task = TASKS[result._run.metadata.spec.options.task]
+    columns = task.answers(outputs, result.classes)
+    if task.names_classes:
+        decisions = Decisions.for_site(result, site)
+        answers, confidences = decisions.answers(outputs)
+        # An empty cell would leave the example unlabeled.
+        columns["label"] = [own or NONE for own in decisions.named(answers, result.classes)]
+        columns["confidence"] = [round(each, 6) for each in confidences.tolist()]
+    return {"guess" if name == "label" else name: column for name, column in columns.items()}
 
 
 def offsets_of(result: Result, site: str) -> Tensor | None:

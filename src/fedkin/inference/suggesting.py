@@ -17,7 +17,7 @@ from fedkin.core import Key
 from fedkin.data.readers.frames import Examples, as_path
 from fedkin.data.readers.texts import are_empty
 from fedkin.errors import InputError
-from fedkin.inference.decisions import Decisions, offsets_of
+from fedkin.inference.decisions import guesses, offsets_of
 from fedkin.inference.new_examples import NewExamples
 from fedkin.inference.outputs import SiteModel, embedded
 from fedkin.models.adapted import last_depth_of, without_adapter
@@ -87,15 +87,8 @@ def _suggested(
             "unlabeled, and rows without one have an empty cell."
         )
     columns = {"item": [items[at] for at in picked]}
-    answers = {} if outputs is None else task.answers(outputs[picked], result.classes)
-    if outputs is not None and task.names_classes:
-        decisions = Decisions.for_site(result, site)
-        guesses, confidences = decisions.answers(outputs[picked])
-        # An empty cell would leave the example unlabeled.
-        answers["label"] = [own or "none" for own in decisions.named(guesses, result.classes)]
-        answers["confidence"] = [round(each, 6) for each in confidences.tolist()]
-    for name, column in answers.items():
-        columns["guess" if name == "label" else name] = column
+    if outputs is not None:
+        columns |= guesses(result, site, outputs[picked])
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 

@@ -20,7 +20,8 @@ Source = Literal["folds", "validation", "test"]
 SOURCES: tuple[Source, ...] = ("folds", "validation", "test")
 HELD_OUT = "held_out.safetensors"
 
-BASELINES = ("alone", "isolated")
+BASELINES = {"alone": "", "isolated": "isolated_"}
+"""Each with the start of the names under which results.json has the gain over it."""
 
 
 class Predictions(NamedTuple):
@@ -65,6 +66,10 @@ class HeldOut:
     """Equal numbers for examples that belong together, if any do."""
     offsets: Tensor | None = None
     """What the logits lack to give probabilities, if they weigh uneven classes alike."""
+    ids: Tensor | None = None
+    """Each one's `example_ids`, if the run read the site's files."""
+    trained: Tensor | None = None
+    """The ids of all examples whose labels the site's final model has seen."""
 
 
 @dataclass(frozen=True)
@@ -109,14 +114,20 @@ class SitePredictions:
             self.calibrated(self.scored_on) if model == "own" else self.raw(model, self.scored_on)
         )
 
-    def held_out(self) -> HeldOut | None:
-        """Returns those to base a decision on. The test set comes last, as it is for scoring."""
+    def held_out(self, ids: Tensor | None, labeled: Rows) -> HeldOut | None:
+        """Returns those to base a decision on. The test set comes last, as it is for scoring.
+
+        Args:
+            ids: By row of the federation.
+            labeled: The rows whose labels the site trained on.
+        """
         for source in SOURCES:
             outputs, targets, groups = self.calibrated(source)
             if len(targets):
                 _, groups, sizes = groups.unique(return_inverse=True, return_counts=True)
                 together = groups if sizes.max() > 1 else None
-                return HeldOut(outputs.float(), targets, source, together, self.offsets)
+                named = () if ids is None else (ids[self.rows["own", source]], ids[labeled])
+                return HeldOut(outputs.float(), targets, source, together, self.offsets, *named)
         return None
 
 
@@ -159,11 +170,14 @@ def own_sums(site: SitePredictions) -> Sums:
     for model in ("own", *BASELINES):
         sums |= _prefixed(model, site.scored(model).sums(metrics))
     tested, is_folded = torch.tensor(len(own.targets)).double(), site.scored_on == "folds"
-    alone = site.scored("alone")
-    paired = own if len(alone.targets) else alone  # a run without baselines has no pairs
+    for model in BASELINES:
+        pair = own, site.scored(model)
+        if len(own.targets) != len(pair[1].targets):  # as in a run without baselines
+            pair = (Predictions.joined(metrics, []),) * 2
+        sums[f"{model}_gaps"] = metrics.gaps(pair[0].outputs, pair[1].outputs, pair[0].targets)
+        sums[f"{model}_pairs"] = torch.tensor(len(pair[0].targets)).double()
     return sums | {
         **_prefixed("own", own.dependence(metrics, site.inflation if is_folded else 1)),
-        "gaps": metrics.gaps(paired.outputs, alone.outputs, paired.targets),
         "tested": tested,
         "cross_validated": tested * is_folded,
     }
@@ -201,20 +215,21 @@ def unflattened(vector: Tensor, like: Sums) -> Sums:
 def are_possible(metrics: Metrics, sums: Sums) -> bool:
     """Whether some examples could have given these sums. A faulty site may send any."""
     models = {name.partition("/")[0] for name in sums if "/" in name} - {"checks"}
-    return metrics.are_possible_gaps(sums["gaps"], under("own/", sums)) and all(
-        metrics.are_possible(under(f"{model}/", sums)) for model in models
-    )
+    return all(
+        metrics.are_possible_gaps(sums[f"{model}_gaps"], under("own/", sums)) for model in BASELINES
+    ) and all(metrics.are_possible(under(f"{model}/", sums)) for model in models)
 
 
 def scores_of(metrics: Metrics, sums: Sums) -> Values:
     """Returns the entries that one site's row has, as have all sites together."""
     own = under("own/", sums)
     scores = metrics.summary(own)
-    for baseline in BASELINES:
+    for baseline, prefix in BASELINES.items():
         scores |= metrics.as_baseline(baseline, metrics.summary(under(f"{baseline}/", sums)))
-    counts = {"test": int(sums["tested"]), "cross_validated": int(sums["cross_validated"])}
-    gain = metrics.gain(sums["gaps"], own)
-    return scores | (dict.fromkeys(gain) if scores["alone"] is None else gain) | counts
+        is_paired = scores[baseline] is not None and sums[f"{baseline}_pairs"] == sums["tested"]
+        for name, interval in metrics.gain(sums[f"{baseline}_gaps"], own).items():
+            scores[prefix + name] = interval if is_paired else None
+    return scores | {"test": int(sums["tested"]), "cross_validated": int(sums["cross_validated"])}
 
 
 def _prefixed(prefix: str, sums: Sums) -> Sums:

@@ -3,10 +3,14 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from fedkin.core import Weights
 from fedkin.core.calls import SCORING
+from fedkin.data import Federation
+from fedkin.data.splits.inherited import PLACES, example_ids
 from fedkin.methods import Local, priors
 from fedkin.models.adapted import base_of
 from fedkin.models.trained import Standardize, Trained
@@ -136,6 +140,20 @@ class HeldOutPredictions:
         assert data.labels is not None
         counts = data.labels[data.train[site]].cpu().bincount(minlength=self._plan.inputs.classes)
         return priors.offsets(counts)
+
+
+def ids_by_row(federation: Federation) -> Tensor | None:
+    """Returns the examples' `example_ids`, unless the sites are not as their files were read."""
+    files, ids = federation.load_info.files, np.zeros(len(federation.labels), dtype=np.int64)
+    if [rows.name for _, rows in files] != federation.names:
+        return None
+    for site, (records, rows) in zip(federation.sites, files, strict=True):
+        own = example_ids(records)
+        for place in PLACES:
+            if len(getattr(site, place)) != len(getattr(rows, place)):
+                return None
+            ids[getattr(site, place)] = own[getattr(rows, place)]
+    return torch.from_numpy(ids)
 
 
 def _from_the_start(plan: RunPlan) -> RunPlan:

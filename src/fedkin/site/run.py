@@ -43,7 +43,7 @@ from fedkin.site.checks.functions import Checked
 from fedkin.site.covariates import Corrected
 from fedkin.site.features import SiteEmbedding
 from fedkin.site.functions import OwnScores
-from fedkin.site.held_out import HeldOutPredictions
+from fedkin.site.held_out import HeldOutPredictions, ids_by_row
 from fedkin.site.leakage import Together
 from fedkin.site.naming import Labels, member_rows, members_of
 from fedkin.site.patches import Patches
@@ -280,8 +280,11 @@ class SiteRun:
         """The part of those that a site keeps beside its model."""
         if not self.plan.config.personalize:
             return {}
-        by_site = zip(self.federation.names, self.predictions, strict=True)
-        return {name: kept for name, own in by_site if (kept := own.held_out())}
+        ids = ids_by_row(self.federation)
+        by_site = zip(self.federation.sites, self.predictions, strict=True)
+        return {
+            site.name: kept for site, own in by_site if (kept := own.held_out(ids, site.labeled))
+        }
 
     @property
     def shared_scores(self) -> list[OwnScores]:

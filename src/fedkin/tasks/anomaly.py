@@ -41,6 +41,11 @@ class Anomaly(Task):
         ranks = 1 + outputs[:, 0].argsort(stable=True).argsort()
         return (ranks / len(ranks)) ** 4
 
+    def doubts(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """A score is doubtful from the square root of 2 times beyond the threshold."""
+        odds = (outputs[:, 0].clamp(min=0) / THRESHOLD) ** 4
+        return (odds / (1 + odds) - targets).abs()
+
     def answers(self, outputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
         scores = rounded(outputs[:, 0])
         return {"label": [classes[score > THRESHOLD] for score in scores], "score": scores}

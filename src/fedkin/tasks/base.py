@@ -12,6 +12,7 @@ from fedkin.metrics.base import Metrics
 
 Array = NDArray[Any]
 FLAGS = {"0": 0.0, "1": 1.0, "no": 0.0, "yes": 1.0, "n": 0.0, "y": 1.0}
+DOUBTFUL = 0.8
 
 
 class Expansion(NamedTuple):
@@ -160,6 +161,13 @@ class Task(ABC):
         """Returns how much a label would tell of each example, from 0 to 1."""
         return outputs.new_ones(len(outputs))
 
+    def doubts(self, outputs: Tensor, targets: Tensor) -> Tensor | None:
+        """Returns how strongly outputs that never saw the targets speak against each, from 0 to 1.
+
+        They are one site's. From `DOUBTFUL` on, a target is worth a second look.
+        """
+        return None
+
     def answers(self, outputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
         """Returns the columns that ``fedkin predict`` writes after the item."""
         outputs, columns = outputs.double(), self.answer_columns.items()
@@ -172,6 +180,19 @@ class Task(ABC):
     def target_of_group(self, targets: Tensor) -> Tensor | None:
         """Returns the target of a group, or None if its examples disagree."""
         return targets[0] if (targets == targets[0]).all() else None
+
+
+def doubts_by_chance(chances: Tensor) -> Tensor:
+    """Returns the doubt in each answer to each example, from their probabilities.
+
+    That is the posterior, from even odds, that the answer belongs to some other example. So a class
+    is not doubted for being rare, and a model that has learnt nothing gives 0.5 throughout.
+
+    >>> doubts_by_chance(Tensor([[0.9, 0.1], [0.3, 0.7]]))[0]
+    tensor([0.4000, 0.8000])
+    """
+    usual = chances.mean(0)
+    return (usual / (usual + chances)).nan_to_num(1)
 
 
 def rounded(values: Tensor) -> list[float]:

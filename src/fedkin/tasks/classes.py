@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from fedkin.metrics.base import Metrics
 from fedkin.metrics.classes import ClassMetrics
-from fedkin.tasks.base import Array, Expansion, Task
+from fedkin.tasks.base import Array, Expansion, Task, doubts_by_chance
 
 
 class Classification(Task):
@@ -55,6 +55,9 @@ class Classification(Task):
         """One minus the margin between the two likeliest classes."""
         first, second = pad(outputs.softmax(1), (0, 1)).topk(2).values.T
         return 1 - (first - second)
+
+    def doubts(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return doubts_by_chance(outputs.softmax(1)).gather(1, targets[:, None])[:, 0]
 
     def answers(self, outputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
         return {"label": [classes[label] for label in outputs.argmax(1).tolist()]}

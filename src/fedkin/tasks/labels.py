@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedkin.metrics.base import Metrics
 from fedkin.metrics.labels import LabelMetrics
-from fedkin.tasks.base import FLAGS, Array, Expansion, Naming, TargetColumns, Task
+from fedkin.tasks.base import FLAGS, Array, Expansion, Naming, TargetColumns, Task, doubts_by_chance
 
 NO_LABELS = "(none)"
 """The stratum of the examples to which no label applies. It is the first class, and no output."""
@@ -95,6 +95,11 @@ class Labels(Task):
     def uncertainty(self, outputs: Tensor) -> Tensor:
         """One minus the margin between yes and no, for the label that is most in doubt."""
         return 2 * (-outputs.abs().amin(1)).sigmoid()
+
+    def doubts(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """That of the known label which is most in doubt."""
+        yes, no = doubts_by_chance(outputs.sigmoid()), doubts_by_chance((-outputs).sigmoid())
+        return (yes * (targets == 1) + no * (targets == 0)).amax(1)
 
     def answers(self, outputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
         """Those that are likelier than not. A site's `Decisions` has thresholds of its own."""

@@ -9,12 +9,22 @@ import torch
 from torch import Tensor
 
 from fedkin.core.state import Values
-from fedkin.metrics.base import Figure, Metrics, Sums, Z, design_effect
+from fedkin.metrics.base import (
+    FEWEST_EXAMPLES,
+    Figure,
+    Metrics,
+    Reading,
+    Sums,
+    Yardstick,
+    Z,
+    design_effect,
+    if_too_few,
+    written,
+)
 from fedkin.tasks.base import Array, Expansion, Task
 
 REACH_OF_90 = 1.6448536269514722
 """A 90% interval reaches this many deviations to either side."""
-FEWEST_JUDGED = 20
 ANSWERS = {
     "value": (1, 0, 0, 0, 1, 0, 0),
     "low": (0, 0, 1, 0, 0, 1, 0),
@@ -43,6 +53,11 @@ class Regression(Task):
 
     def outputs(self, scores: Tensor, deviation: Tensor) -> Tensor:
         return torch.cat([scores, deviation.expand_as(scores)], 1)
+
+    def doubts(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """A target is doubtful from three of the model's deviations away."""
+        squares = _squares(outputs, targets)
+        return (squares / (squares + (1.5 * outputs[:, 1]).square())).nan_to_num(0)
 
     def answers(self, outputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
         """A number that is large beside its deviation gets more digits than float32 holds."""
@@ -155,6 +170,15 @@ class NumberMetrics(Metrics):
             f"The 90% intervals hold {scores['coverage']:.1f}% of the true values.",
         ]
 
+    def yardstick(self, scores: Values) -> Yardstick:
+        name, guessing = "root mean squared error", "Always answering the site's mean"
+        return Yardstick(self.main, name, guessing=guessing)
+
+    def reading(self, scores: Values, yardstick: Yardstick) -> Reading:
+        claim = f"The model's answers are typically off by {written(scores['rmse'], self.main)}"
+        remark = "Lower is better, and the unit is that of the number predicted."
+        return Reading(claim, scores["site_mean_rmse"], if_too_few(scores["test"]), (remark,))
+
     def warnings(self, scores: Values) -> Iterator[str]:
-        if scores["test"] >= FEWEST_JUDGED and scores["rmse"] >= scores["site_mean_rmse"]:
+        if scores["test"] >= FEWEST_EXAMPLES and scores["rmse"] >= scores["site_mean_rmse"]:
             yield "The model does no better than always answering the site's mean."

@@ -10,7 +10,17 @@ import torch
 from torch import Tensor
 
 from fedkin.core.state import Values
-from fedkin.metrics.base import Figure, Metrics, Sums, Z, design_effect
+from fedkin.metrics.base import (
+    FEWEST_OF_A_KIND,
+    Figure,
+    Metrics,
+    Reading,
+    Sums,
+    Yardstick,
+    Z,
+    design_effect,
+    if_too_few,
+)
 from fedkin.tasks.base import FLAGS, Array, Expansion, TargetColumns, Task
 
 SEEN = re.compile(
@@ -24,7 +34,6 @@ NOT_SEEN = re.compile(
     r"|no (event|failure|relapse|recurrence|progression)"
 )
 FEWEST_GAPS = 5  # cells; fewer can all fall on the censored rows by chance
-FEWEST_EVENTS = 10
 
 
 def event_in_words(name: str) -> float | None:
@@ -219,9 +228,19 @@ class SurvivalMetrics(Metrics):
             f"{scores['events']:,} events. Guessing gives 0.5, and a perfect order 1."
         ]
 
+    def reading(self, scores: Values, yardstick: Yardstick) -> Reading:
+        too_few = if_too_few(scores["events"], "event", FEWEST_OF_A_KIND)
+        if scores["c_index"] is None:
+            return Reading(self.sentences(scores)[0].removesuffix("."), None, too_few)
+        claim = (
+            "Of two cases, the model picks the one that has the event first "
+            f"{scores['c_index']:.1%} of the time"
+        )
+        return Reading(claim, 0.5, too_few)
+
     def warnings(self, scores: Values) -> Iterator[str]:
         interval = scores["c_index_interval"]
-        if interval and scores["events"] >= FEWEST_EVENTS and interval[0] <= 0.5:
+        if interval and scores["events"] >= FEWEST_OF_A_KIND and interval[0] <= 0.5:
             yield "The model's order of risks is not clearly better than guessing."
 
 

@@ -1,0 +1,194 @@
+"""The labels that are probably wrong, and a model's mistakes by class.
+
+A model tends to repeat the labels that it trained on, wrong or not. So each label is set against
+the answer of a model that never saw it, as in confident learning (Northcutt, Jiang and Chuang,
+2021). Most of those answers are the run's own, from its cross-validation.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkin.data.classes import class_indices
+from fedkin.data.readers.frames import Examples, as_path
+from fedkin.data.readers.records import Records
+from fedkin.data.splits.inherited import example_ids
+from fedkin.errors import InputError
+from fedkin.inference.decisions import NONE, guesses, offsets_of
+from fedkin.inference.linear_probe import left_out_outputs
+from fedkin.inference.new_examples import NewExamples
+from fedkin.inference.outputs import Outputs, SiteModel
+from fedkin.runs.opening import OwnModel, PathLike, open_site
+from fedkin.runs.result import Result
+from fedkin.scoring.sums import HeldOut
+from fedkin.tasks import TASKS
+from fedkin.tasks.base import DOUBTFUL, Task
+from fedkin.tasks.labels import JOINER, joined
+
+
+@dataclass(frozen=True)
+class HeldOutAnswer:
+    """A labeled example, and the answer of a model that never saw its label."""
+
+    at: int
+    """The example's position."""
+    label: str
+    """Today's, as the model would write it."""
+    guess: str
+    doubt: float
+    """From 0 to 1. It orders the labels, and is not the chance that one is wrong."""
+    is_doubtful: bool
+    """Whether the label is worth a second look. The guess then differs, and the model finds the
+    label four times less likely here than for the site's average example. A number is three
+    deviations off, and an anomaly's score 1.4 times beyond the threshold."""
+    is_by_probe: bool = False
+    """Whether a linear probe answered, since the run trained on the label and never held it out."""
+
+
+@dataclass(frozen=True)
+class ClassMistakes:
+    """How a model did on the held-out examples that have one label."""
+
+    name: str
+    scored: int
+    wrong: int
+    taken_for: dict[str, int]
+    """The wrong answers, the commonest first."""
+
+
+def doubts(
+    run: PathLike | Result,
+    data: Examples,
+    *,
+    site: str | None = None,
+    count: int | None = None,
+    model: OwnModel = None,
+    progress: bool = True,
+) -> list[dict[str, Any]]:
+    """Returns what ``fedkin doubts`` writes: the labels that are probably wrong, the worst first.
+
+    Args:
+        data: The site's folder or table. Its labels may have changed since the run.
+        count: How many to list. By default, those that are worth a second look.
+
+    The other arguments are those of `predict`.
+
+    >>> import fedkin, numpy
+    >>> digits = fedkin.load("digits")
+    >>> result = fedkin.train(fedkin.FedAvg(), fedkin.split(digits, sites=3), model="linear")
+    >>> labels = digits.labels[:300].clone()
+    >>> labels[10] = 7
+    >>> numpy.savez("own.npz", inputs=digits.inputs[:300], labels=labels)
+    >>> [row] = fedkin.doubts(result, "own.npz", site="site-00", count=1)
+    >>> row["item"], row["label"], row["guess"]
+    ('11', '7', '0')
+    """
+    if count is not None and count < 1:
+        raise InputError(f"The count must be at least 1, and not {count}.")
+    result, site = open_site(run, site, model)
+    result._run.personalized()
+    spec = result._run.metadata.spec
+    with as_path(data, spec.options.label, spec.options.text) as path:
+        found = SiteModel(result, site).on(path, progress)
+        records = NewExamples.read(path, spec).in_order_of(found.items).records
+    if not any(records.labels):
+        raise InputError(f"{path} has no label to doubt.{records.why_empty()}")
+    if not (answers := held_out_answers(result, site, records, found)):
+        raise InputError(
+            f"This run, which predicts {TASKS[spec.options.task].description}, can judge none of "
+            f"the labels in {path}."
+        )
+    listed = answers[:count] if count else [own for own in answers if own.is_doubtful]
+    return [
+        {"item": found.items[own.at], "label": own.label, "guess": own.guess, "doubt": own.doubt}
+        for own in listed
+    ]
+
+
+def held_out_answers(
+    result: Result, site: str, records: Records, found: Outputs
+) -> list[HeldOutAnswer]:
+    """Returns an answer for each labeled example that can have one, the most doubtful first.
+
+    ``records`` are in the order of ``found.items``. Examples are recognised by their content, so
+    files may have moved. A class that the model does not know cannot be judged, and is left out.
+    """
+    task = TASKS[result._run.metadata.spec.options.task]
+    at, targets = _targets(result, records, found.is_empty)
+    if not len(at):
+        return []
+    held = result._run.held_out.get(site)
+    outputs, is_seen = _held_out(held, example_ids(records)[at], found.outputs[at].double())
+    labels, answers = _written(task, targets, result.classes), []
+
+    def add(outputs: Tensor, offsets: Tensor | None, is_by_probe: bool) -> None:
+        doubts = task.doubts(outputs if offsets is None else outputs + offsets, targets)
+        if doubts is None:
+            return
+        guessed = map(str, next(iter(guesses(result, site, outputs).values())))
+        each = zip(at.tolist(), labels, guessed, doubts.tolist(), is_seen.tolist(), strict=True)
+        for position, label, guess, doubt, was_seen in each:
+            if was_seen == is_by_probe:
+                is_doubtful = doubt >= DOUBTFUL and guess != label
+                answers.append(
+                    HeldOutAnswer(position, label, guess, round(doubt, 6), is_doubtful, is_by_probe)
+                )
+
+    add(outputs, offsets_of(result, site), is_by_probe=False)
+    if is_seen.any() and task.has_loss and not task.compares_examples:
+        width = task.width(len(result._run.metadata.spec.classes))
+        add(left_out_outputs(found.points[at], targets, task, width), None, is_by_probe=True)
+    return sorted(answers, key=lambda own: (not own.is_doubtful, -own.doubt, own.at))
+
+
+def mistakes_by_class(answers: Iterable[HeldOutAnswer], task: Task) -> list[ClassMistakes]:
+    """Counts the mistakes of the run's own model, with the worst class first. A number has none.
+
+    One of several labels is wrong where the model misses it, and is taken for what it adds.
+    """
+    scored, wrong, taken = Counter[str](), Counter[str](), defaultdict[str, Counter[str]](Counter)
+    for own in answers if task.reads_names else ():
+        labels, guessed = (
+            each.split(JOINER) if task.is_multilabel else [each] for each in (own.label, own.guess)
+        )
+        for name in () if own.is_by_probe else labels:
+            scored[name] += 1
+            if name not in guessed:
+                wrong[name] += 1
+                taken[name].update([each for each in guessed if each not in labels] or [NONE])
+    return [
+        ClassMistakes(name, scored[name], wrong[name], dict(taken[name].most_common()))
+        for name in sorted(scored, key=lambda name: (-wrong[name] / scored[name], name))
+    ]
+
+
+def _targets(result: Result, records: Records, is_empty: Tensor) -> tuple[np.ndarray, Tensor]:
+    """Returns the positions of the labels that the model can judge, and those as its targets."""
+    spec = result._run.metadata.spec
+    records = records.with_classes(spec.classes)
+    classes = class_indices(records.labels, spec.classes, spec.options.decoder)
+    at = np.flatnonzero((classes >= 0) & (classes < len(spec.classes)) & ~is_empty.numpy())
+    return at, torch.from_numpy((classes if records.targets is None else records.targets)[at])
+
+
+def _held_out(held: HeldOut | None, ids: np.ndarray, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Puts the run's held-out outputs in place, and marks the rest that it may have trained on."""
+    if held is None or held.ids is None or held.trained is None:
+        return outputs, torch.ones(len(ids), dtype=torch.bool)
+    places = {each: place for place, each in enumerate(held.ids.tolist())}
+    stored = torch.tensor([places.get(each, -1) for each in ids.tolist()])
+    outputs = held.outputs[stored].double().where(stored[:, None] >= 0, outputs)
+    return outputs, torch.isin(torch.from_numpy(ids), held.trained) & (stored < 0)
+
+
+def _written(task: Task, targets: Tensor, classes: list[str]) -> list[str]:
+    if task.is_multilabel:
+        return [own or NONE for own in joined(targets == 1, classes)]
+    if task.reads_names:
+        return [classes[target] for target in targets.long().tolist()]
+    return [f"{target:.15g}" for target in targets.reshape(len(targets), -1)[:, 0].tolist()]
