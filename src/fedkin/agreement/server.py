@@ -71,7 +71,7 @@ class Agreement:
             raise InputError("No site has a training example.")
         replies = asking.ask(example_form)
         forms = {site: reply["form"] for site, reply in replies.items() if reply["form"]}
-        modality = _require_one_kind({"the run": earlier.form} | forms if earlier else forms)
+        modality = require_one_kind({"the run": earlier.form} | forms if earlier else forms)
         tells_nothing = is_private(modality)
         if options.schema or tells_nothing:
             spec = _without_telling(asking, forms, modality, options, earlier, classes)
@@ -254,7 +254,7 @@ def _without_telling(
     return InputSpec(classes, (columns.features,), options, columns, common=common)
 
 
-def _require_one_kind(forms: Mapping[str, Form]) -> Modality:
+def require_one_kind(forms: Mapping[str, Form]) -> Modality:
     """Returns the one kind of data that all have."""
 
     def described(form: Form) -> str:

@@ -7,65 +7,74 @@ import typer
 
 from fedkin.cli import options
 
+Out = Annotated[Path, typer.Option(metavar="FILE", help="The config to write.")]
+Label = Annotated[str | None, typer.Option(metavar="COLUMN", help="The label column.")]
+Text = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="The column that holds each text.")
+]
+Task = Annotated[
+    str | None, typer.Option(metavar="T", help="classes, labels, number, survival or anomaly.")
+]
+Normal = Annotated[
+    str | None,
+    typer.Option(metavar="CLASS", help="Learn what these images look like, and flag others."),
+]
+Event = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="For survival: 1 if the event was seen.")
+]
+Group = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="A column, such as the patient, or folder for each image's folder."
+    ),
+]
+Covariates = Annotated[
+    str | None,
+    typer.Option(metavar="A,B", help="Columns to use beside the images or the text."),
+]
+Encoder = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="A Hugging Face name or a folder, or for images none to train a new one.",
+    ),
+]
+Tune = Annotated[
+    bool,
+    typer.Option(
+        "--tune",
+        help="Also train the published encoder's last blocks. Averaged weights then leave.",
+    ),
+]
+
 
 def init(
     data: Annotated[
         Path, typer.Argument(metavar="DATA", help="A sub-folder or a table for each site.")
     ],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The config to write.")] = Path(
-        "fedkin.toml"
-    ),
-    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The label column.")] = None,
-    text: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The column that holds each text.")
-    ] = None,
-    task: Annotated[
-        str | None, typer.Option(metavar="T", help="classes, labels, number, survival or anomaly.")
-    ] = None,
-    normal: Annotated[
-        str | None,
-        typer.Option(metavar="CLASS", help="Learn what these images look like, and flag others."),
-    ] = None,
+    out: Out = Path("fedkin.toml"),
+    label: Label = None,
+    text: Text = None,
+    task: Task = None,
+    normal: Normal = None,
     masks: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Mirrors DATA, with a PNG that marks a region for some."),
     ] = None,
-    event: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="For survival: 1 if the event was seen.")
-    ] = None,
-    group: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="A column, such as the patient, or folder for each image's folder."
-        ),
-    ] = None,
-    covariates: Annotated[
-        str | None,
-        typer.Option(metavar="A,B", help="Columns to use beside the images or the text."),
-    ] = None,
+    event: Event = None,
+    group: Group = None,
+    covariates: Covariates = None,
     decimal: Annotated[
         str | None, typer.Option(metavar="MARK", help="The decimal mark, if in doubt.")
     ] = None,
     sheet: Annotated[
         str | None, typer.Option(metavar="NAME", help="The workbooks' sheet, if in doubt.")
     ] = None,
-    encoder: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="A Hugging Face name or a folder, or for images none to train a new one.",
-        ),
-    ] = None,
+    encoder: Encoder = None,
     schema: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also draft the classes and columns there.")
     ] = None,
-    tune: Annotated[
-        bool,
-        typer.Option(
-            "--tune",
-            help="Also train the published encoder's last blocks. Averaged weights then leave.",
-        ),
-    ] = False,
+    tune: Tune = False,
     settings: options.Settings = None,
 ) -> None:
     """Look at a folder of sites, and write a config for it."""

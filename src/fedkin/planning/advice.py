@@ -34,11 +34,12 @@ MOST_VALUES = 10
 
 
 class Question(InputError):
-    """What `init` asks. Each answer is some options to add to its command."""
+    """What `init` or a draft asks. Each answer is some options to add to its command."""
 
     def __init__(self, question: str, answers: Mapping[str, str]) -> None:
+        self.question, self.answers = question, answers
         lines = (f"\n  {options}    # {when}" for options, when in answers.items())
-        super().__init__(f"{question} Run init again, and add one of these:{''.join(lines)}")
+        super().__init__(f"{question} Run the command again, and add one of these:{''.join(lines)}")
 
 
 @contextmanager

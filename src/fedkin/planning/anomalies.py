@@ -18,7 +18,9 @@ from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import site_paths
 from fedkin.data.readers.records import Records
 from fedkin.errors import InputError
+from fedkin.methods.sums.masks.base import HALVES
 from fedkin.methods.sums.patches.site_fit import ENOUGH_GOOD, UNLABELED_FOR_EACH
+from fedkin.tasks import TASKS
 
 MOST_MEASURED = 60
 T = TypeVar("T")
@@ -61,6 +63,13 @@ def read_for_anomalies(federation: Federation) -> int:
         wanted = len(site.labeled) + UNLABELED_FOR_EACH * lacking
         count += min(wanted, len(site.train)) if len(site.labeled) else len(site.train)
     return count
+
+
+def grids_read(settings: ReadOptions, embedded: int, labeled: int) -> int:
+    """Returns how many grids of patches a run reads, if it embeds that many images."""
+    if TASKS[settings.task].needs_images:
+        return embedded
+    return max(embedded, len(HALVES) * labeled) if settings.masks else 0
 
 
 def longer_side(root: Path, read: Mapping[str, Records], settings: ReadOptions) -> int | None:

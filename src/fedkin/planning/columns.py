@@ -10,7 +10,7 @@ import numpy as np
 
 from fedkin.core.text import some
 from fedkin.data.names import column_key, in_order, special_missing, value_key
-from fedkin.data.outliers import codes_among_classes, missing_codes
+from fedkin.data.outliers import CODE, codes_among_classes, missing_codes
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
 from fedkin.data.readers.tables.cells import Cells
@@ -38,6 +38,7 @@ OUTCOME = re.compile(
 )
 MOST_GUESSED_CLASSES = 30
 SAMPLE = 5000
+LEAST_ALIKE = 10
 log = logging.getLogger("fedkin")
 
 
@@ -52,25 +53,47 @@ def guess_label(read: Mapping[str, Records]) -> str | None:
 
 
 def guess_missing(
-    read: Mapping[str, Records], settings: ReadOptions, event: str | None
+    read: Mapping[str, Records], settings: ReadOptions, event: str | None, is_alone: bool
 ) -> dict[str, dict[str, str]]:
     """Returns data.recode for the numbers that seem to stand for no value, and announces each.
 
-    All sites' values count together, since a site may have nothing but the code.
+    All sites' values count together, since a site may have nothing but the code. A site that
+    ``is_alone`` must judge such a column by itself.
     """
-    recode = {}
-    for key, at_sites in _features(read.values()).items():
+    recode, features = {}, _features(read.values())
+    throughout = _codes_throughout(features) if is_alone else {}
+    for key, at_sites in features.items():
         if key == column_key(event or ""):
             each = (cells.categories(np.arange(len(cells.numbers)))[0] for cells in at_sites)
             codes = in_order(codes_among_classes({name for names in each for name in names}))
         else:
             numbers = np.concatenate([cells.numbers for cells in at_sites])
             codes = [f"{code:.15g}" for code in missing_codes(numbers[~np.isnan(numbers)])]
+            codes = throughout.get(key, codes)
         vouched = set(map(value_key, recoding_of(key, settings).values()))
         if codes := [code for code in codes if code not in vouched]:
             recode[at_sites[0].name] = dict.fromkeys(codes, "")
             log.info("Took %s in '%s' for no value, in data.recode.", some(codes), at_sites[0].name)
     return recode
+
+
+def _codes_throughout(features: Mapping[str, list[Cells]]) -> dict[str, list[str]]:
+    """Finds the columns that hold nothing but a number such as 0 or 999.
+
+    Such a column teaches its own site nothing, so little is lost if the number was real. If it was
+    a code, it would pull the model that all share. But among flags, a 0 throughout is a rare flag.
+    """
+    distinct = {}
+    for key, at_sites in features.items():
+        numbers = np.concatenate([cells.numbers for cells in at_sites])
+        if np.isfinite(numbers).sum() >= LEAST_ALIKE:
+            distinct[key] = np.unique(numbers[np.isfinite(numbers)]).tolist()
+    are_flags = sum(set(own) <= {0, 1} for own in distinct.values()) > len(distinct) / 2
+    return {
+        key: [code]
+        for key, (first, *others) in distinct.items()
+        if not others and CODE.fullmatch(code := f"{first:.15g}") and (first or not are_flags)
+    }
 
 
 def guess_missing_words(read: Mapping[str, Records]) -> list[str]:

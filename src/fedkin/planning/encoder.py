@@ -36,8 +36,8 @@ ATTENTION_PATCHES = 2304
 GPU_AS_CORES, BRIEF_SECONDS, PATIENCE_SECONDS = 200, 30, 600
 OUT_OF_REACH = f"{DEFAULT} is not on this machine, and cannot be fetched from Hugging Face."
 FETCHING = (
-    f"Run init again with a connection. Or, on another machine, run `hf download {DEFAULT} "
-    "--local-dir dinov2-small`, copy that folder here, and give init `--encoder dinov2-small`."
+    f"Try again with a connection. Or, on another machine, run `hf download {DEFAULT} "
+    "--local-dir dinov2-small`, copy that folder here, and give `--encoder dinov2-small`."
 )
 log = logging.getLogger("fedkin")
 
@@ -54,6 +54,8 @@ class Images:
     """How many grids of patches the run reads, if it is for anomalies or has masks."""
     region_width: float | None = None
     """How wide a marked region usually is, as a share of the side."""
+    are_files: bool = True
+    """Otherwise they are arrays, which all have one size already."""
 
     @property
     def are_tiny(self) -> bool:

@@ -1,6 +1,7 @@
 """Telling arrays of signals from grey images, and choosing their encoder."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedkin.config.checking import Table
 from fedkin.data.readers.arrays import inputs_in
-from fedkin.data.readers.paths import kind_of, site_paths
+from fedkin.data.readers.paths import kind_of
 from fedkin.data.windows import FEWEST_STEPS
 from fedkin.errors import InputError
 from fedkin.models import Model
@@ -55,9 +56,9 @@ def layout_of(array: NDArray[Any]) -> Layout:
     return Layout(kind, time == 0, reason)
 
 
-def guess_layout(root: Path, given: Table) -> Table:
+def guess_layout(sites: Iterable[Path], given: Table) -> Table:
     """Returns any settings of [data] that the sites' arrays need, beside the ``given`` ones."""
-    paths = [p for p in site_paths(root, given.get("masks")).values() if kind_of(p) == "arrays"]
+    paths = [path for path in sites if kind_of(path) == "arrays"]
     files = [file for path in paths for file in (path.rglob("*.npz") if path.is_dir() else [path])]
     if not files or given.get("kind") == "images":
         return {}

@@ -3,8 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,6 @@ from fedkin.core.text import some
 from fedkin.data.names import column_key, value_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
-from fedkin.data.readers.sources import read_sites
 from fedkin.data.readers.tables.grid import Floats
 from fedkin.data.readers.tables.numbers import AMOUNT, Readings, matches
 from fedkin.data.readers.tables.table import Table
@@ -44,6 +42,10 @@ class TaskChoice(NamedTuple):
     reason: str
     has_unit: bool = False
     """Whether most labels are written as 68.6 kg is."""
+
+    def announce(self) -> None:
+        description = TASKS[self.task].description
+        log.info("The task is %s, since %s. --task names another.", description, self.reason)
 
 
 class _Labels(NamedTuple):
@@ -135,12 +137,12 @@ def _join_labels(read: Mapping[str, Records]) -> bool:
     )
 
 
-def lists_columns(root: Path, settings: ReadOptions) -> bool:
+def lists_columns(read: Callable[[ReadOptions], object], settings: ReadOptions) -> bool:
     """Whether data.label lists a column for each label, and is not one heading with a comma."""
     if "," not in (settings.label or ""):
         return False
     try:
-        read_sites(root, settings)
+        read(settings)
     except InputError:
         return True
     return False

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
@@ -60,6 +61,26 @@ SECONDS_A_STEP, BYTES_A_TOKEN = 4.5e-10, 3.5
 log = logging.getLogger("fedkin")
 
 
+@dataclass(frozen=True)
+class Texts:
+    """These are the facts about the sites' texts that the choice of an encoder rests on."""
+
+    count: int
+    samples: Mapping[str, list[str]] | None = None
+    """Some texts of each site. A coordinator sees none, and then lacks the next too."""
+    tokens: float = 0.0
+
+    @classmethod
+    def of(cls, read: Mapping[str, Records]) -> "Texts":
+        samples = {name: _sample(own) for name, own in read.items()}
+        tokens = sum(
+            len(read[name]) * np.mean([2 + len(text.encode()) / BYTES_A_TOKEN for text in own])
+            for name, own in samples.items()
+            if own
+        )
+        return cls(sum(map(len, read.values())), samples, float(tokens))
+
+
 def guess_text(read: Mapping[str, Records], settings: ReadOptions) -> str | None:
     """Returns data.text if the sites' tables have a column of prose, and announces it."""
     tables = [own.store for own in read.values() if isinstance(own.store, Table) and own.headers]
@@ -97,41 +118,50 @@ def guess_text(read: Mapping[str, Records], settings: ReadOptions) -> str | None
     return None
 
 
-def choose_for_texts(named: str | None, read: Mapping[str, Records], has_gpu: bool) -> Choice:
+def choose_for_texts(named: str | None, texts: Texts, has_gpu: bool) -> Choice:
     """Takes the encoder that the user named, or else the default for the texts' languages."""
     if named == FROM_SCRATCH:
         raise InputError("Texts need a published sentence encoder. Name one, or none at all.")
-    samples = {name: _sample(own) for name, own in read.items()}
-    foreign = next((name for name, own in samples.items() if need_other_languages(own)), None)
-    weights = named or (MULTILINGUAL if foreign else ENGLISH)
+    usual, why = _for_their_languages(texts)
+    weights = named or usual
     if not (named or hub.is_within_reach(weights)):
         raise InputError(
             f"Texts need a sentence encoder. {weights} is not on this machine, and cannot be "
-            "fetched from Hugging Face. Run init again with a connection. Or, on another machine, "
+            "fetched from Hugging Face. Try again with a connection. Or, on another machine, "
             f"run `hf download {weights} --local-dir encoder`, copy that folder here, and give "
-            "init `--encoder encoder`."
+            "`--encoder encoder`."
         )
     model = Model(weights=weights).completed()
     if named:  # so that a model that cannot be used is refused now
         _try(model)
-    why = f"since some texts at {foreign} are not in English" if foreign else "for English"
     assert model.architecture
     config = json.loads(model.architecture)
     steps = config.get("num_hidden_layers", 12) * config.get("hidden_size", 768) ** 2
-    tokens = sum(
-        len(read[name]) * np.mean([2 + len(text.encode()) / BYTES_A_TOKEN for text in own])
-        for name, own in samples.items()
-        if own
-    )
-    seconds = SECONDS_A_STEP * steps * tokens / cores(has_gpu)
+    seconds = SECONDS_A_STEP * steps * texts.tokens / cores(has_gpu)
     reason = (
         f"The encoder is {weights}, {'as asked' if named else why}. It reads a text in windows of "
-        f"{config[huggingface.RECIPE]['window']} tokens. Embedding "
-        f"{sum(map(len, read.values())):,} texts takes about {in_words(seconds)} on "
-        f"{machine(has_gpu)}, once."
+        f"{config[huggingface.RECIPE]['window']} tokens."
     )
+    if texts.tokens:
+        reason += (
+            f" Embedding {texts.count:,} texts takes about {in_words(seconds)} on "
+            f"{machine(has_gpu)}, once."
+        )
     is_long = not has_gpu and seconds > BRIEF_SECONDS
     return Choice(model, None, reason, bfloat16=is_long and devices.cpu_has_bfloat16())
+
+
+def _for_their_languages(texts: Texts) -> tuple[str, str]:
+    """Returns the default encoder, and why."""
+    if texts.samples is None:
+        return MULTILINGUAL, (
+            "since no site tells its language. If all texts are in English, give "
+            f"--encoder {ENGLISH}, which is faster"
+        )
+    for site, sample in texts.samples.items():
+        if need_other_languages(sample):
+            return MULTILINGUAL, f"since some texts at {site} are not in English"
+    return ENGLISH, "for English"
 
 
 def need_other_languages(texts: Sequence[str]) -> bool:

@@ -18,6 +18,7 @@ from fedkin.errors import InputError
 from fedkin.models import Model
 from fedkin.models.catalog import TUNING
 from fedkin.models.tuned import TUNABLE, Tuned
+from fedkin.planning.description import Description
 from fedkin.planning.encoder import (
     DEFAULT,
     PATCH,
@@ -85,7 +86,7 @@ class _Costs:
         return self.images * (1 + tuning.views) * self.activation_bytes
 
 
-def choose_tuning(federation: Federation, encoder: Choice, given: Table, has_gpu: bool) -> Tuning:
+def choose_tuning(sites: Description, encoder: Choice, given: Table) -> Tuning:
     """Takes the most that fits the time, the memory and the disk. What the user gave stands."""
     if encoder.model is None:
         raise InputError(
@@ -94,14 +95,14 @@ def choose_tuning(federation: Federation, encoder: Choice, given: Table, has_gpu
         )
     stated = build(Model, section(given, "model"), "model")
     side = section(given, "data").get("size") or encoder.size
-    costs = _costs(federation, encoder.model, side, has_gpu)
+    costs = _costs(sites, encoder.model, side)
     blocks = stated.tune_blocks or min(BLOCKS, costs.depth - 1)
     if blocks >= costs.depth:
         raise InputError(
             f"The encoder has {costs.depth} blocks, of which one must stay frozen. Lower "
             "model.tune_blocks."
         )
-    label_rounds = DEFAULTS["finetune"]["rounds"] if _has_many_labels(federation) else 0
+    label_rounds = DEFAULTS["finetune"]["rounds"] if _has_many_labels(sites.federation) else 0
     rounds = max(
         DEFAULTS["pretrain"]["rounds"], round(PASSES * costs.images / costs.images_a_round)
     )
@@ -123,7 +124,7 @@ def choose_tuning(federation: Federation, encoder: Choice, given: Table, has_gpu
         chosen,
         reason=f"Its last {'block is' if blocks == 1 else f'{blocks} blocks are'} tuned, for "
         f"{chosen.rounds} rounds without labels{labels}. With embedding, that takes about "
-        f"{in_words(costs.seconds(chosen))} on {machine(has_gpu)}, and keeps "
+        f"{in_words(costs.seconds(chosen))} on {machine(sites.has_gpu)}, and keeps "
         f"{in_bytes(costs.size(chosen))} of activations in memory and in the cache.",
     )
 
@@ -140,7 +141,7 @@ def _in_time(options: list[Tuning], costs: _Costs) -> Tuning:
     return replace(chosen, rounds=min(chosen.rounds, max(FEWEST_ROUNDS, affordable)))
 
 
-def _costs(federation: Federation, model: Model, side: int | None, has_gpu: bool) -> _Costs:
+def _costs(sites: Description, model: Model, side: int | None) -> _Costs:
     published = model.published()
     assert published
     if json.loads(model.architecture or "{}").get("model_type") not in TUNABLE:
@@ -149,13 +150,13 @@ def _costs(federation: Federation, model: Model, side: int | None, has_gpu: bool
             f"--encoder {DEFAULT}, or leave --tune out."
         )
     side = side or published.preprocessing().get("size", USUAL_SIZE)
-    weight = times_the_default(model) / cores(has_gpu)
+    weight = times_the_default(model) / cores(sites.has_gpu)
     shape = (3, side, side)
     encoder = Tuned(model.build(shape), 1, shape)
     tokens, width = encoder.tuned.shape
     return _Costs(
-        images=len(federation.rows("train")),
-        sites=sum(len(site.train) > 1 for site in federation.sites),
+        images=sum(sites.sizes),
+        sites=sum(size > 1 for size in sites.sizes),
         depth=encoder.published.network.config.num_hidden_layers,
         embedding_seconds=SECONDS_A_PIXEL * PATCH**2 * tokens * weight,
         step_seconds=SECONDS_A_STEP * weight,
@@ -163,7 +164,9 @@ def _costs(federation: Federation, model: Model, side: int | None, has_gpu: bool
     )
 
 
-def _has_many_labels(federation: Federation) -> bool:
+def _has_many_labels(federation: Federation | None) -> bool:
+    if federation is None:  # no site tells how many it has of each class
+        return False
     rows = federation.rows("labeled")
     if len(rows) < LABELS or not TASKS[federation.spec.options.task].has_classes:
         return False

@@ -69,28 +69,33 @@ class Views:
         return {name: own for name, own in finding.chosen.items() if own != usual.get(name, 0)}
 
 
-def choose_views(federation: Federation, encoder: Choice) -> Views:
-    """Looks at some training images. A published encoder embeds a few of them."""
-    sample = _Sample(federation, encoder)
-    is_published = encoder.model is not None
-    findings = _directions(sample, is_published), _colours(sample, is_published)
+def choose_views(federation: Federation | None, shape: tuple[int, ...], encoder: Choice) -> Views:
+    """Looks at some training images, if any are at hand. A published encoder embeds a few."""
+    sample = None if federation is None else _Sample(federation, encoder)
+    is_published, has_colour = encoder.model is not None, shape[0] == 3
+    findings = (
+        _directions(sample, is_published or has_colour),
+        _colours(sample, is_published, has_colour),
+    )
     if is_published:
         usual = FOR_A_PUBLISHED_ENCODER
         return Views(usual["preset"], usual["crop"], findings)
-    if federation.shape[0] == 3:
-        return Views("natural", None, findings)
+    if has_colour or sample is None:
+        return Views("natural" if has_colour else "grey", None, findings)
     are_strokes = (sample.images == 0).float().mean() > BLANK and sample.is_told("flip", PLAIN)
     return Views("digits" if are_strokes else "grey", None, findings)
 
 
-def _directions(sample: "_Sample", is_published: bool) -> Finding:
+def _directions(sample: "_Sample | None", usually_flips: bool) -> Finding:
     def finding(reason: str, advice: str, *allowed: str) -> Finding:
         chosen = {name: 0.5 * (name in allowed) for name in TURNS}
         return Finding(reason, advice, chosen, {name: 0.5 - own for name, own in chosen.items()})
 
     known = "Set any of these to 0 if it can change a label, and to 0.5 if not."
+    usual = ["flip"] if usually_flips else []
+    if sample is None:
+        return finding("The images are at the sites, so views keep them upright.", known, *usual)
     if len(sample.images) < FEWEST:
-        usual = ["flip"] if is_published or sample.federation.shape[0] == 3 else []
         return finding("There are too few images to tell if they have an upright.", known, *usual)
     if sample.shows("flip_vertical", UPRIGHT):
         if sample.is_told("flip", FAINT):
@@ -105,13 +110,15 @@ def _directions(sample: "_Sample", is_published: bool) -> Finding:
     return finding(reason, "Set any of these to 0 if it can change a label.", *TURNS)
 
 
-def _colours(sample: "_Sample", is_published: bool) -> Finding:
+def _colours(sample: "_Sample | None", is_published: bool, has_colour: bool) -> Finding:
     hue = {"hue": 0.0} if is_published else {}  # its one view must keep what tells classes apart
-    if sample.federation.shape[0] != 3:
+    if not has_colour:
         density = {"brightness": 0.0, "contrast": 0.0}
         return Finding("They have no hue.", "If density matters, set these to 0.", hue, density)
     kept, paler = {"hue": 0.0, "greyscale": 0.0}, {"saturation": 0.0}
-    if sample.have_one_tint:
+    if sample is None:
+        reason = "Their colour may be the signal, so views keep it."
+    elif sample.have_one_tint:
         reason = "They share one tint, within which colour may be the signal, so views keep it."
     elif sample.tint_tells_classes:
         reason = "Their classes differ in colour, so views keep it."

@@ -4,6 +4,7 @@ import json
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -11,6 +12,7 @@ import tomli_w
 
 from fedkin.config.reading import ALTERNATIVES
 from fedkin.config.schema import STAGES
+from fedkin.store import files
 
 Section = tuple[str, ...]
 
@@ -27,6 +29,12 @@ def render(**values: Any) -> str:
         text, 100, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False
     )
     return environment.get_template("config.toml.jinja").render(values)
+
+
+def save(path: Path, text: str) -> None:
+    with files.writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    files.replace_file(path, text.encode())
 
 
 def as_toml(value: Any) -> str:

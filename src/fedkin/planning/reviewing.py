@@ -1,0 +1,123 @@
+"""What `init` would mend, or warn of, in one real site's files. None of it leaves the site."""
+
+import shlex
+from pathlib import Path
+
+from fedkin.config.checking import Table
+from fedkin.config.sections import Data, resolve_split
+from fedkin.data.names import column_key, value_key
+from fedkin.data.readers.options import ReadOptions
+from fedkin.local.federating import Terms, federate
+from fedkin.planning.advice import Question
+from fedkin.planning.columns import guess_missing, guess_missing_words, merged_recodes
+from fedkin.planning.guessing import HERE, Reading, guessed, quietly, reader_of
+from fedkin.planning.outlines import first_reading
+from fedkin.planning.texts import guess_text
+from fedkin.privacy import Policy
+
+MOST_FINDINGS = 20
+
+
+def reviewed(path: Path, own: Table, given: Table, policy: Policy) -> tuple[Table, list[str]]:
+    """Returns the settings of [data] that `init` would add, and sentences on all else it would say.
+
+    It raises nothing. The coordinator's settings can ask about any value, so not even a failure
+    may show at the server.
+
+    Args:
+        own: The site's own settings of [data].
+        given: Those, with the coordinator's.
+    """
+    mends: Table = {}
+    given = {name: value for name, value in given.items() if name != "masks"}
+    try:
+        with quietly():
+            # These owe nothing to the draft, so that a later one does not undo them.
+            mends = about_features(_about_cells(first_reading(path, own, policy)), given)
+            first = Reading(reader_of(path), given | {"text": None})
+            first.keep_to(policy.columns)
+            if "text" not in own and (text := _other_text(first, given.get("text"))):
+                mends["text"] = given["text"] = text
+            given["ignore"] = first.settings.ignore
+            data, _ = guessed([path], first.read, given, is_alone=True)
+            mends = _joined(mends, _added(ReadOptions(**given), data.settings))
+            doubts = _doubts(path, data, policy, given)
+    except Question as question:
+        lines = "".join(f"\n{option}    # {when}" for option, when in question.answers.items())
+        doubts = [f"{question.question} Ask the coordinator to draft with one of these:{lines}"]
+    except Exception as error:
+        doubts = [f"A run may stop at this: {error}"]
+    # The site's own value of any other setting would replace a mend.
+    replaced = own.keys() - {"recode", "ignore"}
+    return {
+        name: mend for name, mend in mends.items() if mend not in ({}, []) and name not in replaced
+    }, doubts
+
+
+def about_features(mends: Table, data: Table) -> Table:
+    """Returns the mends that hold whatever is predicted: none about the targets of ``data``."""
+    targets = (data.get("label") or "label", data.get("event") or "")
+    keys = {column_key(name) for each in targets for name in (each, *each.split(","))}
+    recode = {n: own for n, own in mends.get("recode", {}).items() if column_key(n) not in keys}
+    return {"recode": recode, "missing": list(mends.get("missing", ()))}
+
+
+def _about_cells(data: Reading) -> Table:
+    before = data.settings
+    data.add(missing=guess_missing_words(data.sites))
+    data.add(recode=guess_missing(data.sites, data.settings, None, is_alone=True))
+    return _added(before, data.settings)
+
+
+def _joined(cells: Table, others: Table) -> Table:
+    recode = merged_recodes(cells["recode"], others.get("recode", {}))
+    missing = list(dict.fromkeys([*cells["missing"], *others.get("missing", ())]))
+    return cells | others | {"recode": recode, "missing": missing}
+
+
+def _other_text(data: Reading, named: str | None) -> str | None:
+    """A text's heading never leaves, so the coordinator may not know this site's."""
+    headers = data.sites[HERE].headers
+    if named and headers and column_key(named) not in headers:
+        return guess_text(data.sites, data.settings)
+    return None
+
+
+def _added(before: ReadOptions, after: ReadOptions) -> Table:
+    added: Table = {}
+    known = {
+        (column_key(column), value_key(old))
+        for column, codes in (before.recode or {}).items()
+        for old in codes
+    }
+    for column, codes in (after.recode or {}).items():
+        if new := {
+            o: n for o, n in codes.items() if (column_key(column), value_key(o)) not in known
+        }:
+            added.setdefault("recode", {})[column] = new
+    for name in ("missing", "numeric", "ignore", "covariates"):
+        stated = getattr(before, name) or ()
+        if listed := [each for each in getattr(after, name) or () if each not in stated]:
+            added[name] = listed
+    if before.channels_last is None and after.channels_last is not None:
+        added["channels_last"] = after.channels_last
+    return added
+
+
+def _doubts(path: Path, data: Reading, policy: Policy, given: Table) -> list[str]:
+    settings, records = data.settings, data.sites[HERE]
+    hold_out = resolve_split({}, Data(sites=str(path), task="classes"))
+    terms = Terms({HERE: policy}, rule="crowd")
+    found = federate(data.sites, hold_out, settings, 0, terms).load_info
+    findings = sorted(found.findings[HERE], key=lambda each: each.action != "warning")
+    doubts = [*found.warnings, *found.notes, *map(str, findings[:MOST_FINDINGS])]
+    skipped = [f"Skipped {file}: {reason}." for file, reason in records.skipped.items()]
+    doubts += skipped[:MOST_FINDINGS]
+    if more := len(findings[MOST_FINDINGS:]) + len(skipped[MOST_FINDINGS:]):
+        doubts.append(f"There are {more:,} more such findings.")
+    if records.headers and settings.group and "group" not in given:
+        doubts.append(
+            f"Rows with the same '{settings.group}' stay together in the split. Noise hides all of "
+            f"them only if the coordinator drafts with --group {shlex.quote(settings.group)}."
+        )
+    return doubts
