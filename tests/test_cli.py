@@ -23,7 +23,7 @@ def test_run_prints_scores_and_shows_progress_on_standard_error(command, tmp_pat
     scores = json.loads((tmp_path / "here/results.json").read_text())["personalize"]
     assert (status, scores["method"], len(scores["sites"])) == (0, "fedavg", 3)
     pooled = next(line.split() for line in out.splitlines() if "pooled" in line)
-    assert [pooled[1], pooled[5]] == [f"{scores['accuracy']:.1f}", f"{scores['alone']:.1f}"]
+    assert [pooled[1], pooled[5]] == [f"{scores[name]:.1f}" for name in ("accuracy", "isolated")]
     assert "round 6/6  loss" in err and "left" in err and "round 6/6" not in out
 
 

@@ -41,9 +41,10 @@ def test_a_simulation_trains_none_and_says_so(tmp_path, monkeypatch, split):
     written = json.loads((tmp_path / "run/results.json").read_text())
     assert_differs_only_in_baselines(written["personalize"], usual.report["personalize"])
     assert result.report["weights_digest"] == usual.report["weights_digest"]
-    assert "alone" in str(usual) and "alone" not in str(result)
+    assert "Staying out" in str(usual) and "alone" in str(usual)
+    assert "Staying out" not in str(result) and "alone" not in str(result)
     page = (tmp_path / "run/report.html").read_text("utf-8")
-    assert "was not compared with training alone" in page and "<th>Alone" not in page
+    assert "was not compared with staying out" in page and "Staying out" not in page
 
 
 def test_the_same_folder_can_get_them_later(tmp_path):

@@ -31,7 +31,7 @@ from fedkin.inference.new_examples import NewExamples, of_groups
 from fedkin.inference.outputs import SiteModel
 from fedkin.metrics.base import Metrics, Sums
 from fedkin.metrics.pixels import PixelCounts
-from fedkin.report.scores import metrics_in
+from fedkin.report.headline import metrics_in
 from fedkin.runs.finding_masks import reading_with_masks
 from fedkin.runs.opening import OwnModel, PathLike, late_sites, open_folder, open_site
 from fedkin.runs.result import Result

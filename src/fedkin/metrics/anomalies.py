@@ -8,11 +8,23 @@ import torch
 from torch import Tensor
 
 from fedkin.core.state import Values
-from fedkin.metrics.base import Figure, Metrics, Sums, Z, design_effect, for_accuracy
+from fedkin.metrics.base import (
+    FEWEST_OF_A_KIND,
+    Figure,
+    Metrics,
+    Reading,
+    Sums,
+    Yardstick,
+    Z,
+    design_effect,
+    for_accuracy,
+    if_too_few,
+)
 from fedkin.metrics.ranks import centred_by_kind, pairs_in_order
 
 THRESHOLD = 1.0
 FEWEST_JUDGED = 5
+NO_DEFECTS = "No labeled defect was scored, so nothing shows how many would be found"
 
 
 class AnomalyMetrics(Metrics):
@@ -90,7 +102,8 @@ class AnomalyMetrics(Metrics):
         return bool(gaps[0].abs() <= sums["pairs"] and gaps[1] >= 0)
 
     def sentences(self, scores: Values) -> list[str]:
-        said = [f"{self.title(scores)}."]
+        found = scores["defects"] and f"Found {_share(scores, 'detected', 'defects')}"
+        said = [f"{found or NO_DEFECTS}."]
         if scores["good"]:
             said.append(f"False alarms on {_share(scores, 'false_alarms', 'good', ' examples')}.")
         if scores["auc"] is not None:
@@ -101,11 +114,19 @@ class AnomalyMetrics(Metrics):
             )
         return said
 
-    def title(self, scores: Values) -> str | None:
-        if scores.get("defects"):
-            return f"Found {_share(scores, 'detected', 'defects')}"
-        unknown = "No labeled defect was scored, so nothing shows how many would be found"
-        return unknown if scores.get("good") else None
+    def reading(self, scores: Values, yardstick: Yardstick) -> Reading:
+        good, defects = scores["good"], scores["defects"]
+        claim, remarks = NO_DEFECTS, []
+        if defects:
+            claim = f"The model finds {scores['detected']:.1f}% of the defects"
+            remarks.append(f"It finds {_share(scores, 'detected', 'defects')}.")
+        if good:
+            remarks.append(f"It flags {_share(scores, 'false_alarms', 'good', ' examples')}.")
+        if good and defects:
+            claim += f", and wrongly flags {scores['false_alarms']:.1f}% of the good examples"
+            remarks.insert(0, "The AUC is the chance that a defect looks stranger than a good one.")
+        count, noun = min((defects, "defect"), (good, "good example"))
+        return Reading(claim, 0.5, if_too_few(count, noun, FEWEST_OF_A_KIND), tuple(remarks))
 
     def warnings(self, scores: Values) -> Iterator[str]:
         interval = scores["auc_interval"]

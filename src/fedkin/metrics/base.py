@@ -14,6 +14,8 @@ Sums = dict[str, Tensor]
 LOWER_IS_BETTER = frozenset({"log_loss", "calibration_error", "rmse"})
 
 Z = 1.959964
+FEWEST_EXAMPLES, FEWEST_OF_A_KIND = 20, 10
+"""With fewer examples than these, or fewer events or defects, an interval cannot be trusted."""
 
 
 class Figure(NamedTuple):
@@ -22,6 +24,32 @@ class Figure(NamedTuple):
     name: str
     title: str
     form: str = ".1f"
+
+
+class Yardstick(NamedTuple):
+    """This is the one score to judge a model by, and how to say it to someone outside the field."""
+
+    figure: Figure
+    name: str
+    """The score's name within a sentence."""
+    unit: str = ""
+    prefix: str = ""
+    """What the names of its baselines and of its gains start with, in results.json."""
+    guessing: str = "Guessing"
+    """What scores `Reading.guess`, at the start of a sentence."""
+
+
+class Reading(NamedTuple):
+    """This is what some scores say by a `Yardstick`."""
+
+    claim: str
+    """How good the model is, as a sentence without its full stop."""
+    guess: float | None
+    """The score of a model that has learnt nothing."""
+    too_few: str | None
+    """What was scored, such as "3 events", if that is too little to judge by."""
+    remarks: tuple[str, ...] = ()
+    """Sentences without which the claim could mislead."""
 
 
 class Metrics(ABC):
@@ -96,15 +124,38 @@ class Metrics(ABC):
 
     @abstractmethod
     def sentences(self, scores: Values) -> list[str]:
-        """Returns the first lines of the terminal and of the report."""
+        """States all the scores, in the field's own terms."""
 
-    def title(self, scores: Values) -> str | None:
-        """Returns what the report must say before all else, if anything."""
-        return None
+    def yardstick(self, scores: Values) -> Yardstick:
+        """Returns the score that the report leads with."""
+        return Yardstick(self.main, self.main.title)
+
+    @abstractmethod
+    def reading(self, scores: Values, yardstick: Yardstick) -> Reading:
+        """Puts the scores of at least one example in plain words."""
 
     def warnings(self, scores: Values) -> Iterator[str]:
         """Yields what a user must be told before trusting these scores."""
         yield from ()
+
+
+def written(value: float, figure: Figure, sign: str = "", like: float | None = None) -> str:
+    """Writes a score, with no exponent unless it is tiny.
+
+    Args:
+        like: A score that it stands beside, such as the one that it is a change of. In a form with
+            significant digits, it then has as many decimals as that.
+    """
+    form, size = figure.form, abs(value if like is None else like)
+    if form.endswith("g") and 1e-4 <= size < 1e12:
+        digits = int(form[1:-1]) - 1 - math.floor(math.log10(size))
+        form = f",.{max(0, digits)}f"
+    return format(value, f"{sign}z{form}")
+
+
+def if_too_few(count: int, noun: str = "example", fewest: int = FEWEST_EXAMPLES) -> str | None:
+    """Returns `Reading.too_few`."""
+    return f"{count} {noun}{'s' * (count != 1)}" if count < fewest else None
 
 
 def crowding(influence: Tensor, groups: Tensor) -> Tensor:

@@ -1,16 +1,44 @@
-"""A classifier's scores in words: the first lines that a user reads, and the warnings."""
+"""A classifier's scores in words: in plain ones, in the field's, and the warnings."""
 
 from collections.abc import Iterable, Iterator
 
 from fedkin.core.state import Values
+from fedkin.metrics.base import FEWEST_EXAMPLES, Figure, Reading, Yardstick, if_too_few
 
 UNKNOWN = "(other)"
 """Stands for the labels that are none of the model's classes."""
 UNEVEN = 2
 """A class is rare if the commonest has this many times its examples."""
 MOST_NAMED = 3
-FEWEST_JUDGED = 20
-"""Fewer examples than this show no fault that their wide intervals do not."""
+
+ACCURACY = Yardstick(
+    Figure("accuracy", "accuracy, %"),
+    "accuracy",
+    "%",
+    guessing="Guessing each site's commonest class",
+)
+BALANCED = Yardstick(
+    Figure("balanced_accuracy", "balanced accuracy, %"), "balanced accuracy", "%", "balanced_"
+)
+"""The yardstick where a class is rare, since accuracy would hide that it is missed."""
+
+
+def reading(scores: Values, yardstick: Yardstick) -> Reading:
+    support, too_few = scores.get("support") or {}, if_too_few(scores["test"])
+    right = f"right {scores[yardstick.figure.name]:.1f}% of the time"
+    if yardstick == ACCURACY:
+        return Reading(f"The model is {right}", scores.get("majority"), too_few)
+    claim, recall = f"Counting each class equally, the model is {right}", scores["recall"]
+    if len(support) == 1:
+        return Reading(claim, None, too_few or "one class")
+    worst = min(support, key=lambda name: (name == UNKNOWN, recall[name], -support[name]))
+    remarks = []
+    if recall[worst] < 100:
+        count = round(recall[worst] * support[worst] / 100)
+        remarks.append(f"It does worst on '{worst}', and finds {count:,} of {support[worst]:,}.")
+    if not recall[worst] and scores["auc"] is not None:  # it may still rank that class well
+        remarks.append(f"Its probabilities have an AUC of {scores['auc']:.3f}; guessing has 0.5.")
+    return Reading(claim, 100 / len(support), too_few, tuple(remarks))
 
 
 def found(scores: Values) -> str | None:
@@ -54,7 +82,7 @@ def warnings(scores: Values) -> Iterator[str]:
     """Yields the faults that a good accuracy can hide."""
     support = scores.get("support") or {}
     tested = sum(support.values())
-    if tested < FEWEST_JUDGED:
+    if tested < FEWEST_EXAMPLES:
         return
     if len(support) == 1:
         yield (

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from fedkin.core.state import Values
 from fedkin.metrics import base, class_verdicts
-from fedkin.metrics.base import Figure, Metrics, Sums
+from fedkin.metrics.base import Figure, Metrics, Reading, Sums, Yardstick
 
 ALL_BINS = 10_000
 """The classes share these, though each has at least `FEWEST_BINS`."""
@@ -78,7 +78,7 @@ class ClassMetrics(Metrics):
     classes: tuple[str, ...]
     offsets: Tensor | None = field(default=None, compare=False)
 
-    main: ClassVar[Figure] = Figure("accuracy", "accuracy, %")
+    main: ClassVar[Figure] = class_verdicts.ACCURACY.figure
     others: ClassVar[tuple[Figure, ...]] = (
         Figure("balanced_accuracy", "balanced"),
         Figure("majority", "majority"),
@@ -199,8 +199,11 @@ class ClassMetrics(Metrics):
     def sentences(self, scores: Values) -> list[str]:
         return class_verdicts.sentences(scores)
 
-    def title(self, scores: Values) -> str | None:
-        return class_verdicts.found(scores)
+    def yardstick(self, scores: Values) -> Yardstick:
+        return class_verdicts.BALANCED if class_verdicts.found(scores) else class_verdicts.ACCURACY
+
+    def reading(self, scores: Values, yardstick: Yardstick) -> Reading:
+        return class_verdicts.reading(scores, yardstick)
 
     def warnings(self, scores: Values) -> Iterator[str]:
         return class_verdicts.warnings(scores)

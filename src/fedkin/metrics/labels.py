@@ -11,7 +11,17 @@ from torch.nn.functional import softplus
 
 from fedkin.core.state import Values
 from fedkin.core.text import some
-from fedkin.metrics.base import Figure, Metrics, Sums, Z, design_effect, for_accuracy
+from fedkin.metrics.base import (
+    Figure,
+    Metrics,
+    Reading,
+    Sums,
+    Yardstick,
+    Z,
+    design_effect,
+    for_accuracy,
+    if_too_few,
+)
 from fedkin.metrics.ranks import centred_by_kind, pairs_in_order
 
 FEWEST_JUDGED = 10
@@ -102,6 +112,19 @@ class LabelMetrics(Metrics):
             them = "them" if unranked[1:] else "it"
             said.append(f"That leaves out {some(unranked, MOST_LISTED)}, since {lacking} {them}.")
         return said
+
+    def reading(self, scores: Values, yardstick: Yardstick) -> Reading:
+        (first, *left_out), too_few = self.sentences(scores), if_too_few(scores["test"])
+        if scores["auc"] is None:
+            return Reading(first.removesuffix("."), None, too_few)
+        claim = (
+            "Of two examples, the model picks the one that has a label "
+            f"{scores['auc']:.1%} of the time"
+        )
+        aucs = {n: own["auc"] for n, own in scores["labels"].items() if own["auc"] is not None}
+        worst = min(aucs, key=aucs.__getitem__)
+        remarks = [f"It does worst on '{worst}', with {aucs[worst]:.3f}."] * (len(aucs) > 1)
+        return Reading(claim, 0.5, too_few, (*remarks, *left_out))
 
     def warnings(self, scores: Values) -> Iterator[str]:
         guessed = [

@@ -5,7 +5,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from fedkin.core.state import Values
 from fedkin.report.coefficients import ends, row_name
-from fedkin.report.drawing import COLORS, GREY, short, svg
+from fedkin.report.drawing import COLORS, GREY, svg
+from fedkin.report.text import short
 
 MOST_COLUMNS, MOST_TERMS = 20, 60
 FARTHEST_RATIO = 1000
@@ -21,7 +22,7 @@ def importance(section: Values) -> str | None:
         axes.set_yticks(range(len(shares)), list(map(short, shares)))
         axes.set(xlabel="share of the importance, %", ylim=(len(shares) - 0.5, -0.5))
 
-    return svg(draw, 6, 0.8 + 0.24 * len(shares)) if any(shares.values()) else None
+    return svg(draw, height=0.8 + 0.24 * len(shares)) if any(shares.values()) else None
 
 
 def forest_plot(section: Values) -> str | None:
@@ -50,4 +51,4 @@ def forest_plot(section: Values) -> str | None:
         shrunk = ", shrunk" * bool(section.get("penalty"))
         axes.set(xlabel=(ratio or "coefficient") + shrunk, ylim=(len(rows) - 0.5, -0.5))
 
-    return svg(draw, 7, 0.8 + 0.22 * len(rows)) if rows else None
+    return svg(draw, 5, 0.8 + 0.22 * len(rows)) if rows else None

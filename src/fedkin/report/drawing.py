@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedkin.core.text import printable
+from fedkin.report.text import short
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and then three more.
 COLORS = (
@@ -25,7 +25,8 @@ COLORS = (
     "#882255",
 )
 GREY = "#8a9099"
-LONGEST_LABEL = 40
+NARROWEST, USUAL_MARGIN = 2.2, 0.7
+"""In inches: the least width of the axes, and the height that their labels usually take."""
 Curve = tuple[Sequence[float], Sequence[float]]
 
 
@@ -45,9 +46,18 @@ def svg(draw: Callable[[Axes], object], width: float = 4.6, height: float = 3.0)
         warnings.filterwarnings("ignore", "Glyph")  # the reader's browser supplies the fonts
         figure = Figure((width, height), layout="constrained")
         text = io.StringIO()
-        draw(figure.subplots())
+        draw(axes := figure.subplots())
+        _make_room(figure, axes)
         figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
     return text.getvalue()
+
+
+def _make_room(figure: Figure, axes: Axes) -> None:
+    """Enlarges a figure whose long names would leave no room for what is drawn."""
+    whole = axes.get_tightbbox() or axes.bbox
+    beside, below = (whole.size - axes.bbox.size) / figure.dpi
+    width, height = figure.get_size_inches()
+    figure.set_size_inches(max(width, beside + NARROWEST), height + max(0, below - USUAL_MARGIN))
 
 
 def plot_curves(
@@ -82,9 +92,3 @@ def plot_curves(
         axes.legend(lines, map(short, curves), loc="upper left", bbox_to_anchor=(1, 1))
     elif len(curves) > 1:
         axes.legend(lines, map(short, curves))
-
-
-def short(name: str) -> str:
-    """Makes a name fit to be a label."""
-    name = printable(name)
-    return name if len(name) <= LONGEST_LABEL else name[: LONGEST_LABEL - 1] + "…"

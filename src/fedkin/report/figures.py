@@ -8,9 +8,10 @@ from matplotlib.colors import ListedColormap
 from matplotlib.ticker import MaxNLocator
 
 from fedkin.core.state import Values
-from fedkin.metrics.base import Figure
 from fedkin.metrics.class_verdicts import UNKNOWN
-from fedkin.report.drawing import COLORS, GREY, plot_curves, short, svg
+from fedkin.report.drawing import COLORS, GREY, plot_curves, svg
+from fedkin.report.scores import Row
+from fedkin.report.text import short
 
 MOST_SITES = 50
 MOST_CLASSES = 60
@@ -19,35 +20,27 @@ MOST_NAMED = 20
 MOST_CURVES, MOST_IN_A_MATRIX = 9, 20
 
 
-def gains(sites: Mapping[str, Values], main: Figure) -> str | None:
-    """Draws each site's main score and its interval, beside its score alone."""
-    scored = {name: site for name, site in sites.items() if site.get(f"{main.name}_interval")}
-    shown = dict(list(scored.items())[:MOST_SITES])
+def gains(rows: Sequence[Row]) -> str | None:
+    """Draws each site's score and its interval, beside its score if it stays out."""
+    shown = [row for row in rows if row.standing.interval]
 
     def draw(axes: Axes) -> None:
-        own, alone = ([site[key] for site in shown.values()] for key in (main.name, "alone"))
-        low, high = zip(*(site[f"{main.name}_interval"] for site in shown.values()), strict=True)
-        places = range(len(shown))
+        places, own = range(len(shown)), [row.standing for row in shown]
+        low, high = np.array([each.interval for each in own]).T
+        scores, out = np.array([(each.score, each.staying_out) for each in own], float).T
         axes.hlines(places, low, high, color=COLORS[0], alpha=0.25, linewidth=6)
-        if any(each is not None for each in alone):
-            axes.plot(
-                alone,
-                places,
-                "o",
-                color=GREY,
-                fillstyle="none",
-                markersize=9,
-                label="alone",
-                clip_on=False,
-            )
-        axes.plot(own, places, "o", color=COLORS[0], label="federated", clip_on=False)
-        axes.set_yticks(places, list(map(short, shown)))
-        axes.set(xlabel=main.title, ylim=(len(shown) - 0.5, -0.5))
-        if main.name == "accuracy":
+        axes.plot(scores, places, "o", color=COLORS[0], label="joined", clip_on=False)
+        if not np.isnan(out).all():
+            style = {"color": GREY, "fillstyle": "none", "markersize": 9, "clip_on": False}
+            axes.plot(out, places, "o", label="staying out", **style)  # type: ignore[arg-type]
+        axes.set_yticks(places, [short(row.name) for row in shown])
+        axes.set(xlabel=own[0].yardstick.figure.title, ylim=(len(shown) - 0.5, -0.5))
+        if own[0].yardstick.unit:
             axes.set_xlim(right=min(100, axes.get_xlim()[1]))
-        axes.legend(ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
+        axes.figure.legend(ncols=2, loc="outside upper right")
 
-    return svg(draw, 7, 1 + max(0.2 * len(shown), min(0.3 * len(shown), 2.4))) if shown else None
+    height = 1 + max(0.17 * len(shown), min(0.3 * len(shown), 2.4))
+    return svg(draw, height=height) if len(shown) > 1 else None
 
 
 def classes(data: Values) -> str | None:
@@ -80,7 +73,7 @@ def classes(data: Values) -> str | None:
                 in_layout=False,
             )
 
-    width = min(9, 2.5 + 0.55 * len(names))
+    width = min(9, max(3.6, 2 + 0.35 * len(names)))
     return svg(draw, width, 1.1 + 0.21 * len(sites)) if counts.any() else None
 
 

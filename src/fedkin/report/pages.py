@@ -5,6 +5,7 @@ from typing import Any
 
 import jinja2
 
+from fedkin.core.text import printable
 from fedkin.report.text import in_bytes
 
 
@@ -13,11 +14,17 @@ def render(template: str, **content: Any) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fedkin.report"),
         autoescape=True,
+        extensions=["jinja2.ext.do"],
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"image": _image, "bytes": in_bytes, "score": _score}
+    environment.filters |= {
+        "image": _image,
+        "bytes": in_bytes,
+        "score": _score,
+        "printable": printable,
+    }
     return environment.get_template(template).render(content).encode(errors="replace")
 
 
@@ -25,5 +32,5 @@ def _image(svg: str) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg.encode(errors="replace")).decode()
 
 
-def _score(value: float | None, sign: str = "", form: str = ".1f") -> str:
-    return "-" if value is None else format(value, sign + form)
+def _score(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"

@@ -7,18 +7,18 @@ from pathlib import Path
 from fedkin.core.state import Values
 from fedkin.core.text import some
 from fedkin.errors import InputError
-from fedkin.metrics.base import LOWER_IS_BETTER
 from fedkin.privacy.statement import Statement
 from fedkin.report import columns, figures, pages, scores
 from fedkin.report.coefficients import coefficients_table
 from fedkin.report.covariates import covariates_table
 from fedkin.report.figures import confusion, reliability, roc
-from fedkin.report.scores import since_parent
+from fedkin.report.headline import headline, metrics_in, scores_in
+from fedkin.report.scores import Row, since_parent
 from fedkin.store import files
 from fedkin.store.folder import joined_runs
 from fedkin.store.ledgers import Ledgers
 from fedkin.store.metrics import MetricsLog
-from fedkin.store.reading import read_config
+from fedkin.store.reading import read_config, read_results
 from fedkin.tasks import TASKS
 
 MOST_ROWS = 200
@@ -33,34 +33,30 @@ PROBES = {
 def write_report(run: Path) -> Path:
     """Writes a finished run's report.html, and returns its path."""
     try:
-        results, drawn = (files.read_json(run / name) for name in ("results.json", "pictures.json"))
+        results, drawn = read_results(run), files.read_json(run / "pictures.json")
         settings = read_config(run)
-        late = [files.read_json(each / "results.json") for each in joined_runs(run).values()]
+        late = [read_results(each) for each in joined_runs(run).values()]
     except InputError:
         raise
     except (OSError, ValueError) as error:
         raise InputError(f"{run} does not hold a finished run: {error}.") from error
     own = results.get("personalize")
-    ledgers, metrics = Ledgers.open(run), scores.metrics_in(results["data"])
-    lines = scores.first_lines(metrics, own or {})
-    if own and "shared_scores" in own and not lines:
-        lines = [scores.kept_at_the_sites(own)]
+    ledgers, metrics = Ledgers.open(run), metrics_in(results["data"])
+    joined = {name: site for each in late for name, site in each["personalize"]["sites"].items()}
     page = pages.render(
         "run.html",
         results=results,
         own=own,
         metrics=metrics,
-        title=own and metrics.title(own),
-        verdict=own and _verdict(own, metrics.main.name, "pretrain" in results),
-        first_lines=lines,
+        top=headline(results),
+        by_site=own and _tables(results, joined),
         encoder_verdict=scores.encoder_verdict(own or {}),
         coefficients=coefficients_table(own) if own and own.get("coefficients") else None,
         by_label=scores.labels_cells(own or {}),
         covariates=covariates_table(metrics, results) if "covariates" in results else None,
-        lower_is_better=metrics.main.name in LOWER_IS_BETTER,
         change=since_parent(results),
+        counts=_counts(results["data"]["sites"]),
         contexts=_contexts(own["sites"]) if own else {},
-        late={name: site for each in late for name, site in each["personalize"]["sites"].items()},
         probes=dict(_probes(results["pretrain"])) if "pretrain" in results else {},
         figures=_figures(results, drawn.get("embedding"), MetricsLog(run / "metrics.jsonl")),
         examples=drawn["examples"],
@@ -73,6 +69,24 @@ def write_report(run: Path) -> Path:
     return run / "report.html"
 
 
+def _counts(sites: Values) -> scores.Cells:
+    """Lists each site's examples. A count that is 0 everywhere may be one that no site told."""
+    rows = [
+        {
+            "training examples": own["train"],
+            "with a label": own["labeled"],
+            "classes": len(own["classes"]),
+            "validation": own["validation"],
+            "test": own["test"],
+            "skipped files": own["skipped"],
+        }
+        for own in sites.values()
+    ]
+    titles = [title for title in rows[0] if any(row[title] for row in rows)]
+    cells = [[name, *(row[t] for t in titles)] for name, row in zip(sites, rows, strict=True)]
+    return ["site", *titles], cells
+
+
 def _contexts(sites: Values) -> dict[int, str]:
     """Names the sites of each context."""
     by_context = defaultdict(list)
@@ -81,27 +95,24 @@ def _contexts(sites: Values) -> dict[int, str]:
     return {k: some(by_context[k], MOST_ROWS) for k in sorted(by_context.keys() - {None})}
 
 
-def _verdict(section: Values, main: str, has_pretrained: bool) -> str:
-    """Says in one sentence whether federating helped."""
-    if section[main] is None and any(own.get("withheld") for own in section["sites"].values()):
-        return "Each site has a model, and keeps its scores to itself"
-    if (section[main] is not None or section.get("test")) and section["alone"] is None:
-        return "Each site has a model, which was not compared with training alone"
-    if section[main] is None or not section["gain_interval"]:
-        return "Each site has a model, but none had examples to test it on"
-    if section["method"] == "local":
-        return "Each site trained a model alone"
-    low, high = section["gain_interval"]
-    outcome = "made no clear difference"
-    if low > 0 or high < 0:
-        is_better = (low > 0) != (main in LOWER_IS_BETTER)
-        outcome = f"did {'better' if is_better else 'worse'} than training alone"
-    # Training alone also has the shared encoder, so that part of federating is judged apart.
-    return (
-        f"On the shared encoder, federating {outcome}"
-        if has_pretrained
-        else f"Federating {outcome}"
-    )
+def _tables(results: Values, late: Values) -> Values:
+    """Returns what the template needs for the tables of each site's scores."""
+    section, metrics = scores_in(results), metrics_in(results["data"])
+    yardstick, sites = metrics.yardstick(section), section["sites"]
+    rows = Row.of_each(metrics, yardstick, dict(list(sites.items())[:MOST_ROWS]))
+    total = {f"All {len(sites)} sites": section} if len(sites) > 1 and section["test"] else {}
+    totals = Row.of_each(metrics, yardstick, total)
+    late_rows = Row.of_each(metrics, yardstick, {f"{n} (joined later)": s for n, s in late.items()})
+    everyone = rows + totals + late_rows
+    is_scored = any(row.standing.reading for row in everyone)
+    return {
+        "rows": everyone,
+        "total": totals[0] if totals else None,
+        "yardstick": yardstick,
+        "others": scores.other_cells(metrics, everyone) if is_scored else None,
+        "all_scores": scores.all_scores(metrics, section),
+        "figure": figures.gains(rows),
+    }
 
 
 def _probes(section: Values) -> Iterator[tuple[str, tuple[float, float]]]:
@@ -121,7 +132,6 @@ def _figures(
     first = {"pretrain": metrics.lines("pretrain")}
     second = {"federated": metrics.lines("personalize"), "alone": metrics.lines("alone")}
     return {
-        "gains": own and figures.gains(own["sites"], scores.metrics_in(data).main),
         "roc": own and roc(own),
         "reliability": own and reliability(own),
         "confusion": own and confusion(own, data["classes"]),

@@ -1,34 +1,47 @@
-"""Scores as text, for the terminal and the report alike, and how a child run's differ."""
+"""The scores behind the headline, as text for the terminal and the report alike."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedkin.core.state import Values
 from fedkin.core.text import printable
-from fedkin.metrics.base import Figure, Metrics
-from fedkin.report.text import as_plain
-from fedkin.tasks import TASKS
+from fedkin.metrics.base import Figure, Metrics, Yardstick, written
+from fedkin.report.headline import Standing, metrics_in
+from fedkin.report.text import as_plain, short
 
-MOST_SITES = 50
 MOST_CLASSES = 50
+SIDES = {"better": "better", "worse": "worse", "unclear": "no"}
 
-# Each score's title, and the digits that it is shown with.
-SCORES = {
-    "balanced_accuracy": ("balanced accuracy", 1),
-    "accuracy": ("accuracy", 1),
-    "log_loss": ("log loss", 3),
-    "rmse": ("RMSE", 3),
-    "c_index": ("C-index", 3),
-}
-CAVEAT = "New labels are scored too, and suggested ones are harder than most."
-
-
-def metrics_in(data: Values) -> Metrics:
-    """Returns a run's metrics, given the section "data" of its results."""
-    return TASKS[data.get("task", "classes")].metrics(data["classes"])
+# What a child run is set against its parent by.
+COMPARED = (
+    Figure("balanced_accuracy", "balanced accuracy"),
+    Figure("accuracy", "accuracy"),
+    Figure("log_loss", "log loss", ".3f"),
+    Figure("rmse", "RMSE", ".4g"),
+    Figure("c_index", "C-index", ".3f"),
+)
+Cells = tuple[list[str], list[list[Any]]]
+"""A table's header, and its rows."""
 
 
-def first_lines(metrics: Metrics, scores: Values) -> list[str]:
-    """States the main scores, and which examples they are from."""
+class Row(NamedTuple):
+    """This is one site's line in a table of scores, or that of all sites together."""
+
+    name: str
+    scores: Values
+    standing: Standing
+
+    @classmethod
+    def of_each(cls, metrics: Metrics, yardstick: Yardstick, sites: Values) -> list["Row"]:
+        """Leaves out the sites that keep their scores to themselves."""
+        return [
+            cls(name, own, Standing.of(metrics, own, yardstick))
+            for name, own in sites.items()
+            if not own.get("withheld")
+        ]
+
+
+def all_scores(metrics: Metrics, scores: Values) -> list[str]:
+    """States the scores in the field's terms, and which examples they are from."""
     sentences = metrics.sentences(scores) if scores.get("test") else []
     return [*map(printable, sentences), basis(scores)] if sentences else []
 
@@ -48,76 +61,87 @@ def basis(scores: Values) -> str:
 
 
 def encoder_verdict(section: Values) -> str | None:
-    """Says whether pretraining did better than the published encoder as it was."""
+    """Says how the models weigh what pretraining learnt against the features as they were."""
     if not (told := section.get("encoder")):
         return None
-    outcome = {
-        "pretrained": "the features that pretraining learnt did better than the encoder as it was",
-        "as published": "the encoder as it was did better than what pretraining learnt",
-        None: "there was too little to set pretraining against the encoder as it was",
-    }[told["winner"]]
-    share = 100 * told["shares"]["pretrained"]
-    return f"On held-out labels, {outcome}. The models blend both, with {share:.0f}% on the learnt."
-
-
-def kept_at_the_sites(section: Values) -> str:
-    """Says what a server knows of the scores when the sites send none of their own models'."""
-    kept = "The sites' own scores are in their own run folders."
-    if not (told := section.get("shared_scores")):
-        return kept
-    figures = [
-        f"{title} {told[name]:.{digits}f} (noise of deviation {told['noise'][name]:.{digits}f})"
-        for name, (title, digits) in SCORES.items()
-        if name in told
-    ]
-    return (
-        f"{kept} Before a site adapts it, the shared model has {' and '.join(figures)}. That is on "
-        "the training rows, less an estimate of each one's own pull."
+    learnt, winner = round(100 * told["shares"]["pretrained"]), told["winner"]
+    blend = (
+        f"The models give {learnt}% of their weight to the features that pretraining learnt, and "
+        f"{100 - learnt}% to the features as they were."
     )
+    # The shares start from usual ones, which slight evidence moves but does not overturn.
+    if winner is None or told["shares"][winner] <= 0.5:
+        return f"{blend} Held-out labels did not settle which are better."
+    better = "the learnt ones" if winner == "pretrained" else "those as they were"
+    return f"{blend} On held-out labels, {better} did better."
 
 
-def shown(value: float | None, figure: Figure, sign: str = "") -> str | None:
-    return None if value is None else format(value, sign + figure.form)
+def shown(value: float | None, figure: Figure, like: float | None = None) -> str | None:
+    return None if value is None else written(value, figure, like=like)
 
 
-def between(interval: list[float] | None, figure: Figure, sign: str = "") -> str | None:
+def between(interval: list[float] | None, figure: Figure) -> str | None:
     if not interval:
         return None
-    return f"({shown(interval[0], figure, sign)} to {shown(interval[1], figure, sign)})"
+    return f"({shown(interval[0], figure, interval[1])} to {shown(interval[1], figure)})"
 
 
-def gain(scores: Values, name: str, baseline: str) -> float | None:
-    own, other = scores.get(name), scores.get(baseline)
-    return None if own is None or other is None else own - other
+def filled(rows: list[Values]) -> Cells:
+    """Makes a table of rows by title, without the columns that are empty."""
+    header = [title for title in rows[0] if any(row[title] is not None for row in rows)]
+    return header, [[row[title] for title in header] for row in rows]
 
 
-def sites_cells(metrics: Metrics, section: Values) -> tuple[list[str], list[list[Any]]]:
-    """Lists each site's main score beside its baselines, and then that of all together."""
-    main, sites = metrics.main, section["sites"]
-    kind = "held-out" if section.get("cross_validated") else "test"
+def joining_cells(rows: list[Row]) -> Cells:
+    """Lists each row's score beside that of staying out."""
+    has_alone = _is_alone_apart(rows)
 
-    def cells(name: str, scores: Values) -> Values:
+    def cells(name: str, scores: Values, own: Standing) -> Values:
+        too_few = own.reading and own.reading.too_few
+        interval = own.between(own.interval)
         return {
-            f"{kind} {main.title}": name,
-            section["method"]: shown(scores[main.name], main),
-            "interval": between(scores.get(f"{main.name}_interval"), main),
-            "alone": shown(scores["alone"], main),
-            "gain": shown(gain(scores, main.name, "alone"), main, "+"),
-            "isolated": shown(scores.get("isolated"), main),
-            **{each.title: shown(scores.get(each.name), each) for each in metrics.others[:1]},
+            own.yardstick.figure.title: short(name),
+            "joined": own.number(own.score),
+            "interval": f"(only {too_few})" if too_few else interval and f"({interval})",
+            "staying out": own.number(own.staying_out),
+            "difference": own.number(own.gain, "+"),
+            "beyond noise": SIDES.get(own.verdict),
+            "alone": own.number(scores.get(f"{own.yardstick.prefix}alone")) if has_alone else None,
             "labels": scores["train"],
-            "tested": None if scores.get("withheld") else scores["test"],
+            "tested": scores["test"],
             "context": scores.get("context"),
         }
 
-    totals = {count: sum(site[count] for site in sites.values()) for count in ("train", "test")}
-    rows = [cells(name, site) for name, site in list(sites.items())[:MOST_SITES]]
-    rows.append(cells("pooled", totals | section))
-    header = [title for title in rows[0] if any(row[title] is not None for row in rows)]
-    if len(sites) > MOST_SITES:
-        more = dict.fromkeys(header, "") | {header[0]: f"{len(sites) - MOST_SITES} more"}
-        rows.insert(-1, more)
-    return header, [[row[title] for title in header] for row in rows]
+    return filled([cells(*row) for row in rows])
+
+
+def other_cells(metrics: Metrics, rows: list[Row]) -> Cells:
+    """Lists the other scores, and that of training alone where it is not that of staying out."""
+    main, leading = metrics.main, rows[0].standing.yardstick.figure.name
+    figures = [each for each in (main, *metrics.others) if each.name != leading]
+    has_alone = _is_alone_apart(rows)
+
+    def cells(name: str, scores: Values, own: Standing) -> Values:
+        prefix, alone = own.yardstick.prefix, None
+        if has_alone and own.score is not None:
+            alone = scores.get(f"{prefix}alone")
+        gain = None if alone is None or own.score is None else own.number(own.score - alone, "+")
+        if interval := gain and own.interval and scores.get(f"{prefix}gain_interval"):
+            gain = f"{gain} ({own.between(interval, '+')})"
+        return {
+            "site": name,
+            **{each.title: shown(scores.get(each.name), each) for each in figures},
+            "alone": own.number(alone),
+            "joined less alone": gain,
+            "labels": f"{scores['train']:,}",
+        }
+
+    return filled([cells(*row) for row in rows])
+
+
+def _is_alone_apart(rows: list[Row]) -> bool:
+    """Whether a shared encoder makes training alone differ from staying out."""
+    return any(row.scores["alone"] != row.scores.get("isolated") for row in rows)
 
 
 def classes_table(scores: Values) -> str | None:
@@ -137,7 +161,7 @@ def classes_table(scores: Values) -> str | None:
     return as_plain(["class", "recall, %", "precision, %", "tested"], rows)
 
 
-def labels_cells(scores: Values) -> tuple[list[str], list[list[Any]]] | None:
+def labels_cells(scores: Values) -> Cells | None:
     """Lists the AUC of each of several labels, beside that of training alone."""
     if not (scores.get("labels") and scores.get("test")):
         return None
@@ -153,8 +177,7 @@ def labels_cells(scores: Values) -> tuple[list[str], list[list[Any]]] | None:
         }
         for name, own in scores["labels"].items()
     ]
-    header = [title for title in rows[0] if any(row[title] is not None for row in rows)]
-    return header, [[row[title] for title in header] for row in rows]
+    return filled(rows)
 
 
 def since_parent(results: Values) -> str | None:
@@ -163,15 +186,15 @@ def since_parent(results: Values) -> str | None:
     if not (after and before.get("sites")):
         return None
     changes = [f"labels {_labels(before):,} to {_labels(after):,}"]
-    compared = {"auc": ("mean AUC", 3)} | SCORES if "labels" in after else SCORES
-    for name, (title, digits) in compared.items():
-        old, new = before.get(name), after.get(name)
+    main = metrics_in(results["data"]).main
+    for figure in (main, *COMPARED) if main.name == "auc" else COMPARED:
+        old, new = before.get(figure.name), after.get(figure.name)
         if old is not None and new is not None:
+            change = written(new - old, figure, "+", new)
             changes.append(
-                f"{title} {old:.{digits}f} to {new:.{digits}f} ({new - old:+.{digits}f})"
+                f"{figure.title} {shown(old, figure, new)} to {shown(new, figure)} ({change})"
             )
-    sentence = f"Since the parent run: {', '.join(changes)}."
-    return f"{sentence} {CAVEAT}" if _labels(after) > _labels(before) else sentence
+    return f"Since the parent run: {', '.join(changes)}."
 
 
 def _labels(section: Values) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 from fedkin.core.text import printable
 
+LONGEST_LABEL = 40
 Rows = Sequence[Sequence[Any]]
 LATEX = {
     "\\": r"\textbackslash{}",
@@ -71,6 +72,12 @@ def in_bytes(count: float) -> str:
         if count >= 10**power:
             return f"{count / 10**power:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def short(name: str) -> str:
+    """Makes a name fit to be a label. Its end stays, since long names often differ only there."""
+    name, half = printable(name), LONGEST_LABEL // 2
+    return name if len(name) <= LONGEST_LABEL else f"{name[:half]}…{name[1 - half :]}"
 
 
 def _cells(header: Sequence[str], rows: Rows) -> list[list[str]]:

@@ -9,21 +9,22 @@ from fedkin.privacy.guarantee import FROM_THE_SEED, ONLY_THE_SKETCH, OWN_MODEL
 from fedkin.privacy.statement import NOT_COVERED
 from fedkin.report import coefficients
 from fedkin.report.covariates import covariates_table
+from fedkin.report.headline import Standing, headline, judged, metrics_in, scores_in
 from fedkin.report.pages import render
 from fedkin.report.scores import (
+    Row,
+    all_scores,
     between,
     classes_table,
     encoder_verdict,
-    first_lines,
-    kept_at_the_sites,
+    joining_cells,
     labels_cells,
-    metrics_in,
     shown,
     since_parent,
-    sites_cells,
 )
 from fedkin.report.text import Rows, as_plain
 
+MOST_SITES = 50
 PROBES = {"few_shot": "few-shot probe", "linear": "linear probe", "knn": "kNN"}
 SEMI_SUPERVISED = "semi_supervised_"
 
@@ -56,10 +57,8 @@ def as_html(report: Values) -> str:
 
 
 def _parts(report: Values) -> list[str | Table]:
-    parts: list[str | Table] = []
+    parts: list[str | Table] = [*headline(report).paragraphs()]
     metrics = metrics_in(report["data"])
-    if lines := first_lines(metrics, report.get("personalize", {})):
-        parts.append("\n".join(lines))
     if section := report.get("pretrain"):
         rows = [
             [probe_title(r["score"]), *_compared(r["trained"], r["untrained"])]
@@ -73,15 +72,13 @@ def _parts(report: Values) -> list[str | Table]:
     if section := report.get("personalize"):
         contexts = f", {section['contexts']} contexts" if section.get("contexts", 1) > 1 else ""
         parts.append(f"A model for each site: {_title(section)}{contexts}")
-        parts.append(Table(*sites_cells(metrics, section)))
+        parts += _of_the_sites(metrics, scores_in(report))
         if cells := labels_cells(section):
             parts += ["Each label:", Table(*cells)]
         parts += filter(None, [coefficients.text(section), encoder_verdict(section)])
         if "covariates" in report:
             parts.append("Covariates, which stayed at the sites")
             parts.append(Table(*covariates_table(metrics, report)))
-        if report.get("deployment", {}).get("role") == "server" and not section["test"]:
-            parts.append(kept_at_the_sites(section))
     if change := since_parent(report):
         parts.append(change)
     if section := report.get("privacy"):
@@ -89,11 +86,26 @@ def _parts(report: Values) -> list[str | Table]:
     return parts
 
 
+def _of_the_sites(metrics: Metrics, section: Values) -> list[str | Table]:
+    if not section["test"]:
+        return []
+    yardstick = metrics.yardstick(section)
+    rows = Row.of_each(metrics, yardstick, section["sites"])
+    more = [f"results.json has {len(rows) - MOST_SITES} more sites."] * (len(rows) > MOST_SITES)
+    del rows[MOST_SITES:]
+    if len(section["sites"]) > 1:
+        rows += Row.of_each(metrics, yardstick, {"pooled": section})
+    said = "\n".join([*more, *all_scores(metrics, section)])
+    return [Table(*joining_cells(rows)), *[said] * bool(said)]
+
+
 def of_new_labels(scores: Values) -> str:
     """Returns what `fedkin score` prints."""
     metrics = metrics_in(scores)
-    lines = first_lines(metrics, scores) + ["Each group counts as one example."] * ("per" in scores)
-    parts = ["\n".join(lines), _of_pixels(scores), classes_table(scores)]
+    own = Standing.of(metrics, scores, metrics.yardstick(scores))
+    lines = all_scores(metrics, scores) + ["Each group counts as one example."] * ("per" in scores)
+    top = own.reading and f"{judged(own, scores['test'])[0]}."
+    parts = [top, "\n".join(lines), _of_pixels(scores), classes_table(scores)]
     for title, name in (("site", "sites"), (scores.get("by", ""), "subgroups")):
         if name in scores:
             parts.append(_by_part(metrics, title, scores[name]))

@@ -171,12 +171,13 @@ class NumberMetrics(Metrics):
         ]
 
     def yardstick(self, scores: Values) -> Yardstick:
-        name, guessing = "root mean squared error", "Always answering the site's mean"
-        return Yardstick(self.main, name, guessing=guessing)
+        figure = self.main._replace(form=".3g")
+        return Yardstick(figure, "root mean squared error", guessing="Guessing each site's mean")
 
     def reading(self, scores: Values, yardstick: Yardstick) -> Reading:
-        claim = f"The model's answers are typically off by {written(scores['rmse'], self.main)}"
-        remark = "Lower is better, and the unit is that of the number predicted."
+        error = written(scores["rmse"], yardstick.figure)
+        claim = f"The model's answers are typically off by {error}"
+        remark = "These are in the unit of the number predicted."
         return Reading(claim, scores["site_mean_rmse"], if_too_few(scores["test"]), (remark,))
 
     def warnings(self, scores: Values) -> Iterator[str]:

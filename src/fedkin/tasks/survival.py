@@ -236,7 +236,8 @@ class SurvivalMetrics(Metrics):
             "Of two cases, the model picks the one that has the event first "
             f"{scores['c_index']:.1%} of the time"
         )
-        return Reading(claim, 0.5, too_few)
+        remark = f"{scores['events']:,} had the event. Only cases of the same site are compared."
+        return Reading(claim, 0.5, too_few, (remark,))
 
     def warnings(self, scores: Values) -> Iterator[str]:
         interval = scores["c_index_interval"]

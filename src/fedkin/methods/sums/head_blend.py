@@ -37,6 +37,8 @@ USUAL_IN_A_CONTEXT = {"shared": 0.5, "the context's": 0.5}
 USUAL_CORRECTIONS = {"shared": 0.3, "corrected by own labels": 0.2, "self-trained": 0.5}
 SITE_FIRMNESS = 2.0
 """How firmly a site's own blend starts from that of all sites. See `Mixtures.posterior`."""
+CLEAR_LEAD = 2 * mixtures.TEMPERING
+"""A head that leads by less in summed log loss has not won: the usual shares may outweigh it."""
 
 
 def _products(method: "HeadBlend", inputs: Inputs) -> Shape:
@@ -411,15 +413,14 @@ class HeadBlend(FrozenHead, ExactMaskMethod, ContextMethod):
         if earlier:
             told["depths"] = [first + last, *earlier]
         if self.learnt and losses:  # a late site has weighed none
-            pretrained, published = losses[:2]
+            pretrained, published = losses[0], min(losses[1:])
             if self.inputs.is_tuned:  # the tuned depth against its twin, neither with a map
                 (pretrained, published), first = losses[1:3], first + last
+            winner = "as published" if published < pretrained else "pretrained"
             told["encoder"] = {
                 "shares": {"pretrained": first, "as published": 1 - first},
-                "winner": "as published" if published < pretrained else "pretrained",
+                "winner": winner if abs(published - pretrained) > CLEAR_LEAD else None,
             }
-            if published == pretrained:  # no class has two labels
-                told["encoder"]["winner"] = None
         return told
 
     def _fitted_alone(self, site: Site, like: Weights) -> tuple[Site, Weights]:

@@ -61,9 +61,21 @@ def upgraded_weights(values: Values) -> Values:
 
 
 def upgraded_results(report: Values) -> Values:
-    if report["format"] == 1 and "privacy" in report:
-        return report | {"privacy": report["privacy"] | {"caveat": OF_FORMAT_1}}
+    if report["format"] != 1:
+        return report
+    if "privacy" in report:
+        report = report | {"privacy": report["privacy"] | {"caveat": OF_FORMAT_1}}
+    sites = report.get("personalize", {}).get("sites", {})
+    # A late site's results do not tell whether its run had a shared encoder.
+    if sites and "pretrain" not in report and (len(sites) > 1 or "deployment" in report):
+        sites = {name: _with_isolated(own) for name, own in sites.items()}
+        report = report | {"personalize": _with_isolated(report["personalize"]) | {"sites": sites}}
     return report
+
+
+def _with_isolated(scores: Values) -> Values:
+    """Without a shared encoder, a site that trains alone stays out altogether."""
+    return scores | {"isolated": scores["alone"]}
 
 
 def upgraded_entry(entry: Values) -> Values:
