@@ -89,7 +89,7 @@ def with_real_sites(folder: Path, values: int) -> float:
     with processes(folder) as start:
         for site in SITES:
             SiteDirectory.create(folder / site, address, server.folder / "ca.crt")
-            server.add_site(site, folder / site / "site.pub")
+            server.add_sites([(site, folder / site / "site.pub")])
             inputs = rng.standard_normal((8, FEATURES), np.float32)
             np.savez(folder / f"sites/{site}.npz", inputs=inputs, labels=np.arange(8) % 2)
             last = start("fedkin", "site", "run", "--dir", site, "--data", f"sites/{site}.npz")

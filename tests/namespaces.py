@@ -1,5 +1,6 @@
 """Hosts of a test's own making: network namespaces, and links between them."""
 
+import os
 import secrets
 import shutil
 import socket
@@ -13,6 +14,7 @@ import psutil
 import pytest
 
 BAD_NETWORK = Path(__file__).with_name("bad_network.py")
+DIRECT = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
 LONGEST = 900  # seconds; only a fault waits this long
 
 

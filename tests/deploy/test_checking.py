@@ -165,3 +165,25 @@ def test_a_site_with_the_wrong_columns_is_left_out_and_told_why(tmp_path, change
     assert list(report["personalize"]["sites"]) == ["east", "south"]
     assert "north is left out" in " ".join(report["warnings"])
     assert "column" in wire.workers["north"].dismissal and wire.workers["north"].is_done
+
+
+def test_a_ca_is_fetched_only_under_its_fingerprint_and_a_key_is_known_by_its_own(
+    served, command, tmp_path
+):
+    def fingerprints(name, authority):
+        words = "site", "init", "--dir", name, "--server", f"127.0.0.1:{served.port}"
+        printed = command(*words, "--ca", authority)[1]
+        return [line.split()[-1] for line in printed.splitlines()[-2:]]
+
+    true, _ = fingerprints("by-file", "fedkin-server/ca.crt")
+    fingerprints("misled", "0" * 24)
+    assert "another fingerprint" in command("site", "check", "--dir", "misled")[2]
+    assert not (tmp_path / "misled/ca.crt").exists()
+
+    _, key = fingerprints("south", true.upper().replace("-", " "))
+    assert key in command("site", "check", "--dir", "south")[2]
+    assert (tmp_path / "south/ca.crt").read_bytes() == (tmp_path / "by-file/ca.crt").read_bytes()
+    assert command("server", "add-site", "south", key)[0] == 0
+    assert served.transport.is_registered("south")
+    assert command("site", "check", "--dir", "south")[0] == 0
+    assert "does not know" in command("site", "check", "--dir", "by-file")[2]

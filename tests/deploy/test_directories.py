@@ -110,3 +110,33 @@ def test_a_site_pins_the_list_that_the_server_wrote_if_it_is_in_it(command, key)
     refused = command("site", "pin", "fedkin-server/peers.json", "--dir", "south")
     assert "does not list this site's key" in refused[2]
     assert "not a list of sites" in command("site", "pin", "fedkin-server/sites.json")[2]
+
+
+def test_sites_are_added_by_fingerprint_all_or_none(command, key):
+    def added(*words):
+        status, printed, errors = command("server", "add-site", *words)
+        return errors if status else printed
+
+    north = added("north", key).split("with the site: ")[1].split()[0]
+    assert "belongs to north" in added("south", "1" * 24, "west", north)
+    assert "neither a file nor a fingerprint" in added("south", "1" * 24, "west", "2" * 23)
+    assert "stands alone" in added("south", "1" * 24, "west")
+    assert "south" not in command("server", "status")[1]
+    assert "pin the new list: north, south" in added("south", "1" * 24, "north", north)
+    assert "Only a fingerprint is known of south," in command("server", "peers")[2]
+    assert "pin the new list: north." in command("server", "revoke", "south")[1]
+    assert "was revoked" in added("south", "1" * 24)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--keep-serving --out run", "names its own folders"),
+        ("--server 127.0.0.1", "together"),
+        ("--server 127.0.0.1:9 --ca fedkin-server/ca.crt", "another server or CA"),
+        (f"--server 127.0.0.1 --ca {'0' * 24}", "another server or CA"),
+    ],
+)
+def test_site_run_refuses_options_that_it_could_not_honour(command, key, options, words):
+    status, _, message = command("site", "run", "--data", ".", *options.split())
+    assert (status, words in message) == (2, True)

@@ -1,6 +1,8 @@
 """A server's process and those of three sites, on loopback."""
 
 import json
+import re
+import shlex
 import signal
 import ssl
 import subprocess
@@ -9,6 +11,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from mistakes import clinics, write_tables
 
 import fedkin
 from files import write_site
@@ -49,9 +52,11 @@ class Federation:
     def __init__(self, folder, command):
         self.folder, self.command, self.started = folder, command, []
         self.address = f"127.0.0.1:{free_port()}"
-        write_three_sites(folder / "sites")
-        (folder / "job.toml").write_text(JOB)
-        assert command("server", "init", "--address", self.address)[0] == 0
+
+    def set_up(self):
+        write_three_sites(self.folder / "sites")
+        (self.folder / "job.toml").write_text(JOB)
+        assert self.command("server", "init", "--address", self.address)[0] == 0
         for site in SITES:
             self.add(site)
 
@@ -97,7 +102,13 @@ class Federation:
 
 
 @pytest.fixture
-def real(tmp_path, command):
+def real(bare):
+    bare.set_up()
+    return bare
+
+
+@pytest.fixture
+def bare(tmp_path, command):
     federation = Federation(tmp_path, command)
     yield federation
     for process in federation.started:
@@ -243,3 +254,98 @@ def test_a_site_refuses_code_and_a_broken_policy_and_the_server_refuses_bad_repl
         (tmp_path / "fault").write_text(fault)
         status, message = refusal()
         assert (status, words in message) == (1, True), message
+
+
+def test_standing_sites_serve_a_run_its_child_and_a_run_with_a_fourth_site(bare, tmp_path):
+    """No file passes between the parties: each follows what its own terminal prints."""
+    (tmp_path / "job.toml").unlink()
+    write_tables(tmp_path, clinics([100] * 4))
+    (tmp_path / "job.toml").unlink()
+    command, sites, typed = bare.command, {}, []
+
+    def run(*words):
+        typed.append(words)
+        status, printed, errors = command(*words)
+        assert status == 0, errors
+        return printed
+
+    def start(name, *words):
+        typed.append(words)
+        return bare.start(name, "-m", "fedkin", *words)
+
+    def offered(process, words, count=1):
+        """Waits for that many commands with these words in a log, and returns the last."""
+
+        def found():
+            assert process.poll() is None, process.log.read_text()
+            return re.findall(f"(?m)^  fedkin (site {words}.*)\n", process.log.read_text())
+
+        until(lambda: len(found()) >= count)
+        return shlex.split(found()[-1])
+
+    def start_site(name):
+        sites[name] = start(name, *invitation, f"sites/{name}.csv", "--dir", name)
+        until(lambda: "Trying again" in sites[name].log.read_text())
+        return name, re.search(r"site.pub: (\S+)", sites[name].log.read_text())[1]
+
+    def pin_everywhere(counts):
+        commands = [offered(sites[name], "pin", count) for name, count in counts.items()]
+        assert len({words[3] for words in commands}) == 1  # what the sites compare
+        until(lambda: command("server", "status")[1].count("to pin") == len(counts))
+        return [run(*words) for words in commands]
+
+    printed = run("server", "init", "--address", bare.address)
+    invitation = shlex.split(re.search("fedkin (site run .*) DATA", printed)[1])
+    run("server", "add-site", *(word for name in SITES for word in start_site(name)))
+    assert command("server", "draft", "--label", "ill", "--out", "job.toml")[0] == 0
+    server = start("first", "server", "run", "job.toml", "--out", "first")
+    pin_everywhere(dict.fromkeys(SITES, 1))
+    ends(server)
+    assert len(typed) == 9
+
+    add_to_policy(tmp_path / "north", "approve = true")
+    arguments = "server", "run", "job.toml", "--out", "second", "--from", "first"
+    server = start("second", *arguments)
+    approval = offered(sites["north"], "approve")
+    until(lambda: re.search("north .*approve the run", command("server", "status")[1]))
+    assert "north would send" in run(*offered(sites["north"], "preview"))
+    server.kill()
+    server.wait()
+    server = start("second", *arguments)
+    run(*approval)
+    ends(server)
+    assert "parent" in fedkin.open_run(tmp_path / "north/latest").report
+
+    assert "east, north, south, west" in run("server", "add-site", *start_site("west"))
+    server = start("third", "server", "run", "job.toml", "--out", "third")
+    run(*offered(sites["north"], "approve", 2))
+    assert "Added: west." in pin_everywhere(dict.fromkeys(SITES, 2) | {"west": 1})[0]
+    ends(server)
+    assert len(fedkin.open_run(tmp_path / "third").sites) == 4
+    assert "west" in run("server", "peers")
+
+    for name, site in sites.items():
+        assert site.poll() is None
+        site.terminate()
+        assert "Stopped." in ends(site) and "Traceback" not in ends(site)
+        runs = sorted(path.name for path in (tmp_path / name / "runs").iterdir())
+        assert runs == (
+            ["001-first", "002-second", "003-third"] if name in SITES else ["001-third"]
+        )
+        assert run("predict", f"{name}/latest", f"sites/{name}.csv").count("\n") == 101
+
+
+def test_a_standing_site_that_is_stopped_in_a_run_goes_on_with_it(real, tmp_path):
+    def standing(name):
+        words = "site", "run", "--keep-serving", "--dir", name, "--data", f"sites/{name}"
+        return real.start(name, "-m", "fedkin", *words)
+
+    server, sites = real.server(), {name: standing(name) for name in SITES}
+    until(lambda: "pretrain: round 1/2" in sites["north"].log.read_text())
+    sites["north"].terminate()
+    ends(sites["north"])
+    assert not (tmp_path / "served/results.json").exists()
+    standing("north")
+    ends(server)
+    assert real.results()["deployment"]["missed"] == {}
+    assert_same_models(simulated(tmp_path), {s: tmp_path / s / "runs/001-served" for s in SITES})

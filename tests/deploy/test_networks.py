@@ -1,6 +1,5 @@
 """A server and three sites on hosts of their own, across slow, lossy and broken links."""
 
-import os
 import signal
 import sys
 import time
@@ -8,14 +7,13 @@ import time
 import psutil
 import pytest
 
-from namespaces import BAD_NETWORK, ends, until
+from namespaces import BAD_NETWORK, DIRECT, ends, until
 from wired import add_to_policy, assert_same_models, pin_each_other, simulated
 
 pytest.importorskip("uvicorn", reason="needs the extra deploy")
 pytestmark = [pytest.mark.network, pytest.mark.slow]
 
 SERVER, PROXY = "10.77.1.1:9470", "http://10.77.9.1:3128"
-DIRECT = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
 
 
 @pytest.fixture

@@ -8,14 +8,20 @@ import typer
 
 import fedkin
 from fedkin.cli import options
+from fedkin.errors import InputError
 
 app = typer.Typer(help="Run on NVIDIA FLARE.", no_args_is_help=True, rich_markup_mode=None)
 
 
 @app.command()
 def job(
-    config: options.Config,
     sites: Annotated[str, typer.Option(metavar="A,B,C", help="FLARE's names for the sites.")],
+    config: Annotated[
+        str | None, typer.Argument(metavar="[CONFIG]", help="A TOML file, or a recipe's name.")
+    ] = None,
+    draft: Annotated[
+        bool, typer.Option("--draft", help="In place of CONFIG: have the job draft one.")
+    ] = False,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The job to write.")] = Path(
         "fedkin-job"
     ),
@@ -30,7 +36,9 @@ def job(
         str | None, typer.Option("--from", metavar="NAME", help="A finished run to build on.")
     ] = None,
 ) -> None:
-    """Write a FLARE job that runs a config."""
+    """Write a FLARE job that runs a config, or that drafts one from what the sites release."""
+    if draft == (config is not None):
+        raise InputError("Either name a config to run, or give --draft to have one written.")
     names, overrides = [name.strip() for name in sites.split(",")], options.overrides(settings)
     fedkin.flare_job(
         config,
@@ -43,7 +51,11 @@ def job(
         parent=parent,
     )
     name = json.loads((out.expanduser() / "meta.json").read_bytes())["name"]
-    print(f"Wrote {out}, for the run {name}. To start it, or to resume it:")
+    if draft:
+        print(f"Wrote {out}. The config will be fedkin/fedkin.toml in the job's download, and")
+        print(f"local/fedkin/drafts/{name}.toml in the server's kit. To start it:")
+    else:
+        print(f"Wrote {out}, for the run {name}. To start it, or to resume it:")
     print(f"  nvflare job submit -j {out}")
 
 
@@ -59,3 +71,21 @@ def site(
     print(f"Wrote {folder / 'site.toml'}. Read its [policy].")
     print('Then, in local/resources.json, add "fedkin.deploy.flare." to class_allow_list,')
     print("and set allow_log_streaming to false.")
+    print(f"When a job needs you, {folder / 'site.log'} says so.")
+
+
+@app.command()
+def status(
+    kit: Annotated[Path, typer.Argument(metavar="KIT", help="The FLARE server's startup kit.")],
+) -> None:
+    """Show each running job's round, and what it waits for at each site."""
+    from fedkin.deploy.flare import JOBS
+    from fedkin.deploy.server.status import place_of, read_status, table_of
+
+    if not (local := kit.expanduser() / "local").is_dir():
+        raise InputError(f"{kit} has no folder local, so it is not a FLARE startup kit.")
+    running = [now for job in sorted((local / JOBS).glob("*")) if (now := read_status(job))]
+    for now in running:
+        print(f"Running {now['out']}: {place_of(now)}.\n{table_of(now, now['sites'])}")
+    if not running:
+        print("No fedkin job is running.")

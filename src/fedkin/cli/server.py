@@ -1,11 +1,13 @@
 """The coordinator's commands."""
 
+import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fedkin.cli import options
+from fedkin.cli import drafting, options
 from fedkin.errors import InputError
 
 app = typer.Typer(help="Lead a run with real sites.", no_args_is_help=True, rich_markup_mode=None)
@@ -43,27 +45,57 @@ def init(
     home = ServerDirectory.create(folder, given, own)
     authority = home.folder / "ca.crt"
     print("Wrote {}. It will listen on {}, port {}.".format(home.folder, *home.listening()))
-    print(f"Send each site {authority} (fingerprint {fingerprint(authority.read_bytes())}), for:")
-    print(f"  fedkin site init --server {home.settings.address} --ca ca.crt")
+    trusted = fingerprint(authority.read_bytes())
+    print("Give each site this command, and check the fingerprint in it with them by telephone:")
+    print(
+        f"  fedkin site run --server {shlex.quote(home.settings.address)} --ca {trusted} "
+        "--keep-serving --data DATA"
+    )
+    print("Each then reads you its key's fingerprint, for `fedkin server add-site`.")
 
 
 @app.command()
 def add_site(
     name: Name,
-    key: Annotated[Path, typer.Argument(metavar="KEY", help="The site.pub that it sent.")],
+    key: Annotated[
+        str, typer.Argument(metavar="KEY", help="Its key's fingerprint, or its site.pub.")
+    ],
+    more: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME KEY]...", help="More sites.")
+    ] = None,
     folder: Folder = HOME,
 ) -> None:
-    """Register a site. One that is added after a run began joins at its end."""
-    from fedkin.deploy.protocol.certificates import fingerprint
+    """Register sites. One that is added after a run began joins at its end."""
+    from fedkin.deploy.protocol.certificates import as_fingerprint, key_fingerprint
     from fedkin.deploy.server.folder import ServerDirectory
 
-    added = ServerDirectory(folder).add_site(name, key.expanduser())
-    print(f"Added {name}. Check its fingerprint with the site: {fingerprint(added.encode())}")
+    home, words = ServerDirectory(folder), [name, key, *(more or ())]
+    if len(words) % 2:
+        raise InputError(f"Each site needs a name and a key, and {words[-1]!r} stands alone.")
+    earlier = home.keys()
+    home.add_sites(list(zip(words[::2], words[1::2], strict=True)))
+    added = {site: own for site, own in home.keys().items() if site not in earlier}
+    for site, own in added.items():
+        check = f" Check its fingerprint with the site: {key_fingerprint(own)}"
+        print(f"Added {site}.{'' if as_fingerprint(own) else check}")
+    if not added:
+        print("Nothing is new.")
+    else:
+        print(_what_sites_must_do(home.keys()))
+
+
+def _what_sites_must_do(sites: Iterable[str]) -> str:
+    return (
+        f"Before the next new run, each of these must pin the new list: {', '.join(sorted(sites))}."
+        "\nThat run shows them the list and what has changed, and waits for those that keep "
+        "serving.\nThey compare its fingerprint with each other, and run `fedkin site pin`."
+    )
 
 
 @app.command()
 def peers(folder: Folder = HOME) -> None:
-    """Write the list of sites and their keys, which each site pins for secure sums."""
+    """Write the list of sites and their keys, for sites that pin it before a run offers it."""
+    from fedkin.deploy.protocol.certificates import as_fingerprint
     from fedkin.deploy.protocol.peers import PINNED, fingerprint, write_roster
     from fedkin.deploy.server.folder import ServerDirectory
 
@@ -71,6 +103,12 @@ def peers(folder: Folder = HOME) -> None:
     roster = home.keys()
     if not roster:
         raise InputError("No site is registered. Add one with `fedkin server add-site`.")
+    if unseen := sorted(site for site, key in roster.items() if as_fingerprint(key)):
+        raise InputError(
+            f"Only a fingerprint is known of {', '.join(unseen)}, until the first connection. "
+            "Start the run, which brings every site the list, or add the site again by its "
+            "site.pub."
+        )
     write_roster(home.folder / PINNED, roster)
     print(f"Wrote {home.folder / PINNED}: {', '.join(sorted(roster))}.")
     print(f"Send it to each site (fingerprint {fingerprint(roster)}), for:")
@@ -82,8 +120,14 @@ def revoke(name: Name, folder: Folder = HOME) -> None:
     """Shut a site out, at once if the server is running."""
     from fedkin.deploy.server.folder import ServerDirectory
 
-    ServerDirectory(folder).revoke(name)
+    home = ServerDirectory(folder)
+    home.revoke(name)
     print(f"Revoked {name}.")
+    if home.keys():
+        print(_what_sites_must_do(home.keys()))
+
+
+app.command()(drafting.draft)
 
 
 @app.command()
@@ -125,25 +169,15 @@ def run(
 
 @app.command()
 def status(folder: Folder = HOME) -> None:
-    """Show who is connected, and the round."""
+    """Show the round, who is connected, and what the run waits for at each site."""
     from fedkin.deploy.server.folder import ServerDirectory
-    from fedkin.report.text import as_plain
+    from fedkin.deploy.server.status import place_of, read_status, table_of
 
     home = ServerDirectory(folder)
-    now = home.status()
-    if now is None:
+    if (now := read_status(home.folder)) is None:
         print("The server is not running.")
     else:
-        place = now.get("stage", "starting") + (
-            f", round {now['round']}" if now.get("round") else ""
-        )
-        print(f"Running {now.get('out')} at {home.settings.address}: {place}.")
-
-    def state(site: str, is_revoked: bool) -> str:
-        if is_revoked:
-            return "revoked"
-        connection = "connected" if site in (now or {}).get("connected", ()) else "not connected"
-        return connection + ", awaited" * (site in (now or {}).get("waiting", ()))
-
-    rows = [[site, state(site, entry["revoked"])] for site, entry in home.register().items()]
-    print(as_plain(["site", "state"], rows) if rows else "No site is registered.")
+        print(f"Running {now.get('out')} at {home.settings.address}: {place_of(now)}.")
+    sites = home.register()
+    revoked = sites.keys() - home.keys().keys()
+    print(table_of(now or {}, sites, revoked) if sites else "No site is registered.")

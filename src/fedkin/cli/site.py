@@ -1,5 +1,9 @@
 """A real site's commands."""
 
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -13,25 +17,26 @@ app = typer.Typer(
 )
 Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The site's own folder.")]
 HOME = Path("fedkin-site")
+SERVER = typer.Option(metavar="HOST[:PORT]", help="The coordinator's address.")
+AUTHORITY = typer.Option(metavar="CA", help="The coordinator's ca.crt, or its fingerprint.")
 
 
 @app.command()
 def init(
-    server: Annotated[str, typer.Option(metavar="HOST[:PORT]", help="The coordinator's address.")],
-    ca: Annotated[Path, typer.Option(metavar="FILE", help="The coordinator's ca.crt.")],
+    server: Annotated[str, SERVER],
+    ca: Annotated[str, AUTHORITY],
     folder: Folder = HOME,
 ) -> None:
     """Make the site's folder, with its settings and a key that never leaves it."""
-    from fedkin.deploy.protocol.certificates import fingerprint
+    from fedkin.deploy.protocol.certificates import key_fingerprint
     from fedkin.deploy.site.folder import SiteDirectory
 
-    SiteDirectory.create(folder, server, ca.expanduser())
-    settings, authority, key = (
-        folder.expanduser() / n for n in ("site.toml", "ca.crt", "site.pub")
-    )
-    print(f"Wrote {settings}. Read its [policy].")
-    print(f"Check the CA's fingerprint with its owner: {fingerprint(authority.read_bytes())}")
-    print(f"Send the coordinator {key} (fingerprint {fingerprint(key.read_bytes().strip())}).")
+    trusted, folder = SiteDirectory.create(folder, server, ca), folder.expanduser()
+    own = key_fingerprint((folder / "site.pub").read_text().strip())
+    print(f"Wrote {folder / 'site.toml'}. Read its [policy].")
+    print("Then, by telephone or another channel on which you know the coordinator:")
+    print(f"  check the CA's fingerprint: {trusted}")
+    print(f"  give that of this site's key, {folder / 'site.pub'}: {own}", flush=True)
 
 
 @app.command()
@@ -46,17 +51,25 @@ def check(folder: Folder = HOME) -> None:
 
 @app.command()
 def pin(
-    peers: Annotated[Path, typer.Argument(metavar="FILE", help="The coordinator's peers.json.")],
+    peers: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[FILE]", help="The coordinator's peers.json. Default: the last run's list."
+        ),
+    ] = None,
+    fingerprint: Annotated[
+        str | None,
+        typer.Option(metavar="DIGITS", help="The list's, as the other sites have confirmed it."),
+    ] = None,
     folder: Folder = HOME,
 ) -> None:
-    """Accept a list of sites. Secure sums then run with exactly those, and no others."""
-    from fedkin.core.text import printable
-    from fedkin.deploy.protocol.peers import fingerprint
-    from fedkin.deploy.site.folder import SiteDirectory
+    """Accept a list of sites. Secure sums then run with exactly those, and no others.
 
-    roster = SiteDirectory(folder).pin(peers.expanduser())
-    print(printable(f"Pinned {len(roster)} sites: {', '.join(sorted(roster))}."))
-    print(f"Compare the fingerprint with those sites, not the coordinator: {fingerprint(roster)}")
+    With neither FILE nor --fingerprint, it only shows the server's list and what has changed.
+    """
+    from fedkin.deploy.site import pinning
+
+    print(pinning.pin(peers, fingerprint=fingerprint, folder=folder))
 
 
 @app.command()
@@ -94,11 +107,11 @@ def approve(
     fingerprint: Annotated[str, typer.Argument(help="The plan's, as `preview` prints it.")],
     folder: Folder = HOME,
 ) -> None:
-    """Let the site take part in runs with this plan."""
+    """Let the site take part in runs with this plan: in one, if it keeps serving."""
     from fedkin.deploy.site import approval
 
     approval.approve(fingerprint, folder)
-    print("Approved. If the server has stopped, its same command starts the run.")
+    print("Approved. A run that waits goes on. One that has stopped starts with its same command.")
 
 
 @app.command()
@@ -108,20 +121,48 @@ def run(
         Path | None,
         typer.Option(metavar="DIR", help="The run folder. Default: run, in the site's own."),
     ] = None,
+    keep_serving: Annotated[
+        bool,
+        typer.Option("--keep-serving", help="Take one run after another, in folders under runs."),
+    ] = False,
+    server: Annotated[str | None, SERVER] = None,
+    ca: Annotated[str | None, AUTHORITY] = None,
     folder: Folder = HOME,
 ) -> None:
-    """Work on the server's run until it ends. The same command resumes."""
-    from fedkin.deploy.https.site import serve
-    from fedkin.deploy.site.folder import SiteDirectory
-    from fedkin.deploy.site.worker import Worker
-    from fedkin.store.folder import stored_run
+    """Work on the server's run until it ends. The same command resumes.
 
-    home = SiteDirectory(folder)
-    out = (out or home.folder / "run").expanduser()
-    worker = Worker(home.conditions(data), out, home.folder / "state")
-    stored_run(out)  # refuses a folder of another kind
-    with home.locked():
-        serve(home, worker.answer, lambda: worker.is_done)
-    if worker.dismissal:
-        raise InputError(worker.dismissal)
-    options.show(worker.result or "The run has ended.", out)
+    With --server and --ca, it first does what `site init` does, if that is not done.
+    """
+    from fedkin.deploy.api import run_site
+    from fedkin.deploy.site.folder import SiteDirectory
+
+    with _ended_by_sigterm() if keep_serving else nullcontext():
+        if (server is None) != (ca is None):
+            raise InputError("Give --server and --ca together, or neither.")
+        if server is not None and ca is not None:
+            if not (folder.expanduser() / "site.toml").exists():
+                init(server, ca, folder)
+            elif not SiteDirectory(folder).is_for(server, ca):
+                raise InputError(
+                    f"{folder} is for another server or CA. Leave out --server and --ca, edit its "
+                    "site.toml and ca.crt, or name another folder with --dir."
+                )
+        result = run_site(data, out, keep_serving=keep_serving, folder=folder)
+    options.show(result or "The run has ended.", (out or folder / "run").expanduser())
+
+
+@contextmanager
+def _ended_by_sigterm() -> Iterator[None]:
+    """A service manager's stop is no failure. A site can stop anywhere, and loses nothing."""
+
+    def stop(number: int, frame: object) -> None:
+        sys.exit(0)
+
+    earlier = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    except SystemExit:
+        print("Stopped. The same command goes on with any unfinished run.", file=sys.stderr)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, earlier)

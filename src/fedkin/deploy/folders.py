@@ -1,5 +1,6 @@
 """What the folders of a server and of a site have in common."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -71,6 +72,11 @@ class Directory:
             return build(kind, table, where)
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from error
+
+
+def site_command(folder: Path, *words: str) -> str:
+    """A command for a site's operator to copy. It works from any folder."""
+    return shlex.join(["fedkin", "site", *words, "--dir", str(folder.resolve())])
 
 
 def make_private_folder(folder: Path) -> None:

@@ -47,8 +47,8 @@ class LastingAccount:
         """Returns that of all runs together, if this one had that cost."""
         return epsilon_after(sum((self.costs() | {run: cost}).values()), USUAL_DELTA)
 
-    def has_reserved(self, run: str) -> bool:
-        return run in self._reserved()
+    def reserved(self, run: str) -> float:
+        return self._reserved().get(run, 0.0)
 
     @contextmanager
     def entering(self, run: str, cost: float) -> Iterator[None]:

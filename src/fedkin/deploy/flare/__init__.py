@@ -5,3 +5,5 @@ A FLARE task carries the bytes of one request, and its result those of the reply
 """
 
 TASK, BYTES = "fedkin", "bytes"
+JOBS = "fedkin/jobs"
+"""Among the server's local settings: a folder for each running job, with its status."""

@@ -12,9 +12,8 @@ from nvflare.apis.signal import Signal
 
 from fedkin.deploy.flare import BYTES
 from fedkin.deploy.protocol.messages import Reply, ReplyStatus
-from fedkin.deploy.site.folder import SiteDirectory
+from fedkin.deploy.site.standing import standing_worker
 from fedkin.deploy.site.worker import Worker
-from fedkin.errors import InputError
 
 log = logging.getLogger("fedkin")
 
@@ -35,7 +34,7 @@ class FedkinExecutor(Executor):  # type: ignore[misc]
         folder = Path(fl_ctx.get_workspace().get_site_config_dir(), "fedkin")
         try:
             keep_the_log_in(folder)
-            self._worker = self._worker or _worker_in(folder)
+            self._worker = self._worker or standing_worker(folder)
         except Exception as error:  # FLARE would log it, where the server can read it
             print(f"fedkin cannot use {folder}: {error}", file=sys.stderr)
             reason = "its fedkin folder is not set up. Its FLARE client's terminal says why"
@@ -70,11 +69,3 @@ def _site_log(folder: Path) -> logging.Handler:
 
 def _is_flares(record: logging.LogRecord) -> bool:
     return record.name.startswith("nvflare")
-
-
-def _worker_in(folder: Path) -> Worker:
-    home = SiteDirectory(folder)
-    if home.settings.path is None:
-        raise InputError(f"{home.path} must name the site's folder or table, as path.")
-    data = folder / Path(home.settings.path).expanduser()
-    return Worker(home.conditions(data), lambda run: folder / "runs" / run, folder / "state")

@@ -16,7 +16,7 @@ from fedkin.errors import InputError
 from fedkin.store import files
 
 PathLike = str | os.PathLike[str]
-CONFIG = "fedkin.toml"
+CONFIG, ASKED = "fedkin.toml", "draft.toml"
 CONTROLLER = "fedkin.deploy.flare.controller.FedkinController"
 EXECUTOR = "fedkin.deploy.flare.executor.FedkinExecutor"
 POLLING_SECONDS = 0.05
@@ -25,7 +25,7 @@ NEVER = 1e9  # seconds
 
 
 def flare_job(
-    config: PathLike,
+    config: PathLike | None,
     out: PathLike,
     *,
     sites: Sequence[str],
@@ -38,6 +38,7 @@ def flare_job(
     """Writes a job for NVIDIA FLARE, as ``fedkin flare`` does, and returns its folder.
 
     Args:
+        config: None writes a job that drafts one, as ``fedkin server draft`` does.
         sites: FLARE's names for them. One that a finished run lacked joins it late.
         run: The run's name at the server. Any job of this name resumes it. Default: a new name.
         parent: The name of a finished run to build on.
@@ -52,6 +53,8 @@ def flare_job(
     ['app', 'meta.json']
     """
     from fedkin.deploy.server.coordinator import Coordinator
+    from fedkin.planning.description import Asked
+    from fedkin.planning.from_outlines import stated_for_a_draft
 
     folder, names = Path(out).expanduser(), list(dict.fromkeys(filter(None, sites)))
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
@@ -60,17 +63,22 @@ def flare_job(
         raise InputError("Name the job's sites, as FLARE knows them, with --sites.")
     if not 1 <= (quorum or 1) <= len(names):
         raise InputError(f"--quorum must be from 1 to {len(names)}, the run's sites.")
-    settings = read_config(config, {**(overrides or {}), "data.sites": "."})
-    Coordinator(settings, folder, lambda: names, deadline)  # refuses what real sites cannot run
-
-    assert settings.data
-    table = settings.as_table(stated_only=True)  # the rest is the server's to decide
-    table["data"]["sites"] = "."
+    if config is None:
+        if parent:
+            raise InputError("A draft builds on no run. Leave out --from.")
+        asked = Asked.of(folder / CONFIG, {}, None, False, overrides)
+        stated_for_a_draft(asked)  # refuses what no draft can use
+        table = asked.given
+    else:
+        settings = read_config(config, {**(overrides or {}), "data.sites": "."})
+        Coordinator(settings, folder, lambda: names, deadline)  # refuses what real sites cannot run
+        table = settings.as_table(stated_only=True)  # the rest is the server's to decide
+        table["data"]["sites"] = "."
     arguments = {
         "sites": names,
         "deadline": deadline,
         "quorum": quorum,
-        "run": checked_name(run or f"run-{secrets.token_hex(4)}"),
+        "run": checked_name(run or f"{'run' if config else 'draft'}-{secrets.token_hex(4)}"),
         "parent": parent and checked_name(parent),
     }
     described = {
@@ -96,7 +104,8 @@ def flare_job(
         (folder / "app/config").mkdir(parents=True)
     for name, content in described.items():
         files.replace_file(folder / name, json.dumps(content, indent=2).encode())
-    files.replace_file(folder / "app/config" / CONFIG, tomli_w.dumps(table).encode())
+    path = folder / "app/config" / (ASKED if config is None else CONFIG)
+    files.replace_file(path, tomli_w.dumps(table).encode())
     return folder
 
 

@@ -6,7 +6,7 @@ request, and posts its reply. It opens no port.
 
 from collections.abc import Iterator
 
-ABOUT, SESSION, EXCHANGE = "/v2/about", "/v2/session", "/v2/exchange"
+AUTHORITY, ABOUT, SESSION, EXCHANGE = "/v2/ca", "/v2/about", "/v2/session", "/v2/exchange"
 KEY, SIGNATURE, TOKEN, TICKET = "fedkin-key", "fedkin-signature", "fedkin-token", "fedkin-ticket"
 NOT_SIGNED_ON, NOT_REGISTERED, GONE = 401, 403, 410
 HEARTBEAT = 10

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from fedkin.core.version import VERSION
 from fedkin.deploy import https
-from fedkin.deploy.protocol import peers
+from fedkin.deploy.protocol import certificates, peers
 from fedkin.deploy.server.folder import ServerDirectory
 from fedkin.errors import InputError, RunError, needing_extra
 
@@ -45,7 +45,8 @@ class Mailbox:
     """What the link knows of one registered site. Times are monotonic."""
 
     site: str
-    key: str
+    fingerprint: str
+    """That of its key."""
     challenge: str = field(default_factory=secrets.token_hex)
     token: str = field(default_factory=secrets.token_hex)
     request: OpenRequest | None = None
@@ -117,6 +118,7 @@ class HttpsTransport:
 
     def _listen(self) -> tuple[uvicorn.Server, socket.socket]:
         routes = [
+            Route(https.AUTHORITY, self._authority),
             Route(https.ABOUT, self._metadata),
             Route(https.SESSION, self._sign_on, methods=["POST"]),
             Route(https.SESSION, self._heartbeat, methods=["PUT"]),
@@ -144,13 +146,13 @@ class HttpsTransport:
         return uvicorn.Server(settings), listener
 
     def _follow_the_register(self) -> None:
-        known = {(box.site, box.key): box for box in self._boxes.values()}
-        keys = self._directory.keys().items()
+        known = {(box.site, box.fingerprint): box for box in self._boxes.values()}
+        keys = [(s, certificates.key_fingerprint(k)) for s, k in self._directory.keys().items()]
         self._boxes = {site: known.get((site, key)) or Mailbox(site, key) for site, key in keys}
 
     def _with_key(self, request: Request) -> Mailbox | None:
-        key = request.headers.get(https.KEY)
-        return next((box for box in self._boxes.values() if box.key == key), None)
+        shown = certificates.fingerprint(request.headers.get(https.KEY, "").encode())
+        return next((box for box in self._boxes.values() if box.fingerprint == shown), None)
 
     def _signed_on(self, request: Request) -> Mailbox:
         box, token = self._with_key(request), request.headers.get(https.TOKEN, "")
@@ -159,6 +161,9 @@ class HttpsTransport:
         box.seen = self.now()
         return box
 
+    async def _authority(self, request: Request) -> Response:
+        return Response((self._directory.folder / "ca.crt").read_bytes())
+
     async def _metadata(self, request: Request) -> Response:
         box = self._with_key(request)
         return JSONResponse({"version": VERSION, "challenge": box and box.challenge})
@@ -166,9 +171,11 @@ class HttpsTransport:
     async def _sign_on(self, request: Request) -> Response:
         if (box := self._with_key(request)) is None:
             raise HTTPException(https.NOT_REGISTERED)
-        signature = request.headers.get(https.SIGNATURE, "")
-        if not peers.has_signed(box.key, signature, ["session", box.challenge]):
+        key, signature = request.headers[https.KEY], request.headers.get(https.SIGNATURE, "")
+        if not peers.has_signed(key, signature, ["session", box.challenge]):
             raise HTTPException(https.NOT_SIGNED_ON)
+        if self._directory.keys().get(box.site) == box.fingerprint:
+            self._directory.note_key(box.site, key)
         box.challenge, box.token = secrets.token_hex(), secrets.token_hex()
         return Response(headers={https.TOKEN: box.token})
 

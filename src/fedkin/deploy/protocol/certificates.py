@@ -3,6 +3,7 @@
 import hashlib
 import ipaddress
 import os
+import re
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -129,4 +130,28 @@ def certificates_in(text: str, source: Path) -> bytes:
 def fingerprint(content: bytes, digits: int = 24) -> str:
     """Returns a digest that is short enough to read out on the telephone."""
     text = hashlib.sha256(content).hexdigest()
-    return " ".join(text[at : at + 4] for at in range(0, digits, 4))
+    return _in_fours(text[:digits])
+
+
+def as_fingerprint(text: str, digits: int = 24) -> str | None:
+    """Reads a fingerprint as someone has written it down. Returns None for any other text."""
+    plain = re.sub(r"[\s:-]", "", text).lower()
+    return _in_fours(plain) if re.fullmatch(f"[0-9a-f]{{{digits}}}", plain) else None
+
+
+def existing_file(given: str | Path, role: str) -> Path:
+    """The file that stands where a fingerprint could, which may be a mistyped fingerprint."""
+    if not os.path.exists(path := Path(given).expanduser()):  # noqa: PTH110
+        raise InputError(
+            f"{role} is neither a file nor a fingerprint of 24 hexadecimal digits: {str(given)!r}."
+        )
+    return path
+
+
+def key_fingerprint(key: str) -> str:
+    """That of a site's key, which is given as text or already as its fingerprint."""
+    return as_fingerprint(key) or fingerprint(key.encode())
+
+
+def _in_fours(digits: str) -> str:
+    return "-".join(digits[at : at + 4] for at in range(0, len(digits), 4))

@@ -11,6 +11,7 @@ from fedkin.core.imports import import_named, importing_from
 from fedkin.core.state import Values, digest
 from fedkin.data.names import column_key
 from fedkin.data.readers.options import ReadOptions
+from fedkin.deploy.site.mends import mended, with_own
 from fedkin.errors import InputError, Refusal
 from fedkin.privacy import Policy
 from fedkin.runs.deciding import decided
@@ -40,6 +41,8 @@ class SiteConfig:
     device: str = "auto"
     peers: Mapping[str, str] | None = None
     """The identity of each site that it sums with, if it has pinned them."""
+    is_standing: bool = False
+    """Whether it takes runs without its operator starting each one."""
 
 
 def offer(config: Config) -> Table:
@@ -86,8 +89,7 @@ def accept(offered: Table, own: SiteConfig, plan: StoredPlan | None = None) -> C
         )
         policy = own.policy.tightened_by(build(Policy, section(offered, "policy"), "policy"))
         _refuse_unlisted_columns(reading, section(offered, "split"), own)
-        ignored = [*reading.get("ignore", ()), *ReadOptions(**own.reading).ignore]
-        data = reading | own.reading | {"ignore": ignored, "sites": str(own.data)}
+        data = with_own(mended(own.folder, reading), own.reading) | {"sites": str(own.data)}
         if not reading.get("masks"):  # the run says whether it learns from masks, the site where
             data.pop("masks", None)
         local: Table = {"data": data, "policy": {}, "device": own.device, "engine": "serial"}

@@ -21,9 +21,22 @@ StageName = Annotated[
     str,
     Field(
         pattern=r"^(handshake|naming|pretrain|finetune|map|checking|personalize|fold[1-9][0-9]?"
-        r"|scoring|ending)$"
+        r"|scoring|ending|drafting)$"
     ),
 ]
+Awaited = Literal["approval", "peers"]
+
+
+class NeedsOperator(Refusal):
+    """A refusal that the site's operator can lift, by approving the run or pinning its peers.
+
+    Args:
+        here: What that operator is told. Unlike ``reason``, it never leaves the site.
+    """
+
+    def __init__(self, awaits: Awaited, reason: str, here: str) -> None:
+        super().__init__(reason)
+        self.awaits, self.here = awaits, here
 
 
 class Header(Settings):
@@ -91,6 +104,8 @@ class ReplyStatus(Settings):
     """None if the site could not read it."""
     outcome: Literal["replied", "declined", "refused", "failed"] = "replied"
     """A site declines when its privacy budget is spent."""
+    awaits: Awaited | None = None
+    """What a standing site's operator has yet to give. The server then asks again."""
     reason: Annotated[str, Field(max_length=2000)] = ""
     mechanisms: dict[str, dict[str, float | int | str]] = Field(default_factory=dict)
 

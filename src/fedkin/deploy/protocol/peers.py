@@ -9,6 +9,7 @@ from pydantic import Field, TypeAdapter
 
 from fedkin.config.text import read_text
 from fedkin.core.settings import Settings
+from fedkin.core.text import printable
 from fedkin.deploy.protocol import certificates
 from fedkin.errors import InputError, needing_extra
 from fedkin.store import files
@@ -25,6 +26,9 @@ Signature = Annotated[str, Field(pattern=r"^([0-9a-f]{2})+$", max_length=400)]
 Roster = Mapping[str, str]
 """Each site's identity, by name."""
 PINNED = "peers.json"
+OFFERED = "peers-offered.json"
+"""In a site's state: the list of the last run whose sites were not those that it had pinned."""
+DIGITS = 32
 
 
 class SignedKey(Settings):
@@ -51,7 +55,21 @@ def has_signed(identity: str, signature: str, statement: list[Any]) -> bool:
 
 def fingerprint(roster: Roster) -> str:
     """Returns what the sites compare among themselves, to know that all have one list."""
-    return certificates.fingerprint(_as_bytes(sorted(roster.items())), digits=32)
+    return certificates.fingerprint(_as_bytes(sorted(roster.items())), DIGITS)
+
+
+def described(roster: Roster, earlier: Roster | None) -> str:
+    """Names the sites of a list, and says how it differs from an earlier one."""
+    text = f"{len(roster)} sites: {', '.join(sorted(roster))}."
+    if earlier is not None:
+        changes = {
+            "Added": roster.keys() - earlier.keys(),
+            "Removed": earlier.keys() - roster.keys(),
+            "With another key": {s for s in roster if earlier.get(s, roster[s]) != roster[s]},
+        }
+        found = [f" {what}: {', '.join(sorted(own))}." for what, own in changes.items() if own]
+        text += "".join(found) or " Nothing has changed."
+    return printable(text)
 
 
 def write_roster(path: Path, roster: Roster) -> None:

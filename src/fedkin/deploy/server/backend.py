@@ -103,6 +103,9 @@ FORMS: dict[str, object] = {
     "objections": list[Objection],
     "is_opposed": bool,
     "scores": list[float] | None,
+    "side": Annotated[int, Field(ge=0, le=1 << 20)],
+    "task": Literal["classes", "labels", "number", "survival", "anomaly"] | None,
+    "label": Annotated[str, Field(max_length=1000)] | None,
 }
 
 

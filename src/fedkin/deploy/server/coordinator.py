@@ -33,8 +33,9 @@ from fedkin.store.reading import read_results
 
 AFTER_A_STOP = (
     "With that setting this run goes on, and costs no more privacy. A corrected file needs a new "
-    "run, with another --out at the server and at each site, whose account then counts both. "
-    "Records that have been in a crowd total can be shared again only with privacy.epsilon."
+    "run, with another --out at the server and at each site that does not keep serving. A site's "
+    "account then counts both. Records that have been in a crowd total can be shared again only "
+    "with privacy.epsilon."
 )
 
 
@@ -171,6 +172,7 @@ class Coordinator:
 
     def _job(self, site: str) -> Values:
         job = job_config.job_for(self.config, self._offer, site)
+        job["name"] = self.out.name
         if self._parent:
             job["parent"] = {"run": self._parent_run, "sections": self._parent.sections(site)}
             job["parent"]["adapter"] = self._parent.result._run.metadata.adapter

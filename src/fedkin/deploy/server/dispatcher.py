@@ -13,10 +13,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from fedkin.core.calls import CHECKING, SumTerms
+from fedkin.core.calls import CHECKING, DRAFTING, ENDING, HANDSHAKE, NAMING, SCORING, SumTerms
 from fedkin.core.state import Values
 from fedkin.core.text import printable
-from fedkin.deploy.protocol.messages import NOTICE, Header, Reply, Request, as_bytes, as_tensor
+from fedkin.deploy.protocol.messages import (
+    NOTICE,
+    Awaited,
+    Header,
+    Reply,
+    Request,
+    as_bytes,
+    as_tensor,
+)
 from fedkin.errors import InputError, RunError
 from fedkin.store import files
 from fedkin.store.values import read_values, write_values
@@ -27,8 +35,13 @@ LOWER_QUORUM = ", also with a lower --quorum."
 WITHOUT_A_SITE = (
     "If one is gone for good, `fedkin server revoke` it or take it out of --sites. Have the others "
     "pin the new list of peers, and start a new run, with another --out at the server and at each "
-    "site."
+    "site that does not keep serving."
 )
+LONGEST_PAUSE = 5  # seconds, before a site that waits for its operator is asked again
+AWAITING: dict[Awaited, str] = {
+    "approval": "waits for its operator to approve the run",
+    "peers": "waits for its operator to pin this run's list of sites",
+}
 log = logging.getLogger("fedkin")
 
 
@@ -57,8 +70,14 @@ class PendingBroadcast:
     """The digest of each site's request."""
     replies: dict[str, Reply] = field(default_factory=dict)
     faults: dict[str, Exception] = field(default_factory=dict)
+    awaits: dict[str, Awaited] = field(default_factory=dict)
+    """What each site that has put the request off last said it needs of its operator."""
+    put_off: dict[str, float] = field(default_factory=dict)
+    """When each of those said so, until it is asked again."""
+    asked: dict[str, float] = field(default_factory=dict)
+    """When each site was last sent the request."""
 
-    def take(self, site: str, raw: bytes | None) -> None:
+    def take(self, site: str, raw: bytes | None, now: float) -> None:
         """Takes one site's reply. A late one to an earlier request is dropped."""
         if site not in self.waiting or site not in self.sent:
             return
@@ -69,6 +88,11 @@ class PendingBroadcast:
                 return
             if reply is None or len(raw or b"") > limit:
                 raise ValueError(f"its reply is larger than the {limit:,} bytes that it may be")
+            if awaits := reply.answer.awaits:
+                if self.awaits.get(site) != awaits:
+                    log.info("%s %s. The run then goes on.", printable(site), AWAITING[awaits])
+                self.awaits[site], self.put_off[site] = awaits, now
+                return
             self._check(site, reply)
             self.replies[site] = reply
         except (RunError, ValueError) as error:
@@ -135,6 +159,8 @@ class Dispatcher:
         self._told: dict[str, set[str]] = defaultdict(set)
         self._away: dict[str, float] = {}
         """When each absent site was last missed. No exchange waits for one, unless it must."""
+        self._overdue: set[str] = set()
+        """The sites whose operators have let a deadline pass. No exchange waits for them again."""
         self._numbers: Counter[tuple[str, int, str]] = Counter()
 
     def ask(self, question: Broadcast, sites: Sequence[str]) -> dict[str, Reply]:
@@ -199,20 +225,28 @@ class Dispatcher:
     def _collect(
         self, question: Broadcast, number: int, sites: list[str], quorum: int
     ) -> dict[str, Reply]:
-        post, started, has_noted = self.post, self.post.now(), False
+        post, started, has_noted, pause = self.post, self.post.now(), False, 0.0
         exchange = PendingBroadcast(question, waiting=set(sites))
         while waiting := exchange.waiting:
             self._take_attendance(exchange)
-            for site in sorted(waiting - exchange.sent.keys() - self._away.keys()):
+            again = {s for s, at in exchange.put_off.items() if post.now() > at + pause}
+            for site in sorted(waiting - (exchange.sent.keys() - again) - self._away.keys()):
+                if exchange.put_off.pop(site, None) is not None and "job" in self.setup:
+                    self._told[site] = set(self.setup)  # it has kept them, and some are large
                 exchange.sent[site] = self._send(question, number, site)
-            is_enough = waiting <= self._away.keys() and self._in_reach(exchange) >= quorum
+                exchange.asked[site] = post.now()
+            pause = min((post.now() - started) / 10, LONGEST_PAUSE)
+            absent = self._away.keys() | (self._overdue & exchange.put_off.keys())
+            is_enough = waiting <= absent and self._in_reach(exchange) >= quorum
             is_late = post.now() > started + self.deadline
+            is_late &= not self._needs_an_operator(exchange, quorum)
             if is_enough or is_late or self._is_hopeless(exchange, quorum):
                 break
             for site, raw in post.receive():
-                exchange.take(site, raw)
-            if waiting and not has_noted and post.now() > started + PATIENCE_BEFORE_A_NOTE:
-                log.info("Waiting for %s.", ", ".join(sorted(waiting)))
+                exchange.take(site, raw, post.now())
+            silent = sorted(waiting - exchange.awaits.keys())
+            if silent and not has_noted and post.now() > started + PATIENCE_BEFORE_A_NOTE:
+                log.info("Waiting for %s.", ", ".join(silent))
                 has_noted = True
         for site in exchange.replies:
             self._told[site] = set(self.setup)
@@ -225,8 +259,28 @@ class Dispatcher:
         for site in [site for site in exchange.waiting if not post.is_registered(site)]:
             exchange.waiting.remove(site)
             self._away.setdefault(site, post.now())
-        waiting = sorted(exchange.waiting)
+        work, now = _work_of(question), post.now()
+        # A site that has not put the request off again at once is at work on it.
+        waiting = {
+            site: AWAITING[exchange.awaits[site]]
+            if site in exchange.put_off
+            or (site in exchange.awaits and now < exchange.asked[site] + LONGEST_PAUSE)
+            else work
+            for site in sorted(exchange.waiting)
+        }
         self.position = {"stage": question.stage, "round": question.round, "waiting": waiting}
+
+    def _needs_an_operator(self, exchange: PendingBroadcast, quorum: int) -> bool:
+        """Whether the quorum hangs on sites that wait for people, who take longer than a deadline.
+
+        Such a site has the whole deadline again each time that it is asked.
+        """
+        alive = [
+            site
+            for site in exchange.waiting & exchange.awaits.keys()
+            if site in exchange.put_off or self.post.now() <= exchange.asked[site] + self.deadline
+        ]
+        return self._in_reach(exchange) < quorum <= self._in_reach(exchange) + len(alive)
 
     def _send(self, question: Broadcast, number: int, site: str) -> str:
         accepted = {} if question.stage == "ending" else self.accepted[question.stage]
@@ -256,6 +310,9 @@ class Dispatcher:
         is_hopeless, earlier = self._is_hopeless(exchange, quorum), set(self._away)
         for site in () if is_hopeless else sorted(exchange.waiting - earlier):
             reasons[site] = f"no reply within {self.deadline:g} seconds"
+            if site in exchange.awaits:
+                reasons[site] += f". It last said that it {AWAITING[exchange.awaits[site]]}"
+                self._overdue.add(site)
             self._away[site] = self.post.now()
         where = question.stage + (f", round {question.round}" if question.round else "")
         if self._in_reach(exchange) >= quorum:
@@ -267,7 +324,8 @@ class Dispatcher:
         raise (InputError if is_refused else RunError)(
             f"In {where}, the quorum of {quorum} sites was not met.\n"
             + "".join(f"  {printable(f'{site}: {reason}')}.\n" for site, reason in reasons.items())
-            + "The same command resumes the run"
+            + "The same command "
+            + ("tries again" if question.stage == DRAFTING else "resumes the run")
             + (
                 f". Secure sums need every site. {WITHOUT_A_SITE}"
                 if self.needs_everyone
@@ -292,3 +350,18 @@ class Dispatcher:
             write_values(path, {"sites": list(replies)} | self.snapshot() | stored)
             # The older of the two checkpoints needs the round before this one.
             self.forget_rounds(question.stage, before=question.round - 1)
+
+
+def _work_of(question: Broadcast) -> str:
+    """What a site does to answer. It follows from the request, so the site need tell nothing."""
+    outside_rounds = {
+        DRAFTING: "describing its data",
+        HANDSHAKE: "reading its data",
+        CHECKING: "comparing itself with the others",
+        SCORING: "scoring",
+        ENDING: "writing its model and report",
+    }
+    if question.stage in outside_rounds:
+        return outside_rounds[question.stage]
+    is_first = question.stage == NAMING or not question.round
+    return "preparing or embedding its examples" if is_first else "training"

@@ -2,7 +2,7 @@
 
 import ipaddress
 import ssl
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from fedkin.core.settings import Settings
 from fedkin.data.names import name_key, tidy
 from fedkin.deploy.folders import PORT, Address, Directory, host_and_port, make_private_folder
 from fedkin.deploy.protocol import certificates
+from fedkin.deploy.server.status import write_status
 from fedkin.errors import InputError, suggest
 from fedkin.store import files
 
@@ -94,27 +95,26 @@ class ServerDirectory(Directory):
             raise InputError(f"{path} is damaged: {error}.") from error
 
     def keys(self) -> dict[str, str]:
-        """Returns the keys of the sites that are not revoked."""
+        """Returns the keys of the sites that are not revoked.
+
+        A site that was added by its key's fingerprint has that instead, until it first connects.
+        """
         return {site: own["key"] for site, own in self.register().items() if not own["revoked"]}
 
-    def add_site(self, name: str, key_file: Path) -> str:
-        """Registers a site and returns its key as text. A revoked site needs a new key."""
-        key = certificates.as_text(certificates.from_text(read_text(key_file), key_file))
-        if not (name := tidy(name)) or not name.isprintable() or len(name) > 100:
-            raise InputError("A site's name must be 1 to 100 printable characters.")
+    def add_sites(self, keys: Sequence[tuple[str, str | Path]]) -> None:
+        """Registers all the sites or none, each by its site.pub or the fingerprint of that."""
         with self._changing() as sites:
-            for other, entry in sites.items():
-                if entry["key"] == key and (other != name or entry["revoked"]):
-                    was = "was revoked from" if entry["revoked"] else "belongs to"
-                    raise InputError(
-                        f"That key {was} {other}. A site makes its own with `fedkin site init`."
-                    )
-                if name_key(other) == name_key(name):
-                    if not entry["revoked"] and entry["key"] != key:
-                        raise InputError(f"{other} has another key. Revoke it first.")
-                    name = other
-            sites[name] = {"key": key, "revoked": False}
-        return key
+            for name, given in keys:
+                if not (key := certificates.as_fingerprint(str(given))):
+                    path = certificates.existing_file(given, f"The key of {name!r}")
+                    key = certificates.as_text(certificates.from_text(read_text(path), path))
+                _add(sites, name, key)
+
+    def note_key(self, site: str, key: str) -> None:
+        """Keeps the key of a site that was known only by its fingerprint."""
+        with self._changing() as sites:
+            if sites[site]["key"] == certificates.key_fingerprint(key):
+                sites[site]["key"] = key
 
     def revoke(self, name: str) -> None:
         with self._changing() as sites:
@@ -124,18 +124,30 @@ class ServerDirectory(Directory):
             sites[found[0]]["revoked"] = True
 
     def write_status(self, status: Table) -> None:
-        files.replace_file(self.folder / "status.json", files.json_bytes(status))
-
-    def status(self) -> Table | None:
-        """Returns what the running server last wrote of itself, or None if none is running."""
-        with suppress(filelock.Timeout), filelock.FileLock(self.folder / ".lock", timeout=0):
-            return None
-        with suppress(OSError):
-            return files.read_json(self.folder / "status.json")
-        return {}
+        write_status(self.folder, status)
 
     @contextmanager
     def _changing(self) -> Iterator[dict[str, Table]]:
         with filelock.FileLock(self.folder / ".sites.lock"):
             yield (sites := self.register())
             files.replace_file(self.folder / "sites.json", files.json_bytes({"sites": sites}))
+
+
+def _add(sites: dict[str, Table], name: str, key: str) -> None:
+    """A revoked site needs a new key."""
+    if not (name := tidy(name)) or not name.isprintable() or len(name) > 100:
+        raise InputError("A site's name must be 1 to 100 printable characters.")
+    for other, entry in sites.items():
+        is_same = certificates.key_fingerprint(entry["key"]) == certificates.key_fingerprint(key)
+        if is_same and (other != name or entry["revoked"]):
+            was = "was revoked from" if entry["revoked"] else "belongs to"
+            raise InputError(
+                f"That key {was} {other}. A site makes its own with `fedkin site init`."
+            )
+        if name_key(other) == name_key(name):
+            if not entry["revoked"] and not is_same:
+                raise InputError(f"{other} has another key. Revoke it first.")
+            name = other
+            if is_same and certificates.as_fingerprint(key):
+                return
+    sites[name] = {"key": key, "revoked": False}

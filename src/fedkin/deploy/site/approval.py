@@ -1,14 +1,20 @@
-"""An operator's approval of a run's plan, for a site whose policy asks for it."""
+"""An operator's approval of a run's plan, where the site's policy or its account asks for one."""
 
 import os
 import re
 from pathlib import Path
 
-from fedkin.core.state import Values
-from fedkin.errors import InputError, Refusal
+from fedkin.core.state import Values, digest
+from fedkin.deploy.folders import site_command
+from fedkin.deploy.protocol.job_config import SiteConfig
+from fedkin.deploy.protocol.messages import NeedsOperator
+from fedkin.errors import InputError
 from fedkin.store import files
 
 DIGITS = 32
+UNASKED_RUNS = 20
+"""A standing site asks its operator after so many runs. Each tells the site's sizes under settings
+that the server chooses, and no account bounds what those add up to."""
 
 
 class Approvals:
@@ -19,20 +25,55 @@ class Approvals:
     """
 
     def __init__(self, private: Path) -> None:
+        self._private = private
         self._folder = private / "plans"
 
-    def require(self, job: Values, digest: str, cause: str = "") -> None:
-        """Refuses a job that is not approved by that digest, and keeps it for the operator."""
-        if (fingerprint := digest[:DIGITS]) not in self:
-            waiting = {"site": job["site"], "offer": job["offer"], "fingerprint": fingerprint}
-            self._write("waiting.json", waiting)
-            raise Refusal(
-                f"{cause}its operator has not approved this plan. `fedkin site preview --data "
-                f"DATA` shows it there, and `fedkin site approve {fingerprint}` approves it"
-            )
+    def require(self, own: SiteConfig, job: Values, run: str, digest: str, cause: str = "") -> None:
+        """Refuses a job that is not approved by that digest, and keeps it for the operator.
+
+        An approval that this ``run`` has used up still holds for it.
+        """
+        fingerprint = digest[:DIGITS]
+        if fingerprint in self or self._approval(fingerprint, run).exists():
+            return
+        waiting = {"site": job["site"], "offer": job["offer"], "fingerprint": fingerprint}
+        self._write("waiting.json", waiting)
+        cause += "its operator has not approved this plan"
+        raise NeedsOperator(
+            "approval",
+            f"{cause}. `fedkin site preview --data DATA` shows it there, and "
+            f"`fedkin site approve {fingerprint}` approves it",
+            f"This site holds the run up, because {cause}.\n"
+            "To see what would leave, and then to allow it:\n"
+            f"  {site_command(own.folder, 'preview', '--data', str(own.data))}\n"
+            f"  {site_command(own.folder, 'approve', fingerprint)}",
+        )
+
+    def use_up(self, digest: str, run: str) -> None:
+        """Gives an approval to one run, so that another with the same plan needs its own."""
+        own = self._approval(digest[:DIGITS], run)
+        if not own.exists():
+            with files.writing(own):
+                self._approval(digest[:DIGITS]).replace(own)
+                files.sync_folder(self._folder)
+
+    def count(self, own: SiteConfig, job: Values, run: str, plan: str) -> None:
+        """Counts a run among the site's, unless it is time to ask the operator again."""
+        path = self._folder / "runs.json"
+        runs: list[str] = files.read_json(path)["runs"] if path.exists() else []
+        if run in runs:
+            return
+        if runs and len(runs) % UNASKED_RUNS == 0:
+            cause = f"it asks after every {UNASKED_RUNS} runs, and "
+            self.require(own, job, run, digest({}, [plan, len(runs)]), cause)
+        self._write(path.name, {"runs": [*runs, run]})
 
     def __contains__(self, fingerprint: str) -> bool:
-        return (self._folder / f"approved-{fingerprint}.json").exists()
+        return self._approval(fingerprint).exists()
+
+    def given(self) -> set[Path]:
+        """Returns the files of the approvals that no run has used up."""
+        return set(self._folder.glob("approved-*.json"))
 
     def waiting(self) -> Values:
         """Returns the last job that was refused for want of approval."""
@@ -47,17 +88,20 @@ class Approvals:
                 f"A plan's fingerprint has {DIGITS} hexadecimal digits. `fedkin site preview` "
                 "prints it."
             )
-        self._write(f"approved-{fingerprint}.json", {})
+        self._write(self._approval(fingerprint).name, {})
+
+    def _approval(self, fingerprint: str, run: str | None = None) -> Path:
+        return (self._private / run if run else self._folder) / f"approved-{fingerprint}.json"
 
     def _write(self, name: str, content: Values) -> None:
         with files.writing(self._folder):
-            self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._private.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder.mkdir(exist_ok=True)
         files.replace_file(self._folder / name, files.json_bytes(content))
 
 
 def approve(fingerprint: str, folder: str | os.PathLike[str] = "fedkin-site") -> None:
-    """Lets a real site take part in runs with that plan, as ``fedkin site approve`` does.
+    """Lets a real site take part in a run with that plan, as ``fedkin site approve`` does.
 
     Args:
         fingerprint: The plan's, as `preview` gives it.
@@ -70,4 +114,4 @@ def approve(fingerprint: str, folder: str | os.PathLike[str] = "fedkin-site") ->
     """
     from fedkin.deploy.site.folder import SiteDirectory
 
-    Approvals(SiteDirectory(Path(folder)).folder / "state").add(fingerprint)
+    Approvals(SiteDirectory(Path(folder)).private).add(fingerprint)

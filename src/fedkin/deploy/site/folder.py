@@ -48,6 +48,8 @@ class SiteSettings(Settings):
 
     server: Address | None = None
     """The coordinator's address."""
+    ca: str | None = None
+    """The fingerprint of the coordinator's CA, by which a site that has no ca.crt fetches it."""
     path: str | None = None
     """Under FLARE, in place of `server`: the site's folder or table."""
     code: tuple[str, ...] = ()
@@ -73,14 +75,27 @@ class SiteDirectory(Directory):
         own = {key: value for key, value in self.table.items() if key not in ("policy", "data")}
         self.settings = self._built(SiteSettings, own)
         self._built(Runtime, {"device": self.settings.device}).find_device()
+        self.private = self.folder / "state"
 
     @staticmethod
-    def create(folder: Path, server: str, authority: Path) -> None:
-        """Makes the folder with a new key, for the server that ``authority`` vouches for."""
-        settings = build(SiteSettings, {"server": server}, "")
-        trusted = certificates.certificates_in(read_text(authority), authority)
-        SiteDirectory._write(folder.expanduser(), settings)
-        files.replace_file(folder.expanduser() / "ca.crt", trusted)
+    def create(folder: Path, server: str, authority: str | Path) -> str:
+        """Makes the folder with a new key, and returns the fingerprint of the CA that it trusts.
+
+        ``authority`` is the coordinator's ca.crt, or its fingerprint.
+        """
+        fingerprint, trusted = _authority_in(authority)
+        stated = {"server": server} | ({} if trusted else {"ca": fingerprint})
+        SiteDirectory._write(folder.expanduser(), build(SiteSettings, stated, ""))
+        if trusted:
+            files.replace_file(folder.expanduser() / "ca.crt", trusted)
+        return fingerprint
+
+    def is_for(self, server: str, authority: str | Path) -> bool:
+        """Whether `create` with these would have made a folder for the same server."""
+        path = self.folder / "ca.crt"
+        trusted, _ = _authority_in(path if path.exists() else self.settings.ca or path)
+        address = build(SiteSettings, {"server": server}, "").server
+        return (self.server, trusted) == (address, _authority_in(authority)[0])
 
     @staticmethod
     def create_for_flare(kit: Path, data: Path) -> Path:
@@ -117,7 +132,6 @@ class SiteDirectory(Directory):
         if isinstance(self.reading.masks, str):
             reading["masks"] = str((self.folder / Path(self.reading.masks).expanduser()).resolve())
         own = self.settings
-        pinned = self.folder / peers.PINNED
         return SiteConfig(
             data.resolve(),
             self.folder.resolve(),
@@ -125,19 +139,13 @@ class SiteDirectory(Directory):
             own.code,
             reading,
             own.device,
-            peers.read_roster(pinned) if pinned.exists() else None,
+            self.pinned(),
         )
 
-    def pin(self, path: Path) -> peers.Roster:
-        """Keeps a list of sites as the only ones to sum with, in place of any earlier list."""
-        roster = peers.read_roster(path)
-        if certificates.as_text(self.private_key().public_key()) not in roster.values():
-            raise InputError(
-                f"{path} does not list this site's key. Send the coordinator "
-                f"{self.folder / 'site.pub'}, and ask for a new list."
-            )
-        peers.write_roster(self.folder / peers.PINNED, roster)
-        return roster
+    def pinned(self) -> peers.Roster | None:
+        """Returns the only sites that this one sums with, if its operator has named them."""
+        path = self.folder / peers.PINNED
+        return peers.read_roster(path) if path.exists() else None
 
     @property
     def server(self) -> str:
@@ -152,5 +160,28 @@ class SiteDirectory(Directory):
         except OSError as error:
             raise InputError(f"Cannot read {self.folder / 'ca.crt'}: {error}.") from error
 
+    def take_authority(self, certificate: bytes) -> None:
+        """Keeps a CA that came over the network, if it has the fingerprint in site.toml."""
+        if certificates.fingerprint(certificate) != certificates.as_fingerprint(
+            self.settings.ca or ""
+        ):
+            raise InputError(
+                f"Certificate: what answers at {self.server} has a CA with another fingerprint "
+                f"than `ca` in {self.path}. Check both with the coordinator."
+            )
+        files.replace_file(self.folder / "ca.crt", certificate)
+
+    def public_key(self) -> str:
+        return certificates.as_text(self.private_key().public_key())
+
     def private_key(self) -> Any:
         return certificates.read_private_key(self.folder / "site.key")
+
+
+def _authority_in(given: str | Path) -> tuple[str, bytes | None]:
+    """Returns a CA's fingerprint, and its certificate if a file was given."""
+    if fingerprint := certificates.as_fingerprint(str(given)):
+        return fingerprint, None
+    path = certificates.existing_file(given, "--ca")
+    trusted = certificates.certificates_in(read_text(path), path)
+    return certificates.fingerprint(trusted), trusted

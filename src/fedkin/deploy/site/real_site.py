@@ -92,6 +92,8 @@ class RealSite:
         self.folder = site_folder(out, self.plan, self.name, self.config.as_table())
         if stored is None:
             store.accept(job, self.plan)
+        store.keep_run_folder(out)
+        self._approvals = Approvals(store.folder.parent)
         self.recorder = Recorder(self.config, self.folder, show_progress=False)
         self.sums = SecureSite(self.name, self.config, own, store, self.plan.id, self.recorder.warn)
         self._first_states: dict[str, Values] = {}
@@ -109,15 +111,27 @@ class RealSite:
         spent = max((entry["mechanism"]["epsilon"] for entry in earlier), default=0)
         if config.is_fully_private and config.privacy.epsilon and spent > config.privacy.spent:
             raise Refusal(f"the parent run cost it epsilon {spent:.3g}, which this one leaves out")
+        run = self.store.folder.name
         if self.config.policy[EVERY_SITE].approve:
-            Approvals(self.store.folder.parent).require(self._job, self.plan.id)
+            self._approvals.require(self.own, self._job, run, self.plan.id)
+        if self.own.is_standing:
+            self._approvals.count(self.own, self._job, run, self.plan.id)
+
+    def use_up_approval(self) -> None:
+        """At a standing site an approval is for one run: the first to send more than is public.
+
+        So a start that fails for another site's sake needs no second one.
+        """
+        if self.own.is_standing and self.config.policy[EVERY_SITE].approve:
+            self._approvals.use_up(self.plan.id, self.store.folder.name)
 
     def reserve_budget(self) -> None:
         """Enters the run in the site's account, before its first release with noise."""
         run, cap = self.store.folder.name, self.config.policy[EVERY_SITE].max_epsilon
-        if self._account.has_reserved(run):
-            return
         cost = sum(share.cost for share in self._privacy_plan.shares[self.name])
+        # A run that has ended has given back the rest, and must reserve it again to spend it.
+        if self._account.reserved(run) >= cost:
+            return
         with self._account.entering(run, cost):
             before, after = self._account.epsilon(run), self._account.epsilon(run, cost)
             grows = f"this run would take its epsilon from {before:.3g} to {after:.3g}"
@@ -128,11 +142,11 @@ class RealSite:
                 # The approval is spent with the run, since the account then stands elsewhere.
                 asked = digest({}, [self.plan.id, f"{before:.6f} {after:.6f}"])
                 cause = f"{grows}, which is past {UNASKED_EPSILON:g}, and "
-                Approvals(self.store.folder.parent).require(self._job, asked, cause)
+                self._approvals.require(self.own, self._job, run, asked, cause)
 
     def settle_budget(self) -> None:
         """Gives back what a finished run has not used."""
-        if self._account.has_reserved(run := self.store.folder.name):
+        if self._account.reserved(run := self.store.folder.name):
             with self._account.entering(run, self._accounts[self.name].cost):
                 pass
 

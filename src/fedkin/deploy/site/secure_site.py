@@ -17,7 +17,8 @@ from fedkin.core.state import Values, digest, laid_out
 from fedkin.core.text import some
 from fedkin.deploy.protocol import certificates, masked_replies, peers
 from fedkin.deploy.protocol.job_config import SiteConfig
-from fedkin.deploy.protocol.messages import Reply, Request, payload_digest
+from fedkin.deploy.protocol.messages import NeedsOperator, Reply, Request, payload_digest
+from fedkin.deploy.site.pinning import offer_of
 from fedkin.deploy.site.state_store import SiteStateStore
 from fedkin.errors import Damaged, Refusal
 from fedkin.privacy import masks
@@ -248,10 +249,11 @@ class SecureSite:
     def _compare_with_pinned(self, roster: peers.Roster) -> None:
         pinned = self._own.peers
         if pinned is None and self._insists:
-            raise Refusal(
+            raise self._offering(
+                roster,
                 "it has pinned no list of its peers, and a server that invented peers could unmask "
                 "it. Its operator pins one with `fedkin site pin`, or takes that risk with "
-                f"{NOT_INSISTING}"
+                f"{NOT_INSISTING}",
             )
         if pinned is None:
             self._warn(
@@ -261,9 +263,16 @@ class SecureSite:
                 "sites, and see `fedkin site pin`."
             )
         elif differing := sorted(s for s in {*pinned, *roster} if pinned.get(s) != roster.get(s)):
-            raise Refusal(f"the run's sites differ from the list it pinned, at {some(differing)}")
+            reason = f"the run's sites differ from the list it pinned, at {some(differing)}"
+            raise self._offering(roster, reason)
         else:
             log.info("Secure sums, with the pinned peers: %s.", peers.fingerprint(roster))
+
+    def _offering(self, roster: peers.Roster, reason: str) -> NeedsOperator:
+        """Keeps a run's list for the operator, who may pin it once the other sites confirm it."""
+        peers.write_roster(self._store.folder.parent / peers.OFFERED, roster)
+        offer = offer_of(roster, self._own.peers, self._own.folder)
+        return NeedsOperator("peers", reason, f"This site has not pinned the run's sites.\n{offer}")
 
     @cached_property
     def roster(self) -> peers.Roster:

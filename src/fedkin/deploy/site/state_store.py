@@ -1,5 +1,6 @@
 """What a site keeps on disk about one run, in a folder that only its owner can read."""
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -55,6 +56,23 @@ class SiteStateStore(Mapping[str, Values]):
         self._make_folder()
         plan.write(self.folder)
         write_values(self._message("job"), job)
+
+    def run_folder(self) -> Path | None:
+        """Returns where the run's ledger and results are, if it has begun."""
+        if not (path := self.folder / "folder.json").exists():
+            return None
+        return (self.folder / files.read_json(path)["path"]).resolve()
+
+    def keep_run_folder(self, out: Path) -> None:
+        if self.run_folder() != out.resolve():
+            # Relative, so that the site's folder can be moved.
+            is_inside = out.resolve().is_relative_to(self.folder.resolve().parents[1])
+            path = (
+                os.path.relpath(out.resolve(), self.folder.resolve())
+                if is_inside
+                else out.resolve()
+            )
+            files.replace_file(self.folder / "folder.json", files.json_bytes({"path": str(path)}))
 
     def has_same_data(self, digest: str) -> bool:
         """Whether the site's data is what it was when a stage first began here."""
