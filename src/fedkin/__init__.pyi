@@ -2,7 +2,14 @@
 # isort: skip_file
 
 from . import core as core, testing as testing
-from .api import fit as fit, join as join, open_run as open_run, run as run, train as train
+from .api import (
+    fit as fit,
+    join as join,
+    open_run as open_run,
+    refit as refit,
+    run as run,
+    train as train,
+)
 from .comparison import Comparison as Comparison, compare as compare
 from .config.sections import Checks as Checks, Evaluate as Evaluate
 from .data import (
@@ -22,10 +29,12 @@ from .deploy.site.preview import preview as preview
 from .errors import InputError as InputError, RunError as RunError
 from .inference.exporting import export as export
 from .inference.heatmaps import HeatMap as HeatMap, heatmaps as heatmaps
+from .inference.label_errors import doubts as doubts
 from .inference.predicting import embed as embed, predict as predict
 from .inference.run import Run as Run
 from .inference.suggesting import suggest as suggest
 from .inference.scoring import score as score
+from .labeling.serving import review as review
 from .methods import (
     APFL as APFL,
     CGPFL as CGPFL,

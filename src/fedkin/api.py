@@ -21,6 +21,7 @@ from fedkin.data.readers.frames import Examples, as_path, holds_text, is_path, l
 from fedkin.errors import InputError
 from fedkin.inference.run import Run
 from fedkin.local.joining import join_run
+from fedkin.local.refitting import refit_site
 from fedkin.methods import Local
 from fedkin.models import Model
 from fedkin.planning.init import init
@@ -241,6 +242,40 @@ def join(
     with as_path(data, options.label, options.text) as path:
         joined = join_run(Path(run).expanduser(), result, path, tidy(site), masks, progress)
         return Run(joined, holds_text(path, options.label or "label"))
+
+
+def refit(
+    run: PathLike,
+    data: PathLike,
+    out: PathLike,
+    *,
+    site: str | None = None,
+    model: OwnModel = None,
+    progress: bool = True,
+) -> Run:
+    """Fits a real or late site's own model on its labels of today, as ``fedkin refit`` does.
+
+    Nothing is sent, so the other sites gain nothing until the server starts a child run.
+
+    Args:
+        data: The site's folder or table.
+        out: A new run folder, beside ``run``.
+
+    The other arguments are those of `predict`.
+
+    >>> import fedkin, numpy
+    >>> digits = fedkin.load("digits")
+    >>> first = fedkin.Dataset.from_arrays(digits.inputs[:600], digits.labels[:600])
+    >>> sites = fedkin.split(first, sites=3)
+    >>> result = fedkin.train(fedkin.FedAvg(), sites, model="linear", rounds=5, out="run")
+    >>> numpy.savez("late.npz", inputs=digits.inputs[-50:], labels=digits.labels[-50:])
+    >>> late = fedkin.join("run", "late.npz", site="late")
+    >>> numpy.savez("late.npz", inputs=digits.inputs[-90:], labels=digits.labels[-90:])
+    >>> fedkin.refit("run", "late.npz", "run-2", site="late").sites
+    ['late']
+    """
+    folder, path, target = (Path(each).expanduser() for each in (run, data, out))
+    return Run(refit_site(folder, path, site, target, model, progress))
 
 
 def open_run(folder: PathLike, *, model: nn.Module | None = None) -> Run:

@@ -3,6 +3,7 @@
 import io
 import json
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -80,22 +81,54 @@ def predict(
         print(f"Wrote their heat maps to {heatmaps}.")
 
 
+def review(
+    run: options.Run,
+    data: Data,
+    site: options.Site = None,
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="Default: any that is free.")
+    ] = 0,
+    model: options.Model = None,
+) -> None:
+    """Serve a page for labeling, checking labels and training again, to this machine only."""
+    fedkin.review(run, data, site=site, port=port, model=model)
+
+
 def suggest(
     run: options.Run,
     data: Data,
     out: Csv = None,
     site: options.Site = None,
     count: Annotated[int, typer.Option(metavar="N", help="How many to suggest.")] = 10,
+    hunt: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="Look for more of this one class.")
+    ] = None,
     model: options.Model = None,
 ) -> None:
     """List the unlabeled examples that are most worth labeling."""
     _refuse_to_replace(data, out)
-    rows = fedkin.suggest(run, data, site=site, count=count, model=model)
+    rows = fedkin.suggest(run, data, site=site, count=count, hunt=hunt, model=model)
     _write_rows(rows, out, "suggestions")
     if out:
         has_models = len(rows[0]) > 1
         more = f"--from {shlex.quote(str(run))}" if has_models else "--set personalize.method=auto"
         print(f"Label them, and then: fedkin run CONFIG --out NEW {more}")
+
+
+def doubts(
+    run: options.Run,
+    data: Data,
+    out: Csv = None,
+    site: options.Site = None,
+    count: Annotated[
+        int | None, typer.Option(metavar="N", help="Default: those worth a second look.")
+    ] = None,
+    model: options.Model = None,
+) -> None:
+    """List the labels that are probably wrong."""
+    _refuse_to_replace(data, out)
+    rows = fedkin.doubts(run, data, site=site, count=count, model=model)
+    _write_rows(rows, out, "doubtful labels", ["item", "label", "guess", "doubt"])
 
 
 def embed(
@@ -136,6 +169,17 @@ def join(
     """Give a late site a context and its own model. The others' do not change."""
     name = site if site is not None else data.resolve().name if data.is_dir() else data.stem
     print(f"\n{fedkin.join(run, data, site=name, model=model, masks=masks)}")
+
+
+def refit(
+    run: options.Run,
+    data: Data,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new run folder, beside RUN.")],
+    site: options.Site = None,
+    model: options.Model = None,
+) -> None:
+    """Fit a real or late site's own model again, on its labels of today. Sends nothing."""
+    options.show(fedkin.refit(run, data, out, site=site, model=model), out)
 
 
 def report(run: options.Run) -> None:
@@ -196,8 +240,10 @@ def _wanted_recall(given: str) -> tuple[str, float]:
     raise InputError(f"--recall takes a class and a share, as in defect=0.9, and not '{given}'.")
 
 
-def _write_rows(rows: list[dict[str, Any]], out: Path | None, noun: str) -> None:
-    table = text.as_csv(list(rows[0]), (list(row.values()) for row in rows))
+def _write_rows(
+    rows: list[dict[str, Any]], out: Path | None, noun: str, header: Sequence[str] = ()
+) -> None:
+    table = text.as_csv(header or list(rows[0]), (list(row.values()) for row in rows))
     if out is None:
         print(table.replace("\r\n", "\n"), end="")
     else:

@@ -118,6 +118,13 @@ class HeatMaps:
         """Yields those of some of a folder's images, which are already prepared."""
         return (heat for heat, _ in self._with_points(folder, False, images))
 
+    def of_one(
+        self, example: Chunk, image: Image.Image, covariates: NewCovariates | None
+    ) -> HeatMap:
+        """Returns that of one prepared image, which is drawn on the ``image`` that it came from."""
+        [(item, outputs, grid, _)] = self._of_chunk(example, covariates, is_padded=False)
+        return self._drawn(item, outputs, grid, image, is_whole=False)
+
     def written(self, path: Path, folder: Path, progress: bool) -> Outputs:
         """Writes each map as it comes, and returns what `SiteModel.on` would."""
         with _writing(folder):
@@ -136,64 +143,77 @@ class HeatMaps:
         self, path: Path, progress: bool, only: Chunk | None = None
     ) -> Iterator[tuple[HeatMap, Tensor]]:
         spec, is_one_file = self.spec, path.is_file() and path.name.lower().endswith(DATA_FILES)
-        assert spec.size
         rows = _rows_of(path, spec) if is_one_file else None
         is_whole = is_one_file and spec.options.decoder.reframed and kind_of(path) == "arrays"
         for item, outputs, grid, point in self._mapped(path, progress, only):
-            image = next(rows) if rows else _file(path / item if path.is_dir() else path, spec)
-            kept = kept_box(image.size, spec.size, None if is_whole else spec.options.crop)
-            box = overlays.in_pixels(kept)
-            values = overlays.enlarged(grid.numpy(), image.size, box, self.scale)
-            yield HeatMap(item, outputs, values, image, box, self.scale), point
+            image = next(rows) if rows else image_in(path / item if path.is_dir() else path, spec)
+            yield self._drawn(item, outputs, grid, image, bool(is_whole)), point
+
+    def _drawn(
+        self, item: str, outputs: Tensor, grid: Tensor, image: Image.Image, is_whole: bool
+    ) -> HeatMap:
+        assert self.spec.size
+        kept = kept_box(image.size, self.spec.size, None if is_whole else self.spec.options.crop)
+        box = overlays.in_pixels(kept)
+        values = overlays.enlarged(grid.numpy(), image.size, box, self.scale)
+        return HeatMap(item, outputs, values, image, box, self.scale)
 
     def _mapped(
         self, path: Path, progress: bool, only: Chunk | None
     ) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
-        """Yields each image's item, outputs, coarse map, and point as in `Outputs`."""
         chunks = iter([only]) if only else self.spec.read_new(path)
-        first, correction = next(chunks), self.correction
-        covariates = correction and NewCovariates.read(path, correction.columns, self.spec.options)
+        first, covariates = next(chunks), None
+        if self.correction:
+            covariates = NewCovariates.read(path, self.correction.columns, self.spec.options)
         total = len(Listing.of(path).images) if path.is_dir() else len(first[0])
         title = "heat maps" if progress and total > FEW_IMAGES else None
         with counting(title, total, "images") as advance:
-            for items, inputs in itertools.chain([first], chunks):
-                batches = self.features.through(self.mapper.encoded, inputs)
-                # One at a time, since the head runs again for each place.
-                each = (own for batch in batches for own in zip(*batch, strict=True))
-                beside = covariates.of(items) if covariates else torch.zeros(len(items), 0)
-                for item, image, encoded, row in zip(items, inputs, each, beside, strict=True):
-                    self._covariates = row[None]
-                    with torch.no_grad():
-                        outputs, grids = self.mapper.mapped(*(own[None] for own in encoded))
-                    if self.on_features:
-                        point = encoded[0][self.compared].to("cpu", copy=True)
-                    else:
-                        point = self.spec.modality.points(image[None])[0]
-                    yield item, self._corrected(outputs)[0].cpu(), grids[0].cpu(), point
+            for chunk in itertools.chain([first], chunks):
+                for mapped in self._of_chunk(chunk, covariates):
+                    yield mapped
                     advance(1)
 
+    def _of_chunk(
+        self, chunk: Chunk, covariates: NewCovariates | None, is_padded: bool = True
+    ) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
+        """Yields each image's item, outputs, coarse map, and point as in `Outputs`."""
+        items, inputs = chunk
+        batches = self.features.through(self.mapper.encoded, inputs, is_padded)
+        # One at a time, since the head runs again for each place.
+        each = (own for batch in batches for own in zip(*batch, strict=True))
+        beside = covariates.of(items) if covariates else torch.zeros(len(items), 0)
+        for item, image, encoded, row in zip(items, inputs, each, beside, strict=True):
+            self._covariates = row[None]
+            with torch.no_grad():
+                outputs, grids = self.mapper.mapped(*(own[None] for own in encoded))
+            if self.on_features:
+                point = encoded[0][self.compared].to("cpu", copy=True)
+            else:
+                point = self.spec.modality.points(image[None])[0]
+            yield item, self._corrected(outputs)[0].cpu(), grids[0].cpu(), point
 
-def _file(path: Path, spec: InputSpec) -> Image.Image:
+
+def image_in(path: Path, spec: InputSpec) -> Image.Image:
     """Decodes it again, since a chunk of whole photographs may not fit in memory."""
     with reading(path, "an image"), quiet_decoders():
-        return _shown(decode(path.read_bytes(), spec.options, None).pixels)
+        return shown(decode(path.read_bytes(), spec.options, None).pixels)
 
 
 def _rows_of(path: Path, spec: InputSpec) -> Iterator[Image.Image]:
     if kind_of(path) == "image Parquet":
-        yield from (_shown(each.pixels) for each in parquet.unframed(path, spec.options))
+        yield from (shown(each.pixels) for each in parquet.unframed(path, spec.options))
     else:
         data, _ = read_npz(path, settings=spec.options.model_copy(update={"group": None}))
-        yield from (_shown(each.numpy()) for each in data.inputs)
+        yield from (shown(each.numpy()) for each in data.inputs)
 
 
-def _shown(pixels: NDArray[Any]) -> Image.Image:
+def shown(pixels: NDArray[Any]) -> Image.Image:
     """Takes [channels, height, width]. Any but three channels are shown by their mean."""
     if pixels.dtype != np.uint8:
         low, high = min(0, pixels.min()), max(1, pixels.max())
         pixels = 255 * (pixels.astype(np.float32) - low) / (high - low)
-    shown = pixels.transpose(1, 2, 0) if len(pixels) == 3 else pixels.mean(0)
-    return Image.fromarray(shown.round().astype(np.uint8))
+    values = pixels.transpose(1, 2, 0) if len(pixels) == 3 else pixels.mean(0)
+    return Image.fromarray(values.round().astype(np.uint8))
 
 
 @contextmanager

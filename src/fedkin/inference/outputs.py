@@ -1,7 +1,7 @@
 """Running a site's model, or an encoder, over new examples."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from fedkin.data.readers.images.folders import Listing
 from fedkin.data.readers.paths import DATA_FILES
 from fedkin.data.readers.tables.table import Table
 from fedkin.inference.mappers import PatchMapper
-from fedkin.models.adapted import last_depth_of
+from fedkin.models.adapted import last_depth_of, without_adapter
 from fedkin.models.embedding import embed
 from fedkin.models.patches import OnPatches
 from fedkin.runs.features import Features
@@ -37,6 +37,15 @@ class Outputs:
     is_empty: Tensor
     table: Table | None
 
+    @classmethod
+    def joined(cls, parts: Iterable["Outputs"]) -> "Outputs":
+        items, tensors = [], []
+        for part in parts:
+            items += part.items
+            tensors.append((part.outputs, part.points, part.is_empty))
+        outputs, points, is_empty = map(torch.cat, zip(*tensors, strict=True))
+        return cls(items, outputs, points, is_empty, None)
+
 
 class SiteModel:
     """A site's model on this machine's best device, for any number of files."""
@@ -54,15 +63,24 @@ class SiteModel:
         if isinstance(spec.modality, Tables) and not only:  # cells say which rows are unfamiliar
             table = spec.modality.read_table(spec, path)
             chunks = [numbered_from_1(spec.prepare(table, np.arange(len(table))))]
-        items, found, correction = [], [], self.correction
-        covariates = correction and NewCovariates.read(path, correction.columns, spec.options)
-        for names, inputs in with_progress(chunks, path, self.features, progress):
-            items += names
-            found.append((*self._outputs_and_points(inputs), spec.modality.are_empty(inputs)))
-        outputs, points, is_empty = map(torch.cat, zip(*found, strict=True))
-        if correction and covariates:
-            outputs = correction(outputs, covariates.of(items))
-        return Outputs(items, outputs, points, is_empty, table)
+        found = Outputs.joined(map(self.of, with_progress(chunks, path, self.features, progress)))
+        return replace(self.corrected(found, self.covariates_at(path)), table=table)
+
+    def of(self, chunk: Chunk) -> Outputs:
+        """Runs it on prepared examples. Its outputs have yet to be `corrected`."""
+        items, inputs = chunk
+        is_empty = self.spec.modality.are_empty(inputs)
+        return Outputs(items, *self._outputs_and_points(inputs), is_empty, None)
+
+    def covariates_at(self, path: Path) -> NewCovariates | None:
+        if self.correction is None:
+            return None
+        return NewCovariates.read(path, self.correction.columns, self.spec.options)
+
+    def corrected(self, found: Outputs, covariates: NewCovariates | None) -> Outputs:
+        if not (self.correction and covariates):
+            return found
+        return replace(found, outputs=self.correction(found.outputs, covariates.of(found.items)))
 
     def _outputs_and_points(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         model, features, rows = self.module, self.features, np.arange(len(inputs))
@@ -75,6 +93,22 @@ class SiteModel:
             outputs = embed(model.get_submodule("head"), features.adapted(found), rows)
         compared = last_depth_of(features.encoder, self.spec.shape)
         return outputs, found[:, compared].clone()  # so that the rest is freed
+
+
+class SiteEncoder(SiteModel):
+    """What stands for a site's model in a run without labels. It gives points, and no output."""
+
+    def __init__(self, result: Result, site: str) -> None:
+        self.module, self.spec = without_adapter(result.encoder(site))[0], result._run.metadata.spec
+        self.features, self.correction = features_by(self.module, result), None
+
+    def _outputs_and_points(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        found = self.features.of(inputs, np.arange(len(inputs)))
+        return found[:, :0], found[:, last_depth_of(self.module, self.spec.shape)].clone()
+
+
+def model_or_encoder(result: Result, site: str) -> SiteModel:
+    return (SiteModel if "personalize" in result.report else SiteEncoder)(result, site)
 
 
 @torch.no_grad()

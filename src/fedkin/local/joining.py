@@ -26,6 +26,7 @@ from fedkin.data.names import name_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import read_paths
 from fedkin.data.splits.holdout import HoldOut
+from fedkin.data.splits.inherited import StoredSplit
 from fedkin.errors import InputError
 from fedkin.local.backend import run_locally
 from fedkin.local.federating import Terms, federate
@@ -41,6 +42,7 @@ from fedkin.privacy import Policy
 from fedkin.privacy.settings import Privacy
 from fedkin.report.settings import Report
 from fedkin.runs import inputs, networks, own_code
+from fedkin.runs.contribution import Contribution
 from fedkin.runs.deciding import decided
 from fedkin.runs.finding_masks import reading_with_masks
 from fedkin.runs.finishing import report_of, write_result
@@ -70,22 +72,14 @@ def join_run(
     if not site or name_key(site) in map(name_key, metadata.sites):
         raise InputError(f"A late site needs a new name, and '{site}' is not one.")
     out = joined_folder(folder, site)
-    config = decided(_settings(folder), plan_to_resume(out))
+    config = decided(settings_of(folder), plan_to_resume(out))
     options = metadata.spec.options
     if options.masks:
         options = reading_with_masks(options, folder, path, masks)
     elif masks:
         raise InputError("This run did not learn from masks, so a late site cannot. Omit them.")
-    federation = _read(path, site, metadata.spec, options, config)
-    inputs.announce(federation)
-    late = LateSite(result, config, federation)
-    origin = {"the run that it joins": result.report["weights_digest"][:12]}
-    plan, table = late.plan.stored(federation.digest(), origin), late.plan.config.as_table()
-    with claim(out, plan, table, [site]) as own_folder:
-        assert late.plan.late
-        own_folder.decide(plan, table, frozen_names(late.plan.late.network[0]))
-        joined = late.train(Recorder(late.plan.config, own_folder, progress))
-    own_code.pass_on(result.report["weights_digest"], joined.report["weights_digest"])
+    late = LateSite(result, config, read_site(path, site, metadata.spec, options, config))
+    joined = late.stored_in(out, progress, {})
     if config.report.html:
         from fedkin.report.run import write_report
 
@@ -94,14 +88,42 @@ def join_run(
 
 
 class LateSite:
-    """One site's data, checked against a finished run, and its nearest context."""
+    """One site's data, checked against a finished run, and its nearest context.
 
-    def __init__(self, run: Result, config: Config, federation: Federation) -> None:
-        assert config.personalize and run._run.shared
+    Args:
+        contribution: If the site took part in that run, what the shared model has of its labels.
+    """
+
+    def __init__(
+        self,
+        run: Result,
+        config: Config,
+        federation: Federation,
+        contribution: Contribution | None = None,
+    ) -> None:
+        assert config.personalize
         self.run = run
+        if run._run.shared is None:  # no site had labels, so this one has only the encoder
+            self.context, alone = 0, config.with_privacy(exact=True)
+            self.plan = RunPlan.of(alone, federation, run.with_head())
+            return
         labeled = list(map(len, learning_rows(federation)))
         require_examples(config.personalize.method, run._run.shared.architecture, labeled)
-        self.context, self.plan = _plan(federation, run, config)
+        self.context, plan = _plan(federation, run, config)
+        self.plan = replace(plan, contribution=contribution)
+
+    def stored_in(self, out: Path, progress: bool, sections: Values) -> Result:
+        """Trains into a run folder of the site's own."""
+        plan, digest = self.plan, self.run.report["weights_digest"]
+        stored = plan.stored(plan.federation.digest(), {"the run that it joins": digest[:12]})
+        with claim(out, stored, table := plan.config.as_table(), plan.federation.names) as folder:
+            encoder = plan.late.network[0] if plan.late else plan.encoder
+            folder.decide(stored, table, frozen_names(encoder))
+            is_simulated = "deployment" not in sections
+            recorder = Recorder(plan.config, folder, progress, keeps_ledger=is_simulated)
+            joined = self.train(recorder, **sections)
+        own_code.pass_on(digest, joined.report["weights_digest"])
+        return joined
 
     def train(self, recorder: Recorder, **more: Values) -> Result:
         """Trains the site's model by the run's method. ``more`` goes into results.json."""
@@ -109,17 +131,18 @@ class LateSite:
         [site] = federation.names
         server, sites = run_locally(self.plan, recorder, {})
         scores = server.sections["personalize"]
-        if "contexts" in scores:
+        encoders = encoders if self.plan.late else sites.encoders
+        if "contexts" in scores and self.run._run.shared:
             count = self.run.report["personalize"].get("contexts", 1)
             scores |= {"contexts": count, "contexts_found": count}
             # The server's last models are the contexts'. Any before them belongs to none.
-            assert self.run._run.shared
             context = self.context - (self.run._run.shared.weights.width - count)
             scores["sites"][site]["context"] = context if context >= 0 else None
         report = report_of(
             recorder, more | server.sections | sites.sections, encoders, sites.models
         )
-        metadata = replace(self.plan.metadata, temperature=sites.temperature)
+        metadata = self.plan.metadata if self.plan.late else server.metadata
+        metadata = replace(metadata, temperature=sites.temperature)
         own = RunModels(metadata, encoders, sites.models, server.models, sites.held_out)
         joined = Result(report, replace(own, corrections=sites.corrections))
         write_result(recorder, joined, federation)
@@ -139,10 +162,10 @@ def for_one_site(config: Config) -> Config:
     return replace(alone, pretrain=None, personalize=stage, stated={}, stored=None)
 
 
-def _settings(run: Path) -> Config:
+def settings_of(run: Path) -> Config:
     """The run's second stage, for one site. Code that the folder names is never imported."""
     table = current_table(tomllib.loads(read_config(run)))
-    own = section(table, "personalize")
+    own = section(table, "personalize") or {"method": Auto.name}
     if ":" in str(own.get("method")):
         raise InputError("A site can join only a run whose personalize.method is built in.")
     stage = resolve_stage("personalize", {k: v for k, v in own.items() if k != "objective"}, {})
@@ -164,16 +187,23 @@ def _settings(run: Path) -> Config:
     return for_one_site(config)
 
 
-def _read(
-    path: Path, site: str, spec: InputSpec, options: ReadOptions, config: Config
+def read_site(
+    path: Path,
+    site: str,
+    spec: InputSpec,
+    options: ReadOptions,
+    config: Config,
+    split: StoredSplit | None = None,
 ) -> Federation:
+    """Reads a site for a run with those inputs. Its examples keep their places in any ``split``."""
     if not path.exists():
         raise InputError(f"There is no data at {path}.")
     [records] = read_paths([path], path, options, spec.size)
     assert config.split
-    return federate(
-        {site: records}, config.split, spec.options, config.runtime.seed, terms_for(config, spec)
-    )
+    terms = replace(terms_for(config, spec), split=split)
+    federation = federate({site: records}, config.split, spec.options, config.runtime.seed, terms)
+    inputs.announce(federation)
+    return federation
 
 
 def terms_for(config: Config, spec: InputSpec) -> Terms:

@@ -106,10 +106,13 @@ class Features:
 
     @torch.no_grad()
     def through(
-        self, encode: Callable[[Tensor], Sequence[Tensor]], inputs: Tensor
+        self, encode: Callable[[Tensor], Sequence[Tensor]], inputs: Tensor, is_padded: bool = True
     ) -> Iterator[list[Tensor]]:
-        """Runs a function of the encoder in its batches and precision. Nothing is cached."""
-        size = self._batch_size(inputs)
+        """Runs a function of the encoder in its batches and precision. Nothing is cached.
+
+        Without padding, one image is quick, and may be rounded differently.
+        """
+        size = self._batch_size(inputs) if is_padded else len(inputs)
         for batch in inputs.split(size):
             with self._autocast():
                 found = encode(as_input(self.encoder, _padded(batch, size)))

@@ -30,6 +30,7 @@ from fedkin.models.users.adapting import takes_signals
 from fedkin.models.users.links import Link, ToLogits, link_of
 from fedkin.models.users.training import check_training
 from fedkin.runs import networks, privacy_budget, recorder, secure_sums
+from fedkin.runs.contribution import Contribution
 from fedkin.runs.deciding import with_chosen_method
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.own_code import described
@@ -75,6 +76,8 @@ class RunPlan:
     """Why the run goes without the secure sums that it would have liked."""
     inherited: tuple[Common, Weights] | None = None
     """For a child run's server: what its parent had in common with the sites, and that model."""
+    contribution: Contribution | None = None
+    """For a site that fits its model again: what the shared one already has of its labels."""
 
     @classmethod
     def of(

@@ -33,6 +33,9 @@ LITTER = frozenset(
 HEAT_MAPS = ".fedkin-heatmaps"
 """A file that marks a folder of heat maps, which are no data. `inference.overlays` writes it."""
 
+REVIEWED = "fedkin-labels.json"
+"""How the name of the labeling page's file of labels ends. `readers.reviewed` reads it."""
+
 COPY = re.compile(r"^copy of |( - \w+|[ _-](copy|old|backup))?( ?\(\d+\)| copy \d+)?$")
 UNREAD = "it is not read: a site is a folder, or a .csv, .tsv, .xlsx, .parquet or .npz file"
 
@@ -52,6 +55,8 @@ def children(folder: Path | str, passed_over: list[str] | None = None) -> list[o
         raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from error
     kept = []
     for entry in entries:
+        if entry.name.endswith((f"{REVIEWED}.lock", f"{REVIEWED}.partial")):
+            continue
         is_litter = entry.name.startswith((".", "~$")) or entry.name.lower() in LITTER
         is_folder = entry.is_dir(follow_symlinks=False)
         if not (is_litter or (is_folder and os.path.exists(Path(entry.path, HEAT_MAPS)))):  # noqa: PTH110
@@ -100,7 +105,7 @@ def about_sites(root: Path, sites: Mapping[str, Path]) -> list[Finding]:
     if root in sites.values():
         return []
     hidden: list[str] = []
-    used = {path.name for path in sites.values()}
+    used = {path.name + ending for path in sites.values() for ending in ("", f".{REVIEWED}")}
     findings = [
         Finding("left out", "file", _why_no_site(Path(entry.path)), name)
         for entry in children(root, hidden)
@@ -130,7 +135,8 @@ def about_files_beside(folder: Path, read: Collection[Path]) -> list[Finding]:
     """Lists the files of a site's folder that lie beside its table or its arrays."""
     reason = "it lies beside the site's data, and is not read"
     hidden: list[str] = []
-    names = [name for name, _ in walk(folder, passed_over=hidden) if folder / name not in read]
+    used = {*read, folder / REVIEWED}
+    names = [name for name, _ in walk(folder, passed_over=hidden) if folder / name not in used]
     return [Finding("left out", "file", reason, name) for name in names + hidden]
 
 

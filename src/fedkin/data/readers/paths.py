@@ -22,6 +22,7 @@ from fedkin.data.readers.images.parquet import is_image_parquet, read_parquet
 from fedkin.data.readers.locations import about_files_beside, children, is_own_output, reading
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
+from fedkin.data.readers.reviewed import with_reviewed
 from fedkin.data.readers.tables.files import read_tables
 from fedkin.data.readers.tables.sheets import OTHER_PROGRAMS
 from fedkin.data.readers.text_files import is_labels_file, read_text_files, text_files
@@ -96,8 +97,19 @@ def read_paths(
     paths: Sequence[Path], root: Path, settings: ReadOptions, size: tuple[int, int] | None = None
 ) -> list[Records]:
     """Reads each path, all of which ``root`` holds. ``size`` is one that a run has settled."""
+    written = zip(read_files(paths, root, settings, size), paths, strict=True)
+    read = [for_task(with_reviewed(own, path, settings), settings) for own, path in written]
+    if not settings.normal:
+        require_normal((name for own in read for name in own.kinds), None)
+    return read
+
+
+def read_files(
+    paths: Sequence[Path], root: Path, settings: ReadOptions, size: tuple[int, int] | None = None
+) -> list[Records]:
+    """The first step of `read_paths`: the labels are the files' own, and names are still names."""
     if not TASKS[settings.task].needs_images:
-        return [own.for_task(settings) for own in _read(paths, root, settings, size)]
+        return _read(paths, root, settings, size)
     for path in paths:
         if kind_of(path) == "table":
             raise not_images(path)
@@ -105,10 +117,14 @@ def read_paths(
     for path, records in zip(paths, read, strict=True):
         if not records.are_images:
             raise not_images(path)
-    read = [_about_normal(own, settings).for_task(settings) for own in read]
-    if not settings.normal:
-        require_normal((name for own in read for name in own.kinds), None)
     return read
+
+
+def for_task(records: Records, settings: ReadOptions) -> Records:
+    """The last step of `read_paths`."""
+    if TASKS[settings.task].needs_images:
+        records = _about_normal(records, settings)
+    return records.for_task(settings)
 
 
 def _about_normal(records: Records, settings: ReadOptions) -> Records:
@@ -167,7 +183,7 @@ def _read(
                 f"Masks belong to image files, and {path} holds none. Remove data.masks."
             )
         else:
-            records = _read_files(path, found, settings, size)
+            records = _read_data_files(path, found, settings, size)
             beside = about_files_beside(path, found) if path.is_dir() else []
             read[path] = replace(records, findings=records.findings + beside)
     if listings:
@@ -251,7 +267,7 @@ def _kind_of_files(path: Path, files: Sequence[Path], ignore: Sequence[str]) -> 
     return "arrays" if all(file.suffix.lower() == ".npz" for file in files) else "table"
 
 
-def _read_files(
+def _read_data_files(
     path: Path, files: Sequence[Path], settings: ReadOptions, size: tuple[int, int] | None
 ) -> Records:
     kind = _kind_of_files(path, files, settings.ignore)
@@ -269,7 +285,8 @@ def _read_files(
         raise InputError(f"{path} may hold one .npz file, or train.npz and test.npz.")
     in_turn = sorted(files, key=lambda file: parts[file] == "test")
     data, findings = read_npz(*in_turn, settings=settings)
-    return replace(records_of(in_frame(data, settings, size)), findings=findings)
+    framed = records_of(in_frame(data, settings, size))
+    return replace(framed, findings=findings, unframed=data.inputs)
 
 
 def _parquet(path: Path, settings: ReadOptions, size: tuple[int, int] | None) -> Records:

@@ -91,6 +91,8 @@ class Records:
     masks: list[Mask | None] | None = None
     kinds: tuple[str, ...] = ()
     """For anomaly: the classes that the files name, before they became its targets."""
+    unframed: Tensor | None = None
+    """For a file of arrays: the store before any images in it were cropped and scaled."""
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -27,7 +27,7 @@ from fedkin.data.readers.images.labels import FOLDER, Annotation, is_exported
 from fedkin.data.readers.images.layout import annotate
 from fedkin.data.readers.images.mask_files import masks_among, matched, read_masks
 from fedkin.data.readers.images.masks import named_masks, says_mask
-from fedkin.data.readers.locations import walk
+from fedkin.data.readers.locations import REVIEWED, walk
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Details, Records
 from fedkin.data.readers.tables.grid import Rows
@@ -174,7 +174,8 @@ def annotations_in(
             f"data.group is '{settings.group}', but nothing in {listing.folder} says which group "
             f"an image is in. Add a labels.csv with the columns 'file' and '{settings.group}'."
         )
-    unread = [n for n in listing.documents if listing.folder / n not in labels_files.values()]
+    read = {*labels_files.values(), listing.folder / REVIEWED}
+    unread = [name for name in listing.documents if listing.folder / name not in read]
     tables = [name for name in unread if _may_hold_labels(name)]
     others = [name for name in unread if not _may_hold_labels(name)]
     return annotations, [

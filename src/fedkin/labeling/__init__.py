@@ -1,0 +1,1 @@
+"""The labeling page of `fedkin review`."""
