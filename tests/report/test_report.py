@@ -13,9 +13,8 @@ from helpers import run_tiny, toy_federation
 
 
 def test_the_report_is_one_offline_file_with_every_part_and_no_image(tmp_path, command):
-    scores = run_tiny(tmp_path, report__html=True, personalize__contexts="auto").report[
-        "personalize"
-    ]
+    settings = {"report__html": True, "personalize__contexts": "auto", "split__examples": 600}
+    scores = run_tiny(tmp_path, **settings).report["personalize"]
     page = (tmp_path / "run/report.html").read_text("utf-8")
     assert page.index(f"{scores['accuracy']:.1f}%") < page.index("<h2>")
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
@@ -32,7 +31,7 @@ def test_the_report_is_one_offline_file_with_every_part_and_no_image(tmp_path, c
     (tmp_path / "run/report.html").unlink()
     assert command("report", "run")[0] == 0
     assert (tmp_path / "run/report.html").read_text("utf-8") == page
-    run_tiny(tmp_path, report__html=True, personalize__contexts="auto", report__examples=2)
+    run_tiny(tmp_path, **settings, report__examples=2)
     assert (tmp_path / "run/report.html").read_text("utf-8").count("data:image/png") == 4
 
 

@@ -119,9 +119,9 @@ class AnomalyMetrics(Metrics):
         claim, remarks = NO_DEFECTS, []
         if defects:
             claim = f"The model finds {scores['detected']:.1f}% of the defects"
-            remarks.append(f"It finds {_share(scores, 'detected', 'defects')}.")
+            remarks.append(_in_words("It finds", scores, "detected", "defects", "defects"))
         if good:
-            remarks.append(f"It flags {_share(scores, 'false_alarms', 'good', ' examples')}.")
+            remarks.append(_in_words("It flags", scores, "false_alarms", "good", "good examples"))
         if good and defects:
             claim += f", and wrongly flags {scores['false_alarms']:.1f}% of the good examples"
             remarks.insert(0, "The AUC is the chance that a defect looks stranger than a good one.")
@@ -142,6 +142,14 @@ def _total(ordered: Tensor, targets: Tensor) -> Tensor:
     """Returns the total over all pairs, and its variance."""
     return torch.stack(
         [ordered[targets == 1].sum(), centred_by_kind(ordered, targets).square().sum()]
+    )
+
+
+def _in_words(start: str, scores: Values, name: str, of: str, noun: str) -> str:
+    (low, high), count = scores[f"{name}_interval"], round(scores[name] * scores[of] / 100)
+    return (
+        f"{start} {count:,} of {scores[of]:,} {noun}, so the true share is probably between "
+        f"{low:.1f}% and {high:.1f}%."
     )
 
 

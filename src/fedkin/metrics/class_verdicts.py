@@ -15,7 +15,7 @@ ACCURACY = Yardstick(
     Figure("accuracy", "accuracy, %"),
     "accuracy",
     "%",
-    guessing="Guessing each site's commonest class",
+    guessing="Guessing a site's commonest class",
 )
 BALANCED = Yardstick(
     Figure("balanced_accuracy", "balanced accuracy, %"), "balanced accuracy", "%", "balanced_"

@@ -118,7 +118,7 @@ class LabelMetrics(Metrics):
         if scores["auc"] is None:
             return Reading(first.removesuffix("."), None, too_few)
         claim = (
-            "Of two examples, the model picks the one that has a label "
+            "The model tells an example with a label from one without it "
             f"{scores['auc']:.1%} of the time"
         )
         aucs = {n: own["auc"] for n, own in scores["labels"].items() if own["auc"] is not None}

@@ -2,7 +2,7 @@
 
 from fedkin.core.state import Values
 from fedkin.core.text import printable
-from fedkin.report.text import as_plain
+from fedkin.report.text import as_plain, short
 
 MOST_ROWS, MOST_NAMED = 60, 5
 
@@ -30,7 +30,7 @@ def coefficients_table(section: Values) -> tuple[list[str], list[list[str]]]:
     if "against" in coefficients[0]:
         classes = {row["class"] for row in coefficients}
         compared = classes.pop() if len(classes) == 1 else "each"
-        title += f", {compared} against {coefficients[0]['against']}"
+        title += f", {short(compared)} against {short(coefficients[0]['against'])}"
     if section.get("penalty"):
         title += f", shrunk by a penalty of {section['penalty']:g}"
     rows = []

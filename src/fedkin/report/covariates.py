@@ -2,6 +2,7 @@
 
 from fedkin.core.state import Values
 from fedkin.metrics.base import Metrics
+from fedkin.report.scores import shown
 
 MOST_COLUMNS = 5
 
@@ -12,11 +13,9 @@ def covariates_table(metrics: Metrics, report: Values) -> tuple[list[str], list[
     figures = [metrics.main, *(f for f in metrics.others if f.name == "balanced_accuracy")]
 
     def row(name: str, own: Values, corrected: Values) -> list[str | None]:
-        pairs = [
-            (each.get(f.name), f.form) for f in figures for each in (own["without"], corrected)
-        ]
+        pairs = [(each.get(f.name), f) for f in figures for each in (own["without"], corrected)]
         effects = list(own.get("effects", {}).items())[:MOST_COLUMNS]
-        cells = [None if score is None else format(score, form) for score, form in pairs]
+        cells = [shown(score, figure) for score, figure in pairs]
         return [name, *cells, ", ".join(f"{column} {size:.2f}" for column, size in effects) or None]
 
     rows = [row(name, own, scores["sites"][name]) for name, own in section["sites"].items()]

@@ -1,12 +1,13 @@
 """What a reader needs first: how good the model is, and what joining gave over staying out."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from fedkin.core.state import Values
 from fedkin.core.text import printable, some
 from fedkin.errors import InputError, suggest
-from fedkin.metrics.base import LOWER_IS_BETTER, Metrics, Reading, Yardstick, Z, written
+from fedkin.metrics.base import LOWER_IS_BETTER, Figure, Metrics, Reading, Yardstick, Z, written
 from fedkin.report.text import short
 from fedkin.tasks import TASKS
 
@@ -18,9 +19,15 @@ VERDICTS: dict[Verdict, str] = {
     "too few": "It is too early to tell what joining gave",
     "unknown": "Joining was not compared with staying out",
 }
+WITH_NOISE = (
+    Figure("accuracy", "an accuracy"),
+    Figure("rmse", "a typical error", ".3g"),
+    Figure("log_loss", "a log loss", ".3f"),
+)
 MOST_NAMED = 3
 MANY_SITES = 10
 """Among this many, a site may well stand out by chance."""
+TOO_FEW = "Too few examples were scored to say how good the model is"
 HARDER = "New labels are scored too, and suggested ones are harder than most."
 
 
@@ -138,32 +145,30 @@ def headline(results: Values, site: str | None = None) -> Headline:
     """Returns the top of a run's report, given its results.json: for one site, or for all."""
     if "personalize" not in results:
         return _of_an_encoder(results.get("pretrain", {}))
-    section, metrics = scores_in(results), metrics_in(results["data"])
-    sites, parent = section["sites"], results.get("parent", {})
-    if site is not None and site not in sites:
-        raise InputError(f"There is no site named '{site}'. {suggest(site, list(sites)[:100])}")
-    scores = section if site is None else sites[site]
+    metrics = metrics_in(results["data"])
+    section, parent = scores_in(results), results.get("parent", {})
+    scores = section
+    if site is not None:
+        if site not in section["sites"]:
+            near = suggest(site, list(section["sites"])[:100])
+            raise InputError(f"There is no site named '{site}'. {near}")
+        scores, parent = _only(section, site), _only(parent, site)
     own = Standing.of(metrics, scores, metrics.yardstick(scores))
     if not own.reading:
-        return _without_scores(section, list(sites.values()) if site is None else [scores], site)
+        return _without_scores(scores)
     title, quality = judged(own, scores["test"])
     if own.score is None:
-        return Headline(title, quality, standing=own)
+        return Headline(title, _joined(quality), standing=own)
     joining_title, joining = _joining(own, scores, section["method"])
-    if site is None and len(sites) > 1:
-        each = {name: Standing.of(metrics, s, own.yardstick) for name, s in sites.items()}
-        joining += _site_by_site(each)
-        guessers = [name for name, standing in each.items() if standing.is_guessing]
-        if guessers and own.against_guessing == "better":
-            quality += f" At {_some(guessers)}, the model is no better than guessing."
-    earlier = parent.get("sites", {})
-    if site is not None:
-        parent = earlier.get(site, {})
-        earlier = {site: parent}
-    before, change = parent.get(own.yardstick.figure.name), ""
-    if before is not None:
-        change = _change(own, before, sum(s["train"] for s in earlier.values()), scores["train"])
-    return Headline(title, quality, joining_title, _joined(joining), change, own, before)
+    if len(scores["sites"]) > 1:  # a total can hide a site that lost, or has learnt nothing
+        each = {n: Standing.of(metrics, s, own.yardstick) for n, s in scores["sites"].items()}
+        quality += _guessing_sites(each) if own.against_guessing == "better" else []
+        joining += _clear_sites(each)
+    before = parent.get(own.yardstick.figure.name)
+    change = [] if before is None else _change(own, before, parent["sites"], scores["sites"])
+    return Headline(
+        title, _joined(quality), joining_title, _joined(joining), _joined(change), own, before
+    )
 
 
 def metrics_in(data: Values) -> Metrics:
@@ -178,15 +183,15 @@ def scores_in(results: Values) -> Values:
     return {count: sum(site[count] for site in sites) for count in ("train", "test")} | section
 
 
-def judged(own: Standing, tested: int) -> tuple[str, str]:
-    """Returns `Headline.title` and `Headline.quality`, for scores that have a reading."""
+def judged(own: Standing, tested: int) -> tuple[str, list[str]]:
+    """Returns `Headline.title` and the sentences of `Headline.quality`. It needs a reading."""
     assert own.reading
     claim, guess, too_few, remarks = own.reading
     if own.score is None:
-        return printable(claim), _joined(remarks)
+        return printable(claim), [*remarks]
     if too_few:
         said = f"{claim}. But that is on only {too_few}, and could be far off."
-        return "Too few examples were scored to say how good the model is", _joined([said])
+        return TOO_FEW, [said]
     against = {"unclear": "not clearly better than", "worse": "worse than"}
     if relation := against.get(own.against_guessing):
         claim += f". That is {relation} guessing"
@@ -197,37 +202,72 @@ def judged(own: Standing, tested: int) -> tuple[str, str]:
         said += f" The true figure is probably between {low} and {high}."
     if guess is not None:
         said += f" {own.yardstick.guessing} gives {own.amount(guess)}."
-    return claim, _joined([said, *remarks])
+    return claim, [said, *remarks]
 
 
 def _joining(own: Standing, scores: Values, method: str) -> tuple[str, list[str]]:
-    alone, name = scores.get(f"{own.yardstick.prefix}alone"), own.yardstick.name
+    """Returns `Headline.joining_title` and the sentences of `Headline.joining`."""
     if method == "local" and own.staying_out == own.score:
         return "Each site trained its model alone", []
-    title, said = VERDICTS[own.verdict], []
+    alone, said = scores.get(f"{own.yardstick.prefix}alone"), []
     if own.staying_out is not None:
-        said.append(f"Staying out, the {name} would be {own.amount(own.staying_out)}.")
-        difference = f"Joining changed it by {own.difference(own.gain)}"
-        if own.gain_interval:
-            low, high = (own.end(end, "+") for end in own.gain_interval)
-            noise = ", so this is within noise" * (own.verdict == "unclear")
-            said.append(
-                f"{difference}. The true change is probably between {low} and {high}{noise}."
-            )
-        elif own.verdict == "too few":
-            said.append("On so few examples, a difference could well be luck.")
-        else:
-            title = "It is not known whether joining made a clear difference"
-            said.append(f"{difference}, but this run did not measure how much of it is noise.")
+        said += [
+            f"Staying out, with only a site's own data, gives {own.amount(own.staying_out)}.",
+            _difference(own),
+            _noise(own),
+        ]
     elif alone is None:
-        said.append("No site trained by itself, as evaluate.baselines = true would have it do.")
+        said.append("No site also trained by itself. The setting evaluate.baselines asks for that.")
     if alone is not None and alone != own.staying_out:
-        said.append(f"With the shared encoder but only its own labels, it is {own.amount(alone)}.")
-    return title, said
+        said.append(
+            f"The shared encoder, with only a site's own labels, gives {own.amount(alone)}."
+        )
+    return _verdict(own), said
 
 
-def _site_by_site(sites: dict[str, Standing]) -> list[str]:
-    """Names the sites that clearly lost or gained, which a total can hide."""
+def _verdict(own: Standing) -> str:
+    low, high = own.gain_interval or (0, 0)
+    # A gain of a standard error or more is not shown to be real, but neither to be absent.
+    if (
+        own.gain
+        and own.verdict in ("unclear", "unknown")
+        and abs(own.gain) > (high - low) / (2 * Z)
+    ):
+        side = "better" if (own.gain > 0) != own.is_an_error else "worse"
+        return f"Joining scored {side}, but that may be luck"
+    return VERDICTS[own.verdict]
+
+
+def _noise(own: Standing) -> str:
+    if own.verdict == "too few":
+        return "On so few examples, a difference could well be luck."
+    if not own.gain_interval:
+        return "This run did not measure how much of that is noise."
+    low, high = (own.end(end, "+") for end in own.gain_interval)
+    within = ", so this is within noise" * (own.verdict == "unclear")
+    return f"The true difference is probably between {low} and {high}{within}."
+
+
+def _difference(own: Standing) -> str:
+    what = "error" if own.is_an_error else "score"
+    if own.gain is None or own.number(own.gain) == own.number(0):
+        return f"Joining gave the same {what}."
+    size = own.difference(abs(own.gain)).removeprefix("+")
+    return f"With joining, the {what} was {size} {'higher' if own.gain > 0 else 'lower'}."
+
+
+def _only(section: Values, site: str) -> Values:
+    """Returns one site's scores, in the form of those of all sites."""
+    own = section.get("sites", {}).get(site, {})
+    return own | {"sites": {site: own}}
+
+
+def _guessing_sites(sites: dict[str, Standing]) -> list[str]:
+    names = [name for name, own in sites.items() if own.is_guessing]
+    return [f"At {_some(names)}, the model is no better than guessing."] if names else []
+
+
+def _clear_sites(sites: dict[str, Standing]) -> list[str]:
     said = []
     for side in ("worse", "better"):
         if names := [name for name, own in sites.items() if own.verdict == side]:
@@ -237,41 +277,39 @@ def _site_by_site(sites: dict[str, Standing]) -> list[str]:
     return said
 
 
-def _change(own: Standing, before: float, had: int, has: int) -> str:
-    assert own.score is not None
+def _change(own: Standing, before: float, earlier: Values, sites: Values) -> list[str]:
+    had, has = (sum(site["train"] for site in each.values()) for each in (earlier, sites))
     said = [
         f"The parent run had {had:,} labels, and this one has {has:,}.",
         f"The {own.yardstick.name} went from {own.amount(before)} to {own.amount(own.score)}.",
     ]
-    if not own.interval or own.interval[0] <= before <= own.interval[1]:
-        said += ["That is within noise."] * (before != own.score)
-    return _joined(said + [HARDER] * (has > had))
+    if earlier.keys() != sites.keys():
+        return [*said, "The sites differ too, so the two are not scores of the same thing."]
+    if before != own.score and (not own.interval or own.interval[0] <= before <= own.interval[1]):
+        said.append("That is within noise.")
+    return said + [HARDER] * (has > had)
 
 
-def _without_scores(section: Values, sites: list[Values], site: str | None) -> Headline:
-    if any(own.get("withheld") for own in sites):
+def _without_scores(scores: Values) -> Headline:
+    if any(own.get("withheld") for own in scores["sites"].values()):
         said = ["Each site's own report says how good its model is, and what joining gave it."]
-        if site is None and (shared := section.get("shared_scores")):
+        if shared := scores.get("shared_scores"):
             said.append(_of_the_shared_model(shared))
         return Headline("The scores stayed at the sites", _joined(said))
-    if not any(own["train"] for own in sites):
-        return Headline("There is no score", "There are no labels to train or test on.")
-    return Headline(
-        "Too few examples were scored to say how good the model is",
-        "No labeled example could be held out for testing. So nothing shows what joining gave.",
-    )
+    if not scores["train"]:
+        return Headline("There is no score", "There are no labels to test a model on.")
+    return Headline(TOO_FEW, "No example was scored, so nothing shows what joining gave either.")
 
 
 def _of_the_shared_model(scores: Values) -> str:
     """States the scores that a server gets with noise, while the sites keep their own."""
-    titles = {"accuracy": "an accuracy", "rmse": "a typical error", "log_loss": "a log loss"}
-    forms = {"accuracy": "{:.1f}%", "rmse": "{:.4g}", "log_loss": "{:.3f}"}
     figures = []
-    for name in (name for name in titles if name in scores):
-        value, reach = scores[name], Z * scores["noise"][name]
-        most = min(100, value + reach) if name == "accuracy" else value + reach
-        middle, low, high = map(forms[name].format, (value, max(0, value - reach), most))
-        figures.append(f"{titles[name]} of about {middle} ({low} to {high})")
+    for figure in (each for each in WITH_NOISE if each.name in scores):
+        value, reach = scores[figure.name], Z * scores["noise"][figure.name]
+        unit, most = ("%", 100) if figure.name == "accuracy" else ("", math.inf)
+        values = value, max(0, value - reach), min(most, value + reach)
+        middle, low, high = (written(each, figure, like=value) + unit for each in values)
+        figures.append(f"{figure.title} of about {middle} ({low} to {high})")
     return (
         f"Before a site adapts it, the shared model has {' and '.join(figures)}. That is estimated "
         "from the training rows, and the brackets allow only for the noise that protects them."
@@ -297,5 +335,5 @@ def _some(sites: list[str]) -> str:
     return some(map(short, sites), MOST_NAMED)
 
 
-def _joined(sentences: list[str] | tuple[str, ...]) -> str:
+def _joined(sentences: list[str]) -> str:
     return printable(" ".join(sentences))

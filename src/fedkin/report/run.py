@@ -100,7 +100,7 @@ def _tables(results: Values, late: Values) -> Values:
     section, metrics = scores_in(results), metrics_in(results["data"])
     yardstick, sites = metrics.yardstick(section), section["sites"]
     rows = Row.of_each(metrics, yardstick, dict(list(sites.items())[:MOST_ROWS]))
-    total = {f"All {len(sites)} sites": section} if len(sites) > 1 and section["test"] else {}
+    total = {"All sites": section} if len(sites) > 1 and section["test"] else {}
     totals = Row.of_each(metrics, yardstick, total)
     late_rows = Row.of_each(metrics, yardstick, {f"{n} (joined later)": s for n, s in late.items()})
     everyone = rows + totals + late_rows

@@ -81,7 +81,7 @@ def shown(value: float | None, figure: Figure, like: float | None = None) -> str
 
 
 def between(interval: list[float] | None, figure: Figure) -> str | None:
-    if not interval:
+    if not interval or interval[0] == interval[1]:  # a few examples can show no spread
         return None
     return f"({shown(interval[0], figure, interval[1])} to {shown(interval[1], figure)})"
 

@@ -163,16 +163,17 @@ class NumberMetrics(Metrics):
         return all(bool(each >= 0) for each in sums.values())
 
     def sentences(self, scores: Values) -> list[str]:
-        low, high = scores["rmse_interval"]
+        values = scores["rmse"], *scores["rmse_interval"], scores["site_mean_rmse"]
+        error, low, high, guess = (written(value, self.main) for value in values)
         return [
-            f"The root mean squared error is {scores['rmse']:.4g} ({low:.4g} to {high:.4g}). "
-            f"Always answering the site's mean gives {scores['site_mean_rmse']:.4g}.",
+            f"The root mean squared error is {error} ({low} to {high}). "
+            f"Always answering the site's mean gives {guess}.",
             f"The 90% intervals hold {scores['coverage']:.1f}% of the true values.",
         ]
 
     def yardstick(self, scores: Values) -> Yardstick:
         figure = self.main._replace(form=".3g")
-        return Yardstick(figure, "root mean squared error", guessing="Guessing each site's mean")
+        return Yardstick(figure, "root mean squared error", guessing="Guessing a site's mean")
 
     def reading(self, scores: Values, yardstick: Yardstick) -> Reading:
         error = written(scores["rmse"], yardstick.figure)

@@ -223,8 +223,9 @@ class SurvivalMetrics(Metrics):
         if scores["c_index"] is None:
             return ["No scored example had the event before another, so there is no C-index."]
         low, high = scores["c_index_interval"]
+        interval = f" ({low:.3f} to {high:.3f})" * (scores["events"] >= FEWEST_OF_A_KIND)
         return [
-            f"The C-index within sites is {scores['c_index']:.3f} ({low:.3f} to {high:.3f}), from "
+            f"The C-index within sites is {scores['c_index']:.3f}{interval}, from "
             f"{scores['events']:,} events. Guessing gives 0.5, and a perfect order 1."
         ]
 
