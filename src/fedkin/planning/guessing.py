@@ -68,7 +68,8 @@ class Reading:
     def keep_to(self, columns: Sequence[str] | None) -> None:
         """Ignores what a site's policy.columns does not list, so that no guess falls on it."""
         if columns is not None:
-            listed = {"label", "split", *map(column_key, columns)}
+            own = self.settings.label, self.settings.event, self.settings.group, self.settings.text
+            listed = {"label", "split", *map(column_key, (*columns, *filter(None, own)))}
             headers = {key: n for own in self.sites.values() for key, n in own.headers.items()}
             self.add(ignore=[name for key, name in headers.items() if key not in listed])
 

@@ -12,7 +12,6 @@ from fedkin.planning.advice import Question
 from fedkin.planning.columns import guess_missing, guess_missing_words, merged_recodes
 from fedkin.planning.guessing import HERE, Reading, guessed, quietly, reader_of
 from fedkin.planning.outlines import first_reading
-from fedkin.planning.texts import guess_text
 from fedkin.privacy import Policy
 
 MOST_FINDINGS = 20
@@ -32,14 +31,13 @@ def reviewed(path: Path, own: Table, given: Table, policy: Policy) -> tuple[Tabl
     given = {name: value for name, value in given.items() if name != "masks"}
     try:
         with quietly():
+            plain = first_reading(path, own, policy)
             # These owe nothing to the draft, so that a later one does not undo them.
-            mends = about_features(_about_cells(first_reading(path, own, policy)), given)
-            first = Reading(reader_of(path), given | {"text": None})
-            first.keep_to(policy.columns)
-            if "text" not in own and (text := _other_text(first, given.get("text"))):
-                mends["text"] = given["text"] = text
-            given["ignore"] = first.settings.ignore
-            data, _ = guessed([path], first.read, given, is_alone=True)
+            mends = about_features(_about_cells(plain), given)
+            if _has_other_text(plain, given.get("text")):
+                mends["text"] = given["text"] = plain.settings.text
+            given["ignore"] = list(dict.fromkeys([*given["ignore"], *plain.settings.ignore]))
+            data, _ = guessed([path], reader_of(path), given, is_alone=True)
             mends = _joined(mends, _added(ReadOptions(**given), data.settings))
             doubts = _doubts(path, data, policy, given)
     except Question as question:
@@ -75,12 +73,12 @@ def _joined(cells: Table, others: Table) -> Table:
     return cells | others | {"recode": recode, "missing": missing}
 
 
-def _other_text(data: Reading, named: str | None) -> str | None:
+def _has_other_text(data: Reading, named: str | None) -> bool:
     """A text's heading never leaves, so the coordinator may not know this site's."""
-    headers = data.sites[HERE].headers
-    if named and headers and column_key(named) not in headers:
-        return guess_text(data.sites, data.settings)
-    return None
+    return (
+        bool(named and data.settings.text)
+        and column_key(named or "") not in data.sites[HERE].headers
+    )
 
 
 def _added(before: ReadOptions, after: ReadOptions) -> Table:
