@@ -127,7 +127,7 @@ def test_a_later_draft_does_not_undo_what_an_earlier_config_relies_on(tmp_path, 
     assert mends_at(sites, "east") == {"recode": {"chol": {"0": ""}}}
 
 
-def test_a_flag_that_is_0_throughout_is_left_alone_among_flags_and_as_the_event(tmp_path):
+def test_a_0_throughout_is_left_alone_among_flags_in_a_count_and_as_the_event(tmp_path):
     def change(name, columns):
         for flag in ("stage 1", "stage 2", "stage 3", "died"):
             columns[flag] = [int(name != "east" and at % 3 == 0) for at in range(60)]
@@ -137,6 +137,7 @@ def test_a_flag_that_is_0_throughout_is_left_alone_among_flags_and_as_the_event(
     assert mends_at(sites, "east") == {}
 
     def without_events(name, columns):
+        columns["number of stays"] = [at % 4 * (name != "east") for at in range(60)]
         columns["months"] = [1 + at * 7 % 31 for at in range(60)]
         columns["died"] = [int(name != "east" and at % 3 == 0) for at in range(60)]
 
@@ -205,7 +206,7 @@ def test_the_ledger_holds_all_that_left(tmp_path, command):
     assert sent["column_names"] == ["age", "diagnosis", "ward"]
     assert {entry["protection"] for entry in entries} == {"public"}
     status, out, _ = command("audit", str(sites.homes["east"] / "drafts"))
-    assert status == 0 and "column names" in out
+    assert status == 0 and "column names" in out and "the site's own record" in out
 
 
 def test_a_site_that_asks_for_approval_sends_nothing_before_it(tmp_path, caplog):
@@ -233,7 +234,7 @@ def test_a_sites_policy_holds(tmp_path):
 
 def test_a_site_that_forbids_names_sends_none(tmp_path):
     sites = hospitals(tmp_path, policy='forbid = ["names"]')
-    with pytest.raises(InputError, match="forbids sending names.*data.schema"):
+    with pytest.raises(InputError, match=r"forbids sending names.*data.schema"):
         drafted(sites)
     fedkin.init(tmp_path / "sites", tmp_path / "init.toml", schema=tmp_path / "schema.toml")
     schema = {"data.schema": str(tmp_path / "schema.toml")}
@@ -243,7 +244,7 @@ def test_a_site_that_forbids_names_sends_none(tmp_path):
 
 def test_a_site_that_wants_noise_tells_no_guess(tmp_path):
     sites = hospitals(tmp_path, policy="max_epsilon = 8")
-    with pytest.raises(InputError, match="Which column holds the labels.*'diagnosis'"):
+    with pytest.raises(InputError, match=r"Which column holds the labels.*'diagnosis'"):
         drafted(sites)
     assert {fields.get("task") or fields.get("label") for _, _, fields in told(sites)} == {None}
 
@@ -261,7 +262,7 @@ def test_what_the_sites_do_not_tell_is_asked(tmp_path):
     sites = hospitals(tmp_path)
     with pytest.raises(InputError, match=r"(?s)What does 'age' hold.*--task number"):
         drafted(sites, label="age")
-    with pytest.raises(InputError, match="no site offers a column 'agee'. Did you mean 'age'"):
+    with pytest.raises(InputError, match=r"no site offers a column 'agee'. Did you mean 'age'"):
         drafted(sites, label="agee", task="number")
     with pytest.raises(InputError, match="no site offers a column 'MRN'"):
         drafted(sites, label="MRN", task="classes")
@@ -307,7 +308,7 @@ def test_a_damaged_file_of_mends_is_told_only_at_the_site(tmp_path, caplog):
     sites = hospitals(tmp_path)
     drafted(sites)
     (sites.homes["east"] / "mends.toml").write_text("format = 3\ndata.zebra = 1")
-    with pytest.raises(RunError, match="east: .*own log"):
+    with pytest.raises(RunError, match=r"east: .*own log"):
         sites.run()
     assert "mends.toml" in caplog.text and b"zebra" not in sites.all_seen()
 

@@ -36,6 +36,7 @@ OUTCOME = re.compile(
     r"\b(label|class|target|diagnosis|outcome|fault|defect|result|disease|died|death|survived"
     r"|response|failure|fraud|churn|malignant|readmitted)"
 )
+COUNT_OR_FLAG = re.compile(r"^(n|nr|is|has|num|number)\b.|\b(flag|ind|indicator)$")
 MOST_GUESSED_CLASSES = 30
 SAMPLE = 5000
 LEAST_ALIKE = 10
@@ -70,6 +71,8 @@ def guess_missing(
             numbers = np.concatenate([cells.numbers for cells in at_sites])
             codes = [f"{code:.15g}" for code in missing_codes(numbers[~np.isnan(numbers)])]
             codes = throughout.get(key, codes)
+            if is_alone and COUNT_OR_FLAG.search(key):  # other sites may fill the gap above its 0
+                codes = [code for code in codes if code != "0"]
         vouched = set(map(value_key, recoding_of(key, settings).values()))
         if codes := [code for code in codes if code not in vouched]:
             recode[at_sites[0].name] = dict.fromkeys(codes, "")

@@ -36,6 +36,7 @@ from fedkin.server.backend import Asks
 from fedkin.tasks import TASKS
 from fedkin.tasks.labels import Labels
 
+HOLDS = {"classes": "names or codes", "number": "a quantity", "labels": "several names joined by |"}
 MOST_LISTED = 30
 log = logging.getLogger("fedkin")
 
@@ -106,6 +107,11 @@ def described(asking: Asks, asked: Asked) -> Description:
     labeled = sum(own.labeled for own in held) if is_counted else None
     if has_labels := labeled != 0:
         task.announce()
+    if isinstance(modality, Tables) and settings.group is None:
+        log.info(
+            "Noise will hide each row. If a patient or a part has several, name its column with "
+            "--group, to hide them together. No site names such a column."
+        )
     examples = sum(own.examples for own in held)
     forms = [own.form for own in held if own.form and not isinstance(own.form, str)]
     shape = () if isinstance(modality, Tables) else modality.common_shape(forms, settings)
@@ -207,7 +213,7 @@ def _task(sites: list[Told], label: str | None, given: Table, has_headings: bool
         for own in sites
         if own.task and (own.label == key if own.label else has_headings or key == "label")
     ]
-    tasks = {own.task for own in sure if own.labeled or own.label}
+    tasks = {own.task for own in sure if own.task and (own.labeled or own.label)}
     if tasks == {ANOMALY}:
         raise Question(
             "Each site has labeled images of only one class, and none tells its name.",
@@ -218,18 +224,15 @@ def _task(sites: list[Told], label: str | None, given: Table, has_headings: bool
         )
     tasks -= {"classes", ANOMALY}  # a small site may take a few numbers for codes
     is_known = sum(own.examples for own in sure) > sum(own.examples for own in sites) / 2
-    if not is_known or len(tasks) > 1:
+    if not is_known or len(tasks) > 1 or tasks - HOLDS.keys():
         option = f"--label {shlex.quote(label)} " if label and "label" not in given else ""
         raise Question(
             f"What does {printable(name)} hold? The sites do not tell.",
-            {
-                f"{option}--task classes": "names or codes",
-                f"{option}--task number": "a quantity",
-                f"{option}--task labels": "several names joined by |",
-                f"{option}--event COLUMN": "the time until the event in that column",
-            },
+            {f"{option}--task {task}": what for task, what in HOLDS.items()}
+            | {f"{option}--event COLUMN": "the time until the event in that column"},
         )
-    return TaskChoice(tasks.pop() or "" if tasks else "classes", None, f"the sites read {name} so")
+    task = next(iter(tasks), "classes")
+    return TaskChoice(task, None, f"{name} holds {HOLDS[task]}, as the sites see it")
 
 
 def _columns(sites: list[Told]) -> list[str]:

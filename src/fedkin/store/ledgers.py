@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from fedkin.core.calls import DRAFTING
 from fedkin.core.checksums import CHECKSUM
 from fedkin.core.state import Values
 from fedkin.data.names import file_name
@@ -55,12 +56,18 @@ class Ledgers:
             raise InputError(f"{run} is not a run folder with ledgers: {error}.") from error
 
     @property
+    def are_of_drafts(self) -> bool:
+        """Whether they hold a real site's replies to `server draft`, and no run's."""
+        first = (entry for site in self.sites[:1] for entry in self._entries(site))
+        return next(first, {}).get("stage") == DRAFTING
+
+    @property
     def scope(self) -> str:
         """Whose record this is, and what it leaves out."""
         run = self.folder.parent
         if (run / "server.json").exists():
             return "This is what the server used. Each site keeps its own record of what it sent."
-        if (plan := read_plan(run)) and plan.is_at_a_site:
+        if self.are_of_drafts or ((plan := read_plan(run)) and plan.is_at_a_site):
             return "This is the site's own record, written before each reply left."
         return (
             "All sites ran in one process, which recorded what they would have sent. The encoder's "

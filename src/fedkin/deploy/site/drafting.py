@@ -11,6 +11,7 @@ from fedkin.core.ledger import Ledger
 from fedkin.core.state import digest
 from fedkin.core.text import printable
 from fedkin.data.readers.options import ReadOptions
+from fedkin.deploy.folders import site_command
 from fedkin.deploy.protocol.job_config import SiteConfig
 from fedkin.deploy.protocol.messages import NeedsOperator, Reply, ReplyStatus, Request
 from fedkin.deploy.site import mends
@@ -38,12 +39,12 @@ def answer(own: SiteConfig, request: Request, private: Path) -> Reply:
     if (function := FUNCTIONS.get(request.header.function)) is None:
         raise Refusal(f"it has no function '{request.header.function}'")
     if own.policy.approve and FINGERPRINT not in Approvals(private):
-        command = f"`fedkin site approve {FINGERPRINT}`"
         raise NeedsOperator(
             "approval",
-            f"its operator has not approved drafts. Its log shows what one sends, and {command} "
-            "approves them",
-            f"The server asks to draft a config.{_preview(own)}\nTo allow that, run {command}.",
+            "its operator has not approved drafts. Its log shows what one sends, and "
+            f"`fedkin site approve {FINGERPRINT}` approves them",
+            f"The server asks to draft a config.{_preview(own)}\nTo allow drafts:\n"
+            f"  {site_command(own.folder, 'approve', FINGERPRINT)}",
         )
     status = ReplyStatus(request=request.digest())
     if function is review:
@@ -54,13 +55,14 @@ def answer(own: SiteConfig, request: Request, private: Path) -> Reply:
     for kind in sorted({each.kind for each in call.releases.values()} & set(own.policy.forbid)):
         cure = ". Declare them with --set data.schema=FILE" * (kind == "names")
         raise Refusal(f"its policy forbids sending {KINDS[kind]}{cure}")
+    log.info("Reading the data, for the server's draft of a config.")
     ledger, site = Ledger(), Outline.of(own.data, own.reading, own.policy)
     runtime = JsonRuntime([HERE], [site], Gate({HERE: own.policy}, ledger, rule="crowd"))
     [(_, fields)] = runtime.answer(call, [0])
     with files.writing(folder := own.folder / DRAFTS):
         folder.mkdir(parents=True, exist_ok=True)
     Ledgers.create(folder, [HERE], is_new=False).append(ledger.entries())
-    log.info("For the server's draft, sent%s\n`fedkin audit %s` lists it.", _shown(fields), folder)
+    log.info("Sent for the server's draft, and entered in %s%s", folder, _shown(fields))
     return Reply(status, dict(fields))
 
 
