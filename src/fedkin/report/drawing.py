@@ -55,7 +55,7 @@ def svg(draw: Callable[[Axes], object], width: float = 4.6, height: float = 3.0)
 def _make_room(figure: Figure, axes: Axes) -> None:
     """Enlarges a figure whose long names would leave no room for what is drawn."""
     whole = axes.get_tightbbox() or axes.bbox
-    beside, below = (whole.size - axes.bbox.size) / figure.dpi
+    beside, below = np.subtract(whole.size, axes.bbox.size) / figure.dpi
     width, height = figure.get_size_inches()
     figure.set_size_inches(max(width, beside + NARROWEST), height + max(0, below - USUAL_MARGIN))
 

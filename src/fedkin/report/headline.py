@@ -219,6 +219,7 @@ def _joining(own: Standing, scores: Values, method: str) -> tuple[str, list[str]
     elif alone is None:
         said.append("No site also trained by itself. The setting evaluate.baselines asks for that.")
     if alone is not None and alone != own.staying_out:
+        said += ["A site that stays out trains no encoder."] * (own.staying_out is not None)
         said.append(
             f"The shared encoder, with only a site's own labels, gives {own.amount(alone)}."
         )
