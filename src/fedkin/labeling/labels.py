@@ -1,7 +1,7 @@
 """The labels that a person gives, each of which is on disk before the page hears of it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,6 +34,8 @@ def claimed(data: Path) -> Iterator[Path]:
     try:
         yield file
     finally:
+        with suppress(OSError):  # or it would litter the user's folder
+            Path(lock.lock_file).unlink()
         lock.release()
 
 

@@ -167,7 +167,7 @@ class Review:
                 "labeled": sum(map(bool, labels.today)),
                 "given": len(labels.given),
                 "skipped": len(labels.skipped),
-                "doubtful": len(self._to_check(None)),
+                "doubtful": sum(answers[at].is_doubtful for at in self._to_check(None)),
                 "mistakes": list(map(asdict, mistakes_by_class(answers.values(), advisor.task))),
                 "last": self._last() if labels.last else None,
                 "headline": self._headline,
@@ -180,7 +180,7 @@ class Review:
             return None if at is None else self._card(at)
 
     def to_check(self, name: str | None) -> list[Values]:
-        """The doubtful labels, or the mistakes on one class, that nobody has looked at again."""
+        """The labels, or one class's mistakes, that nobody has looked at again, by their doubt."""
         with self._lock:
             return [self._brief(at) for at in self._to_check(name)[:MOST_LISTED]]
 
@@ -244,7 +244,7 @@ class Review:
     def _to_check(self, name: str | None) -> list[int]:
         def is_listed(answer: HeldOutAnswer) -> bool:
             if name is None:
-                return answer.is_doubtful
+                return True
             is_missed = name in self._names(answer.label) and name not in self._names(answer.guess)
             return is_missed and not answer.is_by_probe
 

@@ -107,15 +107,22 @@ def about_sites(root: Path, sites: Mapping[str, Path]) -> list[Finding]:
     hidden: list[str] = []
     used = {path.name + ending for path in sites.values() for ending in ("", f".{REVIEWED}")}
     findings = [
-        Finding("left out", "file", _why_no_site(Path(entry.path)), name)
+        _about_no_site(Path(entry.path))
         for entry in children(root, hidden)
-        if (name := entry.name) not in used
+        if entry.name not in used
     ]
     findings += [Finding("left out", "file", "it is hidden", name) for name in hidden]
     reason = "it is read as a site of its own, but seems a copy of another. If so, move it away"
     for original, copy in _copies(sites):
         findings.append(Finding("warning", "file", reason, f"{copy.name}, beside {original.name}"))
     return findings
+
+
+def _about_no_site(path: Path) -> Finding:
+    if not path.name.endswith(REVIEWED):
+        return Finding("left out", "file", _why_no_site(path), path.name)
+    reason = "it has the labeling page's labels for no site. If a file was renamed, rename this too"
+    return Finding("warning", "file", reason, path.name)
 
 
 def _why_no_site(path: Path) -> str:

@@ -206,7 +206,7 @@ function whyNothing() {
   if (!status.is_complete) return "The model is still looking through the examples.";
   if (view === "label") return status.skipped ? "Every example has a label, or was skipped." : "Every example has a label.";
   if (!status.has_model) return "Labels can be checked once a model has been trained.";
-  return name ? "You have looked at all of these." : "No label looks wrong to the model.";
+  return "There is no label left to check.";
 }
 
 function drawAnswer() {
@@ -251,11 +251,12 @@ function guessInWords({ label, guess, confidence, value, low, high }) {
 function drawList() {
   const { listed, card, name, status } = page;
   $("#list").hidden = !listed.length;
-  $("#list-title").textContent = name ? `Labeled ${name}, and missed by the model` : "Labels that the model doubts, the likeliest to be wrong first";
+  const doubted = status.doubtful ? `The first ${status.doubtful === 1 ? "is" : `${count(status.doubtful)} are`} worth a second look.` : "None stands out as wrong.";
+  $("#list-title").textContent = name ? `Labeled ${name}, and missed by the model` : `The labels that are likeliest to be wrong. ${doubted}`;
   $("#listed").replaceChildren(...listed.map(({ key, item, label, guess }) => {
     const button = element("button", "", { ariaPressed: key === card?.key, onclick: () => step("look", { key }).then(() => scrollTo(0, 0)) });
     if (status.has_images) button.append(element("img", "", { src: address(`examples/${key}/small.png`), alt: "", loading: "lazy" }));
-    const words = element("span", `${label}, or ${guess}?`);
+    const words = element("span", label === guess ? label : `${label}, or ${guess}?`);
     words.append(element("span", item, { className: "quiet" }));
     button.append(words);
     return button;
@@ -310,6 +311,7 @@ $("#hunt").onchange = (event) => {
   event.target.blur();
   turnTo("label", event.target.value || null);
 };
+$("#pictures").onclick = () => $("#pictures").classList.toggle("large");
 $("#train").onclick = train;
 // A button that was clicked gives the focus up, so that Enter goes on accepting the guess.
 document.addEventListener("click", (event) => event.detail && event.target.closest("button")?.blur());
