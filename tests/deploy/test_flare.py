@@ -35,9 +35,9 @@ session.close()
 """
 
 
-def provision(hosts, sites, scheme="http", server="localhost"):
+def provision(hosts, sites, scheme, server):
     participants = [
-        {"name": "localhost", "type": "server", "fed_learn_port": 8002, "default_host": server},
+        {"name": server, "type": "server", "fed_learn_port": 8002},
         {"name": ADMIN, "type": "admin", "role": "project_admin"},
         *({"name": site, "type": "client"} for site in sites),
     ]
@@ -62,7 +62,7 @@ def provision(hosts, sites, scheme="http", server="localhost"):
         )
     )
     kits = hosts.folder / "workspace/heart/prod_00"
-    for party in ("localhost", *sites):
+    for party in (server, *sites):
         resources = json.loads((kits / party / "local/resources.json.default").read_text())
         resources["class_allow_list"].append("fedkin.deploy.flare.")
         text = json.dumps(resources).replace("/tmp/nvflare", str(hosts.folder / "storage"))
@@ -80,14 +80,16 @@ def start(hosts, kit, role, host="all", **more):
 class System:
     """A running server and its clients, which have been told where their tables are."""
 
-    def __init__(self, hosts, command, data, places=None, **project):
+    def __init__(self, hosts, command, data, places=None, scheme="http", server="localhost"):
         """``places`` has the host and environment of each client that is not beside the server."""
         if "all" not in hosts.made:
             hosts.add("all")
-        self.hosts, self.command, self.kits = hosts, command, provision(hosts, data, **project)
+        self.hosts, self.command = hosts, command
+        self.kits = provision(hosts, data, scheme, server)
+        self.servers_kit = self.kits / server
         for site, path in data.items():
             assert command("flare", "site", self.kits / site, "--data", path)[0] == 0
-        self.server = start(hosts, self.kits / "localhost", "server", env=DIRECT)
+        self.server = start(hosts, self.servers_kit, "server", env=DIRECT)
         self.clients = {}
         for site in data:
             host, environment = (places or {}).get(site, ("all", DIRECT))
@@ -104,7 +106,7 @@ class System:
         return "status FINISHED:COMPLETED" in ends(self.submit(*arguments))
 
     def served(self, run):
-        return self.kits / "localhost/local/fedkin/runs" / run
+        return self.servers_kit / "local/fedkin/runs" / run
 
     def at(self, site, run):
         [folder] = (self.kits / site).glob(f"local/fedkin/runs/*-{run}")
@@ -179,9 +181,11 @@ def behind_a_proxy(hosts):
 
 def test_flares_default_scheme_ignores_a_proxy(hosts, command, three_hospitals):
     proxy, place = behind_a_proxy(hosts)
-    site = three_hospitals[0]
-    system = System(hosts, command, {site: f"sites/{site}.csv"}, {site: place}, server="10.77.1.1")
-    until(lambda: "Network is unreachable" in system.clients[site].log.read_text())
+    behind, beside, _ = three_hospitals
+    data = {site: f"sites/{site}.csv" for site in (behind, beside)}
+    system = System(hosts, command, data, {behind: place}, server="10.77.1.1")
+    until(lambda: "Successfully registered" in system.clients[beside].log.read_text())
+    until(lambda: "Network is unreachable" in system.clients[behind].log.read_text())
     assert "connected" not in proxy.log.read_text()
 
 
@@ -206,10 +210,10 @@ def test_a_run_its_child_and_a_run_with_a_fourth_site_by_grpc_through_a_proxy(
         return printed
 
     def status():
-        return command("flare", "status", system.kits / "localhost")[1]
+        return command("flare", "status", system.servers_kit)[1]
 
     assert system.completes("draft", three, "--draft", "--run", "a", "--set", "data.label=ill")
-    shutil.copy(system.kits / "localhost/local/fedkin/drafts/a.toml", tmp_path / "job.toml")
+    shutil.copy(system.servers_kit / "local/fedkin/drafts/a.toml", tmp_path / "job.toml")
 
     job = system.submit("first", three, "--run", "first")
     until(lambda: status().count("to pin") == 3)

@@ -327,7 +327,7 @@ def test_standing_sites_serve_a_run_its_child_and_a_run_with_a_fourth_site(bare,
     for name, site in sites.items():
         assert site.poll() is None
         site.terminate()
-        assert "Stopped." in ends(site) and "Traceback" not in ends(site)
+        assert "Stopped." in ends(site) and not re.search("Traceback|Server Error", ends(site))
         runs = sorted(path.name for path in (tmp_path / name / "runs").iterdir())
         assert runs == (
             ["001-first", "002-second", "003-third"] if name in SITES else ["001-third"]

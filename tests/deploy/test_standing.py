@@ -223,6 +223,18 @@ def test_what_is_sent_after_a_wait_is_from_the_files_as_they_are_then(tables):
     assert b"troponin" in sites.all_seen() and b"marker" not in b"".join(sites.heard)
 
 
+def test_records_that_come_while_a_run_waits_for_a_list_are_left_for_the_next(tables):
+    sites = Standing(tables, pin=False)
+
+    def add_records_and_pin(site, awaits):
+        write_tables(tables, {site: clinics([70] * 3)[site]})
+        sites.consent(site, awaits)
+
+    sites.operator = add_records_and_pin
+    sites.serve("first")
+    assert fedkin.open_run(sites.out("east")).report["personalize"]["train"] == 60
+
+
 def test_runs_that_spend_nothing_are_counted_too(tables, monkeypatch):
     monkeypatch.setattr(approval, "UNASKED_RUNS", 3)
     sites = Standing(tables)
@@ -233,9 +245,11 @@ def test_runs_that_spend_nothing_are_counted_too(tables, monkeypatch):
             sites.serve(name, QUICK | {"seed": len(name)})
         return stop.type
 
-    assert [start("x" * n) for n in range(1, 6)] == [Killed] * 3 + [Unattended] * 2
+    with pytest.raises(fedkin.InputError, match="east: it refused"):
+        sites.serve("refused", {"personalize.method": "glm"})
+    assert [start("x" * n) for n in range(1, 5)] == [Killed] * 2 + [Unattended] * 2
     sizes = [Ledgers.open(run).read("east") for run in sites.homes["east"].glob("runs/*")]
-    assert sum(map(bool, sizes)) == 3
+    assert sum(map(bool, sizes)) == 2
     sites.operator = sites.consent
     assert [start("y" * n) for n in range(1, 4)] == [Killed] * 3 and len(sites.waited) == 3
 
@@ -254,6 +268,7 @@ def test_a_run_goes_on_in_its_folder_after_any_restart(vectors):
     assert fedkin.open_run(sites.out("south")).sites == ["south"]
 
 
+@pytest.mark.slow
 def test_a_refused_a_dismissed_and_a_finished_run_leave_it_serving_and_empty(tmp_path, caplog):
     write_tables(tmp_path, clinics([60] * 4))
     sites, held = Standing(tmp_path), []
@@ -308,7 +323,7 @@ def test_the_coordinator_learns_what_is_awaited_and_no_more(tables, monkeypatch)
     sites.serve("first")
     assert {site for site, words in seen if "approve the run" in words} == {"south"}
     assert {site for site, words in seen if "pin this run's list" in words} == set(THREE)
-    assert ("east", "preparing or embedding its examples") in seen
+    assert ("east", "is preparing or embedding its examples") in seen
     waits = [each for each in map(Reply.from_bytes, sites.heard) if each.answer.awaits]
     assert waits and not any(each.answer.reason or each.fields for each in waits)
 

@@ -46,7 +46,7 @@ def init(
     authority = home.folder / "ca.crt"
     print("Wrote {}. It will listen on {}, port {}.".format(home.folder, *home.listening()))
     trusted = fingerprint(authority.read_bytes())
-    print("Give each site this command, and check the fingerprint in it with them by telephone:")
+    print("Give each site this command. Before they run it, check its fingerprint by telephone:")
     print(
         f"  fedkin site run --server {shlex.quote(home.settings.address)} --ca {trusted} "
         "--keep-serving --data DATA"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 AUTHORITY, ABOUT, SESSION, EXCHANGE = "/v2/ca", "/v2/about", "/v2/session", "/v2/exchange"
 KEY, SIGNATURE, TOKEN, TICKET = "fedkin-key", "fedkin-signature", "fedkin-token", "fedkin-ticket"
-NOT_SIGNED_ON, NOT_REGISTERED, GONE = 401, 403, 410
+NOT_SIGNED_ON, NOT_REGISTERED, GONE, CLOSING = 401, 403, 410, 503
 HEARTBEAT = 10
 """The most seconds between a site's signs of life, and that the server holds its call open."""
 PIECE = 1 << 20

@@ -6,7 +6,6 @@ import io
 import logging
 import queue
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,12 +20,13 @@ from fedkin.deploy.server.folder import ServerDirectory
 from fedkin.errors import InputError, RunError, needing_extra
 
 with needing_extra("deploy", "Running across real sites"):
-    import uvicorn
     from starlette.applications import Starlette
     from starlette.exceptions import HTTPException
     from starlette.requests import ClientDisconnect, Request
     from starlette.responses import JSONResponse, Response, StreamingResponse
     from starlette.routing import Route
+
+    from fedkin.core.listening import listening
 
 LONGEST_WAIT = 0.2  # seconds
 
@@ -62,6 +62,7 @@ class HttpsTransport:
         self._directory = directory
         self._boxes: dict[str, Mailbox] = {}
         self._arrived: queue.SimpleQueue[tuple[str, bytes | None]] = queue.SimpleQueue()
+        self._closing = threading.Event()
         self._follow_the_register()
 
     def send(self, site: str, request: bytes, largest_reply: int) -> None:
@@ -88,8 +89,7 @@ class HttpsTransport:
     @contextmanager
     def serving(self, position: Callable[[], dict[str, object]] = dict) -> Iterator[None]:
         """Listens until the block ends, and keeps the register and the status current."""
-        server, listener = self._listen()
-        stop = threading.Event()
+        self._closing = stop = threading.Event()
 
         def tend() -> None:
             while not stop.wait(1):
@@ -99,24 +99,21 @@ class HttpsTransport:
                     connected = [b.site for b in self._boxes.values() if b.seen and b.seen > since]
                     self._directory.write_status({"connected": connected, **position()})
 
-        threads = (
-            threading.Thread(target=server.run, args=([listener],)),
-            threading.Thread(target=tend),
-        )
-        for thread in threads:
-            thread.daemon = True
-            thread.start()
-        log.info("Serving at %s.", self._directory.settings.address)
-        try:
-            yield
-        finally:
-            stop.set()
-            server.should_exit = True
-            for thread in threads:
-                thread.join(10)
-            listener.close()
+        folder, tending = self._directory.folder, threading.Thread(target=tend, daemon=True)
+        tls = {"ssl_certfile": folder / "server.crt", "ssl_keyfile": folder / "server.key"}
+        host, port = self._directory.listening()
+        with listening(self._application(), host, port, **tls):
+            tending.start()
+            log.info("Serving at %s.", self._directory.settings.address)
+            try:
+                yield
+            finally:
+                stop.set()
+                for box in self._boxes.values():  # a standing site is waiting for its next request
+                    box.wake()
+                tending.join(10)
 
-    def _listen(self) -> tuple[uvicorn.Server, socket.socket]:
+    def _application(self) -> Starlette:
         routes = [
             Route(https.AUTHORITY, self._authority),
             Route(https.ABOUT, self._metadata),
@@ -125,25 +122,7 @@ class HttpsTransport:
             Route(https.EXCHANGE, self._give_request),
             Route(https.EXCHANGE, self._take_reply, methods=["POST"]),
         ]
-        settings = uvicorn.Config(
-            Starlette(routes=routes),
-            ssl_certfile=self._directory.folder / "server.crt",
-            ssl_keyfile=self._directory.folder / "server.key",
-            log_config=None,
-            log_level="critical",
-            server_header=False,
-            ws="none",
-            timeout_graceful_shutdown=1,
-        )
-        host, port = self._directory.listening()
-        try:
-            settings.load()
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            listener = socket.create_server((host, port), family=family)
-        except OSError as error:
-            raise InputError(f"Cannot serve on {host}, port {port}: {error}.") from error
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return uvicorn.Server(settings), listener
+        return Starlette(routes=routes)
 
     def _follow_the_register(self) -> None:
         known = {(box.site, box.fingerprint): box for box in self._boxes.values()}
@@ -187,11 +166,11 @@ class HttpsTransport:
         box, loop, news = self._signed_on(request), asyncio.get_running_loop(), asyncio.Event()
         box.asked_for_work = self.now()
         box.wake = lambda: loop.call_soon_threadsafe(news.set)
-        if box.request is None:
+        if box.request is None and not self._closing.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(news.wait(), https.HEARTBEAT)
         if (waiting := box.request) is None or box is not self._with_key(request):
-            return Response(status_code=204)
+            return Response(status_code=https.CLOSING if self._closing.is_set() else 204)
         pieces = https.in_pieces(waiting.content)
         return StreamingResponse(pieces, headers={https.TICKET: waiting.ticket})
 

@@ -186,7 +186,7 @@ def _fault_in(error: Exception, directory: SiteDirectory) -> str | None:
 
 
 def _absence_in(error: Exception, directory: SiteDirectory) -> str:
-    if isinstance(error, httpx.HTTPStatusError):
+    if isinstance(error, httpx.HTTPStatusError) and error.response.status_code != https.CLOSING:
         return f"The server broke off an exchange ({error.response.reason_phrase})."
     return (
         f"The server at {directory.server} has no run going, or is not in reach: see `fedkin site "

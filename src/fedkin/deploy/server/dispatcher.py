@@ -355,13 +355,13 @@ class Dispatcher:
 def _work_of(question: Broadcast) -> str:
     """What a site does to answer. It follows from the request, so the site need tell nothing."""
     outside_rounds = {
-        DRAFTING: "describing its data",
-        HANDSHAKE: "reading its data",
-        CHECKING: "comparing itself with the others",
-        SCORING: "scoring",
-        ENDING: "writing its model and report",
+        DRAFTING: "is describing its data",
+        HANDSHAKE: "is reading its data",
+        CHECKING: "is comparing itself with the others",
+        SCORING: "is scoring",
+        ENDING: "is writing its model and report",
     }
     if question.stage in outside_rounds:
         return outside_rounds[question.stage]
     is_first = question.stage == NAMING or not question.round
-    return "preparing or embedding its examples" if is_first else "training"
+    return "is preparing or embedding its examples" if is_first else "is training"

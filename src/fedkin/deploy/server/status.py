@@ -7,7 +7,7 @@ from pathlib import Path
 import filelock
 
 from fedkin.config.checking import Table
-from fedkin.report.text import as_plain
+from fedkin.core.text import printable
 from fedkin.store import files
 
 STATUS = "status.json"
@@ -37,10 +37,10 @@ def table_of(status: Table, sites: Iterable[str], revoked: Collection[str] = ())
     def state(site: str) -> str:
         if site in revoked:
             return "revoked"
-        is_connected = site in status.get("connected", ())
-        words = "connected" if is_connected else "not connected"
-        if site in status.get("waiting", ()):
-            words += f", awaited: {status['waiting'][site]}" if is_connected else ", awaited"
-        return words
+        doing = status.get("waiting", {}).get(site)
+        if site not in status.get("connected", ()):
+            return "not connected, and awaited" if doing else "not connected"
+        return f"connected, and awaited: it {doing}" if doing else "connected"
 
-    return as_plain(["site", "state"], [[site, state(site)] for site in sites])
+    width = max(map(len, names := list(sites)))
+    return "\n".join(printable(f"  {site:{width}}  {state(site)}") for site in names)

@@ -111,11 +111,23 @@ class RealSite:
         spent = max((entry["mechanism"]["epsilon"] for entry in earlier), default=0)
         if config.is_fully_private and config.privacy.epsilon and spent > config.privacy.spent:
             raise Refusal(f"the parent run cost it epsilon {spent:.3g}, which this one leaves out")
-        run = self.store.folder.name
         if self.config.policy[EVERY_SITE].approve:
-            self._approvals.require(self.own, self._job, run, self.plan.id)
+            self._approvals.require(self.own, self._job, self.store.folder.name, self.plan.id)
+
+    def count_run(self) -> None:
+        """Comes before the data is read, since even a refusal can tell something of it."""
         if self.own.is_standing:
-            self._approvals.count(self.own, self._job, run, self.plan.id)
+            self._approvals.count(self.own, self._job, self.store.folder.name, self.plan.id)
+
+    def goes_on_under(self, own: job_config.SiteConfig) -> bool:
+        """Takes a newly pinned list after a wait, or says that the site must start afresh.
+
+        Once it has told its sizes, it keeps to the data that it read, though labels are added.
+        """
+        if replace(own, peers=self.own.peers) != self.own or not self.store.has_answered():
+            return False
+        self.own, self.sums.pinned = own, own.peers
+        return True
 
     def use_up_approval(self) -> None:
         """At a standing site an approval is for one run: the first to send more than is public.

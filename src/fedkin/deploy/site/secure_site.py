@@ -57,6 +57,7 @@ class SecureSite:
     ) -> None:
         self._name = name
         self._own = own
+        self.pinned = own.peers
         self._store = store
         self._warn = warn
         self._is_required = config.secure is True or config.policy[EVERY_SITE].secure
@@ -247,7 +248,7 @@ class SecureSite:
         return keys
 
     def _compare_with_pinned(self, roster: peers.Roster) -> None:
-        pinned = self._own.peers
+        pinned = self.pinned
         if pinned is None and self._insists:
             raise self._offering(
                 roster,
@@ -271,7 +272,7 @@ class SecureSite:
     def _offering(self, roster: peers.Roster, reason: str) -> NeedsOperator:
         """Keeps a run's list for the operator, who may pin it once the other sites confirm it."""
         peers.write_roster(self._store.folder.parent / peers.OFFERED, roster)
-        offer = offer_of(roster, self._own.peers, self._own.folder)
+        offer = offer_of(roster, self.pinned, self._own.folder)
         return NeedsOperator("peers", reason, f"This site has not pinned the run's sites.\n{offer}")
 
     @cached_property

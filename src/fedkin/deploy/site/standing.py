@@ -17,7 +17,7 @@ def standing_worker(folder: Path, data: Path | None = None) -> Worker:
     """A worker that names its runs' folders, and reads site.toml and the pinned list for each.
 
     No operator starts its runs, so the site's own limits decide when one must be asked: see
-    `RealSite.require_consent` and `RealSite.reserve_budget`.
+    `count_run`, `require_consent` and `reserve_budget` of `RealSite`.
 
     Args:
         data: Default: the `path` in site.toml.

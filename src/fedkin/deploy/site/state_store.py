@@ -74,6 +74,9 @@ class SiteStateStore(Mapping[str, Values]):
             )
             files.replace_file(self.folder / "folder.json", files.json_bytes({"path": str(path)}))
 
+    def has_answered(self) -> bool:
+        return any(self.folder.glob("step-*"))
+
     def has_same_data(self, digest: str) -> bool:
         """Whether the site's data is what it was when a stage first began here."""
         path = self.folder / "data.json"

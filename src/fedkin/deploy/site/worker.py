@@ -65,8 +65,8 @@ class Wait(NamedTuple):
 class Worker:
     """Answers a server's requests at one real site.
 
-    All that a run needs is on disk, so the worker lets go of one whenever it ends, stops or waits.
-    What comes next is then answered from the site's settings and data as they are by that time.
+    All that a run needs is on disk, so the worker lets go of one whenever it ends or stops. What
+    comes next is then answered from the site's settings and data as they are by that time.
 
     Args:
         own: The site's settings, or what reads them afresh.
@@ -80,6 +80,7 @@ class Worker:
         self._settings = own if callable(own) else lambda: own
         self._out = out
         self.private = private
+        self._approvals = Approvals(private)
         self.is_done = False
         """Whether the site's one run has ended. A standing site is never done."""
         self.result: Result | None = None
@@ -136,10 +137,13 @@ class Worker:
 
     def _reply_or_wait(self, request: Request, digest: str) -> bytes:
         """A standing site has the server ask again, until its operator has changed something."""
-        if self._wait and self._wait[0] == self._wait_for(digest):
-            return self._wait[1]
-        self._wait = None
-        approvals = Approvals(self.private).given()  # first, so that none comes in between
+        if self._wait:
+            if self._wait[0] == (now := Wait(digest, self._settings(), self._approvals.given())):
+                return self._wait[1]
+            if self._site and not self._site.goes_on_under(now.own):
+                self._site = None
+            self._wait = None
+        approvals = self._approvals.given()  # first, so that none comes in between
         try:
             raw = self._reply(request, digest)
         except NeedsOperator as need:
@@ -148,15 +152,11 @@ class Worker:
                 raise
             status = ReplyStatus(request=digest, outcome="refused", awaits=need.awaits)
             self._wait = Wait(digest, own, approvals), Reply(status).to_bytes()
-            self._site = None
             return self._wait[1]
         folder = self._site.folder.path if self._site and request.header.stage == ENDING else None
         if folder and (folder / "results.json").exists():
             self._finish(folder)
         return raw
-
-    def _wait_for(self, digest: str) -> Wait:
-        return Wait(digest, self._settings(), Approvals(self.private).given())
 
     def _finish(self, folder: Path) -> None:
         if isinstance(self._out, Path):
@@ -178,6 +178,7 @@ class Worker:
             self._let_go()  # what a draft mends is for the next run to read
             return drafting.answer(self._settings(), request, self.private).to_bytes()
         header, site = request.header, self._site_for(request)
+        site.count_run()
         is_ending = header.stage == ENDING
         if not (is_ending and header.function == functions.join.__name__):
             site.require_consent()
