@@ -6,6 +6,7 @@ A set is a folder with `sites/SITE/CLASS/` and `sites/SITE/unlabeled/`, `test/SI
 
 import csv
 import shutil
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
@@ -42,6 +43,11 @@ class ImageSet:
 
     def at(self, site: str) -> list[Path]:
         return [path for path in self.labels if site_of(path) == site]
+
+    def rarer(self, site: str) -> list[str]:
+        """Returns the site's classes that have less than an even share of its images."""
+        counts = Counter(self.labels[path] for path in self.at(site))
+        return sorted(name for name in counts if counts[name] * len(counts) < counts.total())
 
     def draw(self, per_class: int, seed: int, unlabeled_classes: int = 0) -> set[Path]:
         """Draws the images that have a label. Each site leaves some classes without any."""

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import fedkin
-from fedkin.inference.suggesting import herd
 from fedkin.runs.novelty import FamiliarPoints
 from files import picture, save, write_site
 
@@ -82,6 +81,18 @@ def test_only_rows_without_a_label_are_suggested(clinic, command, tmp_path):
     assert sorted(items) == list(range(101, 161))
 
 
+def test_a_hunt_gives_the_rows_that_are_likeliest_to_have_its_class(clinic):
+    table = clinic / "sites/north.csv"
+    ages = [int(row["age"]) for row in csv.DictReader(table.open())]
+    ill, well = (
+        [ages[int(row["item"]) - 1] for row in fedkin.suggest(clinic / "run", table, hunt=name)]
+        for name in ("Ill", "well")
+    )
+    assert min(ill) > 60 and max(well) < 50
+    with pytest.raises(fedkin.InputError, match=r"no class named 'wel'.*well"):
+        fedkin.suggest(clinic / "run", table, hunt="wel")
+
+
 def test_a_number_has_flags_and_suggestions_but_no_probabilities(clinic, tmp_path):
     table, run = tmp_path / "north.csv", tmp_path / "run"
     table.write_text((clinic / "sites/north.csv").read_text() + "\n160,50,,a,")
@@ -92,6 +103,8 @@ def test_a_number_has_flags_and_suggestions_but_no_probabilities(clinic, tmp_pat
     assert list(rows[0]) == ["item", "value", "low", "high", "flag", "id"]
     assert [row["flag"] for row in rows] == ["", "unfamiliar", "unfamiliar", ""]
     assert [row["item"] for row in fedkin.suggest(run, table)] == ["161"]
+    with pytest.raises(fedkin.InputError, match="no class to hunt"):
+        fedkin.suggest(run, table, hunt="120")
     with pytest.raises(fedkin.InputError, match="predicts a number"):
         fedkin.predict(run, table, probabilities=True)
 
@@ -109,15 +122,6 @@ def test_images_are_suggested_by_path_and_other_kinds_are_unfamiliar(tmp_path):
     save(tmp_path / "new/stripes.png", stripes)
     [row] = fedkin.predict(tmp_path / "run", tmp_path / "new", flags=True)
     assert row["flag"] == "unfamiliar"
-
-
-def test_herding_takes_one_of_each_cluster_that_has_no_label():
-    generator = torch.Generator().manual_seed(0)
-    cluster = torch.arange(4).repeat_interleave(torch.tensor([60, 20, 10, 10]))
-    points = torch.eye(8)[cluster] + 0.02 * torch.randn(100, 8, generator=generator)
-    is_labeled = torch.arange(100) == 0
-    assert sorted(cluster[herd(points, torch.ones(100), is_labeled, 3)].tolist()) == [1, 2, 3]
-    assert cluster[herd(points, (cluster == 3) + 0.01, is_labeled, 1)] == 3
 
 
 @pytest.mark.parametrize(("count", "scale"), [(30, 2), (300, 1)])
