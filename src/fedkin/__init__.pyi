@@ -23,7 +23,9 @@ from .data import (
 )
 from .data.schema import Schema as Schema
 from .deploy.site.approval import approve as approve
-from .deploy.api import check_site as check_site
+from .deploy.api import check_site as check_site, run_site as run_site
+from .deploy.server.drafting import draft_config as draft_config
+from .deploy.site.pinning import pin as pin
 from .deploy.flare.job import flare_job as flare_job
 from .deploy.site.preview import preview as preview
 from .errors import InputError as InputError, RunError as RunError

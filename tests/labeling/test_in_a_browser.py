@@ -162,7 +162,7 @@ def test_texts_stay_text_and_take_several_labels(browser, reviewing, tmp_path):
     fedkin.run(tmp_path / "job.toml", tmp_path / "run", overrides=settings, progress=False)
     with reviewing(tmp_path / "run", data, data.stem) as client:
         tab = Tab(browser, client.address)
-        row, names = int(tab.item.removeprefix("Row ")), tab.texts("#classes span")
+        row, names = int(tab.item.removeprefix("Row ")) - 1, tab.texts("#classes span")
         assert tab.texts("#text")[0].startswith(MARKUP)
         assert tab.texts("#cells dt, #cells dd") == [MARKUP, MARKUP]
         assert tab.script("document.querySelectorAll('img[src=x]').length") == 0
@@ -181,7 +181,7 @@ def test_a_number_is_typed(browser, reviewing, tmp_path):
     fedkin.fit(tmp_path / "sites", tmp_path / "run", task="number", **QUIET)
     with reviewing(tmp_path / "run", data, "2") as client:
         tab = Tab(browser, client.address)
-        row = int(tab.item.removeprefix("Row "))
+        row = int(tab.item.removeprefix("Row ")) - 1
         assert tab.texts("#cells dd") == [str(heats[row - 1])]
         tab.press("1e" + ENTER)
         assert "is not one finite number" in tab.texts("#message")[0]

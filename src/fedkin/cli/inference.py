@@ -214,7 +214,7 @@ def audit(
     if as_json:
         print(json.dumps({"format": 1, "sites": list(map(asdict, statements))}, indent=2))
         return
-    if not (run / "results.json").exists():
+    if not ((run / "results.json").exists() or found[0].are_of_drafts):
         print("This run has not ended. A simulation's ledgers may lack its last few rounds.\n")
     for each in statements:
         rows = [

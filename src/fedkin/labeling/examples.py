@@ -82,6 +82,13 @@ class SiteExamples(Written):
         few.is_whole = False
         return few
 
+    def name(self, at: int) -> str:
+        """A file's path, or a row's number as a spreadsheet shows it."""
+        records = self.records
+        if records.files or not isinstance(records.store, Table):
+            return self.items[at] if records.files else f"Example {self.items[at]}"
+        return f"Row {records.store.lines[records.rows[at]]}"
+
     def prepared(self, positions: Sequence[int]) -> Chunk:
         inputs = self.spec.prepare(self.records.store, self.records.rows[list(positions)])
         return [self.items[at] for at in positions], inputs.contiguous()

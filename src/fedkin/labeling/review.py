@@ -55,7 +55,7 @@ class Review:
         self._training, self._before = Training(), Before({}, {})
         self._answered = 0
         self._classes: dict[str, str] = {}
-        """By key. The order never changes, since each has its place on the keyboard."""
+        """By key. They keep their order, since each has its place on the keyboard."""
         self._loading = self._load(may_look_first=True)
         next(self._loading)
         if self._series.latest != run.resolve():
@@ -131,6 +131,7 @@ class Review:
             if (last := self._labels.last) is None or self._last()["step"] != seen:
                 raise Outdated("Another tab has done something since. Look again, and then undo.")
             self._labels.undo()
+            self._learn_classes()  # a mistyped one goes with its only label
             return None if last[2] is None else self._pool.examples.keys[last[2]]
 
     def forget_skips(self) -> None:
@@ -224,8 +225,8 @@ class Review:
         examples, guess = self._pool.examples, self._pool.guess(at)
         if "guess" in guess and examples.task.reads_names:
             guess["guess"] = self._as_the_site_says(guess["guess"])
-        item = examples.items[at] if examples.records.files else f"Row {examples.items[at]}"
-        return {"key": examples.keys[at], "item": item, "label": self._labels.today[at]} | guess
+        named = {"key": examples.keys[at], "item": examples.name(at)}
+        return named | {"label": self._labels.today[at]} | guess
 
     def _card(self, at: int) -> Values:
         return self._brief(at) | self._pool.examples.content(at)
@@ -233,8 +234,7 @@ class Review:
     def _last(self) -> Values:
         assert self._labels.last
         place, entry, _ = self._labels.last
-        step = f"{place} {entry.content} {entry.label}"
-        return {"step": step, "item": entry.item, "label": entry.label}
+        return {"step": f"{place} {entry.content} {entry.label}", "label": entry.label}
 
     def _standing_answers(self) -> dict[int, HeldOutAnswer]:
         """The held-out answers for the labels that have not changed since those were made."""
@@ -263,9 +263,9 @@ class Review:
         of_site = [name for own in dict.fromkeys(self._labels.today) for name in self._names(own)]
         of_model = [self._as_the_site_says(name, of_site) for name in of_model]
         names = [*of_model, *(pool.examples.fixed_labels or ()), *of_site]
-        for name in names:
-            if not is_unnamed(name):
-                self._classes.setdefault(value_key(name), name)
+        known = {value_key(name): name for name in reversed(names) if not is_unnamed(name)}
+        keys = dict.fromkeys([*self._classes, *map(value_key, names)])
+        self._classes = {key: known[key] for key in keys if key in known}
 
     def _as_the_site_says(self, name: str, known: Iterable[str] = ()) -> str:
         """A model for anomalies calls the good images normal, whatever word the site has."""

@@ -31,6 +31,7 @@ from fedkin.privacy.crowds import (
 )
 from fedkin.privacy.gate import Gate, Shapes
 from fedkin.runs import folds
+from fedkin.runs.contribution import Contribution
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.policies import policies_for, policy_for
 from fedkin.runs.privacy_plan import Accounts, unit_of
@@ -374,6 +375,9 @@ class SiteRun:
     def _with_weights(self, data: StageData) -> StageData:
         """Adds the weights with which the labeled examples are in the common model."""
         common = self.plan.inputs.common
+        if earlier := self.plan.contribution:
+            weights = earlier.weights(self.federation, *self._named_rows)
+            return replace(data, in_totals=data.by_row([weights]))
         if self.plan.late or (common and common.is_inherited):
             return data
         if common and (kind := self.plan.totals_kind):
@@ -448,9 +452,31 @@ class SiteRun:
 
     @cached_property
     def _taught(self) -> NDArray[np.bool_] | None:
-        """Which training labels the encoder may have learnt from. A late site's were not there."""
+        """Which training labels the encoder may have learnt from. A late site's were not there.
+
+        In a refit, which the shared model has, unless the method takes a site's part out again.
+        """
+        if (earlier := self.plan.contribution) and not self.plan.has_own_inputs:
+            ids, rows = self._named_rows
+            return earlier.has(ids[rows])
         share = taught_share(self.encoders) if self.encoders and not self.plan.late else 0
         return taught(self.federation, share)[self.federation.rows("labeled")] if share else None
+
+    @property
+    def contribution(self) -> Contribution:
+        """What the shared model has of a real site's labels, once personalization has ended."""
+        if not (self.plan.config.personalize and self._took_part("personalize")):
+            return Contribution({})
+        data = self.runtime("personalize").loader.data
+        weights = np.zeros(len(data.inputs)) if data.in_totals is None else data.in_totals
+        return Contribution.of(self.federation, *self._named_rows, weights[data.train[0]])
+
+    @cached_property
+    def _named_rows(self) -> tuple[Rows, Rows]:
+        """For one site: each row's id, and the rows that its second stage learns from."""
+        ids, [rows] = ids_by_row(self.federation), learning_rows(self.federation)
+        assert ids is not None
+        return ids.numpy(), rows
 
     @cached_property
     def together(self) -> Together:

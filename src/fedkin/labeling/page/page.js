@@ -128,17 +128,18 @@ function trained(training) {
 
 function onKey(event) {
   const isTyping = event.target === $("#typed");
+  if (!page.status) return;
   if (isTyping && event.key === "Escape") return event.target.blur();
   if (event.ctrlKey || event.metaKey || event.altKey || page.view === "model") return;
   const key = event.key.toLowerCase();
   if (isTyping && (page.status.may_add || !"su".includes(key))) return;
   if (key === "enter" && event.target.closest("button, a")) return; // it presses what has the focus
-  if (key === "n" && page.status?.may_add) {
+  if (key === "n" && page.status.may_add) {
     event.preventDefault();
     return $("#typed").focus();
   }
-  const named = { enter: "#accept", k: "#keep", s: "#skip", u: "#undo" }[key];
-  const button = named ? $(named) : $("#classes").children[CLASS_KEYS.indexOf(key)];
+  const named = { enter: $("#accept").hidden ? "#keep" : "#accept", k: "#keep", s: "#skip", u: "#undo" }[key];
+  const button = named ? $(named) : [...$("#classes").children].find(({ value }) => value === key);
   if (!button || button.hidden) return;
   event.preventDefault();
   if (!event.repeat) button.click(); // a key that is held down must not label a hundred
@@ -214,14 +215,17 @@ function drawAnswer() {
   const isTyped = !["one", "several"].includes(status.asks_for);
   const isSeveral = status.asks_for === "several";
   show("#guess", card && guessInWords(card));
-  $("#accept").hidden = !card || isTyped || !(isSeveral || card.guess);
-  $("#accept span").textContent = isSeveral ? `Save: ${[...page.ticked].join(", ") || "none applies"}` : `Yes, ${card?.guess}`;
+  $("#accept").hidden = !card || isTyped || !(isSeveral || (card.guess && card.guess !== card.label));
+  $("#accept span").textContent = isSeveral ? `Save: ${[...page.ticked].join(", ") || "none applies"}` : `${card?.label ? "Change to" : "Label it"} “${card?.guess}”`;
   $("#keep").hidden = !card?.label;
-  $("#keep span").textContent = `Keep ${card?.label}`;
-  $("#classes").replaceChildren(...status.classes.slice(0, CLASS_KEYS.length).map(({ name, count: labels }, at) => {
-    const button = element("button", "", { disabled: !card, onclick: () => choose(name) });
+  $("#keep span").textContent = `Keep “${card?.label}”`;
+  const free = new Set(CLASS_KEYS);
+  $("#classes").replaceChildren(...status.classes.slice(0, CLASS_KEYS.length).map(({ name, count: labels }) => {
+    const [key] = free.has(name.toLowerCase()) ? [name.toLowerCase()] : free; // so that 1 is never the key of 0
+    free.delete(key);
+    const button = element("button", "", { value: key, disabled: !card, onclick: () => choose(name) });
     if (isSeveral) button.ariaPressed = page.ticked.has(name);
-    button.append(element("kbd", CLASS_KEYS[at].toUpperCase()), element("span", name), element("small", count(labels), { title: "Labels so far" }));
+    button.append(element("kbd", key.toUpperCase()), element("span", name), element("small", count(labels), { title: "Labels so far" }));
     return button;
   }));
   const hasMore = status.classes.length > CLASS_KEYS.length;
@@ -230,7 +234,7 @@ function drawAnswer() {
   if (isTyped && card && view !== "model") $("#typed").focus({ preventScroll: true });
   $("#skip").disabled = !card;
   $("#undo").disabled = !status.last;
-  show("#last", status.last && (status.last.label ? `Saved: ${status.last.label}` : "Skipped the last one."));
+  show("#last", status.last && (status.last.label ? `Saved “${status.last.label}”.` : "Skipped the last one."));
   show("#unskip", status.skipped ? `Bring back the ${count(status.skipped)} skipped` : "");
   $("#hunting").hidden = view !== "label" || !status.classes.length;
   if ($("#names").children.length !== status.classes.length) { // or an open list would close
@@ -241,11 +245,11 @@ function drawAnswer() {
 }
 
 function guessInWords({ label, guess, confidence, value, low, high }) {
-  const has = label ? `Its label is ${label}. ` : "";
+  const has = label ? `Its label is “${label}”. ` : "";
   if (value !== undefined) return `${has}The model expects ${+value.toPrecision(4)}, from ${+low.toPrecision(4)} to ${+high.toPrecision(4)}.`;
   if (!guess) return has || "What is this?";
   const sure = confidence === undefined ? "" : `, and is ${Math.min(99, Math.round(100 * confidence))}% sure`;
-  return `${has}The model guesses ${guess.replaceAll("|", ", ")}${sure}.`;
+  return `${has}The model guesses “${guess.replaceAll("|", ", ")}”${sure}.`;
 }
 
 function drawList() {
