@@ -130,6 +130,22 @@ def test_a_label_that_the_model_learnt_by_heart_is_doubted_after_its_file_moved(
     assert (row["item"], row["label"], row["guess"]) == ("light/0 moved.png", "light", "dark")
 
 
+def test_the_only_label_of_a_class_is_not_doubted(tmp_path):
+    job = write_job(tmp_path)
+    north = write(tmp_path / "sites/north.csv", [*rows_of(0), "3,3,far"])
+    for split in ({}, {"split.folds": 0}):
+        result = fedkin.run(job, overrides=split, progress=False)
+        assert doubted(result, north, "north") == WRONG
+
+
+def test_a_site_that_had_no_label_is_judged_by_its_model(tmp_path):
+    job, east = write_job(tmp_path), tmp_path / "sites/east.csv"
+    write(east, [row.rpartition(",")[0] + "," for row in rows_of(2)])
+    result = fedkin.run(job, progress=False)
+    answers = answers_of(result, "east", write(east, rows_of(2)))
+    assert {own.at for own in answers if own.is_doubtful and not own.is_by_probe} == WRONG
+
+
 def test_bad_requests_are_named(finished, tmp_path):
     run, site = finished / "run", {"site": "north"}
     with pytest.raises(fedkin.InputError, match="no label to doubt"):

@@ -8,7 +8,7 @@ the answer of a model that never saw it, as in confident learning (Northcutt, Ji
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,15 +19,15 @@ from fedkin.data.readers.frames import Examples, as_path
 from fedkin.data.readers.records import Records
 from fedkin.data.splits.inherited import example_ids
 from fedkin.errors import InputError
-from fedkin.inference.decisions import NONE, guesses, offsets_of
+from fedkin.inference.decisions import NONE, guesses
 from fedkin.inference.linear_probe import left_out_outputs
 from fedkin.inference.new_examples import NewExamples
 from fedkin.inference.outputs import Outputs, SiteModel
+from fedkin.metrics import temperature
 from fedkin.runs.opening import OwnModel, PathLike, open_site
 from fedkin.runs.result import Result
-from fedkin.scoring.sums import HeldOut
 from fedkin.tasks import TASKS
-from fedkin.tasks.base import DOUBTFUL, Task
+from fedkin.tasks.base import DOUBTFUL, NO_EVIDENCE, Task
 from fedkin.tasks.labels import JOINER, joined
 
 
@@ -59,6 +59,17 @@ class ClassMistakes:
     wrong: int
     taken_for: dict[str, int]
     """The wrong answers, the commonest first."""
+
+
+class _Verdicts(NamedTuple):
+    """One source's outputs for all of the labeled examples."""
+
+    outputs: Tensor
+    is_given: Tensor
+    """Marks those that owe nothing to their label."""
+    is_lone: Tensor
+    """Marks the only label of a class. Without it, a model could not have given that class."""
+    offsets: Tensor | float = 0
 
 
 def doubts(
@@ -122,27 +133,29 @@ def held_out_answers(
     at, targets = _targets(result, records, found.is_empty)
     if not len(at):
         return []
-    held = result._run.held_out.get(site)
-    outputs, is_seen = _held_out(held, example_ids(records)[at], found.outputs[at].double())
-    labels, answers = _written(task, targets, result.classes), []
+    ids, labels = (
+        torch.from_numpy(example_ids(records)[at]),
+        _written(task, targets, result.classes),
+    )
+    answers: list[HeldOutAnswer] = []
 
-    def add(outputs: Tensor, offsets: Tensor | None, is_by_probe: bool) -> None:
-        doubts = task.doubts(outputs if offsets is None else outputs + offsets, targets)
-        if doubts is None:
+    def add(verdicts: _Verdicts, is_by_probe: bool) -> None:
+        if (doubts := task.doubts(verdicts.outputs + verdicts.offsets, targets)) is None:
             return
-        guessed = map(str, next(iter(guesses(result, site, outputs).values())))
-        each = zip(at.tolist(), labels, guessed, doubts.tolist(), is_seen.tolist(), strict=True)
-        for position, label, guess, doubt, was_seen in each:
-            if was_seen == is_by_probe:
-                is_doubtful = doubt >= DOUBTFUL and guess != label
-                answers.append(
-                    HeldOutAnswer(position, label, guess, round(doubt, 6), is_doubtful, is_by_probe)
-                )
+        doubts = doubts.clamp(max=NO_EVIDENCE).where(verdicts.is_lone, doubts).round(decimals=6)
+        guessed = next(iter(guesses(result, site, verdicts.outputs).values()))
+        for row in verdicts.is_given.nonzero()[:, 0].tolist():
+            label, guess, doubt = labels[row], str(guessed[row]), float(doubts[row])
+            is_doubtful = doubt >= DOUBTFUL and guess != label
+            answers.append(
+                HeldOutAnswer(int(at[row]), label, guess, doubt, is_doubtful, is_by_probe)
+            )
 
-    add(outputs, offsets_of(result, site), is_by_probe=False)
-    if is_seen.any() and task.has_loss and not task.compares_examples:
+    add(by_the_run := _by_the_run(result, site, ids, found.outputs[at].double()), False)
+    if not by_the_run.is_given.all() and task.has_loss and not task.compares_examples:
         width = task.width(len(result._run.metadata.spec.classes))
-        add(left_out_outputs(found.points[at], targets, task, width), None, is_by_probe=True)
+        outputs = left_out_outputs(found.points[at], targets, task, width)
+        add(_Verdicts(outputs, ~by_the_run.is_given, _are_lone(task, targets, None)), True)
     return sorted(answers, key=lambda own: (not own.is_doubtful, -own.doubt, own.at))
 
 
@@ -176,14 +189,28 @@ def _targets(result: Result, records: Records, is_empty: Tensor) -> tuple[np.nda
     return at, torch.from_numpy((classes if records.targets is None else records.targets)[at])
 
 
-def _held_out(held: HeldOut | None, ids: np.ndarray, outputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Puts the run's held-out outputs in place, and marks the rest that it may have trained on."""
+def _by_the_run(result: Result, site: str, ids: Tensor, outputs: Tensor) -> _Verdicts:
+    """Takes the run's held-out outputs, and the final model's for labels that it has not seen."""
+    held, none = result._run.held_out.get(site), torch.zeros(len(ids), dtype=torch.bool)
     if held is None or held.ids is None or held.trained is None:
-        return outputs, torch.ones(len(ids), dtype=torch.bool)
+        had_labels = result.report["data"]["sites"][site]["labeled"]
+        return _Verdicts(outputs, none if had_labels else ~none, none)
     places = {each: place for place, each in enumerate(held.ids.tolist())}
     stored = torch.tensor([places.get(each, -1) for each in ids.tolist()])
-    outputs = held.outputs[stored].double().where(stored[:, None] >= 0, outputs)
-    return outputs, torch.isin(torch.from_numpy(ids), held.trained) & (stored < 0)
+    is_stored, task = stored >= 0, TASKS[result._run.metadata.spec.options.task]
+    is_lone = _are_lone(task, held.labels, held.groups)[stored] & (held.source == "folds")
+    return _Verdicts(
+        held.outputs[stored].double().where(is_stored[:, None], outputs),
+        is_stored | ~torch.isin(ids, held.trained),
+        is_stored & is_lone,
+        0 if held.offsets is None else held.offsets,
+    )
+
+
+def _are_lone(task: Task, targets: Tensor, groups: Tensor | None) -> Tensor:
+    if not task.has_classes:
+        return torch.zeros(len(targets), dtype=torch.bool)
+    return temperature.is_lone(targets, torch.arange(len(targets)) if groups is None else groups)
 
 
 def _written(task: Task, targets: Tensor, classes: list[str]) -> list[str]:

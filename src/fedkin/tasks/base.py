@@ -12,7 +12,7 @@ from fedkin.metrics.base import Metrics
 
 Array = NDArray[Any]
 FLAGS = {"0": 0.0, "1": 1.0, "no": 0.0, "yes": 1.0, "n": 0.0, "y": 1.0}
-DOUBTFUL = 0.8
+NO_EVIDENCE, DOUBTFUL = 0.5, 0.8
 
 
 class Expansion(NamedTuple):
@@ -192,7 +192,7 @@ def doubts_by_chance(chances: Tensor) -> Tensor:
     tensor([0.4000, 0.8000])
     """
     usual = chances.mean(0)
-    return (usual / (usual + chances)).nan_to_num(1)
+    return (usual / (usual + chances)).nan_to_num(NO_EVIDENCE)
 
 
 def rounded(values: Tensor) -> list[float]:
