@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fedkin
-from encoders import save_encoder
+from encoders import SETTINGS, save_encoder
 from fedkin.deploy.protocol.messages import Reply, Request
 from fedkin.deploy.server.drafting import draft
 from fedkin.deploy.site.drafting import FINGERPRINT
@@ -19,7 +19,7 @@ from fedkin.store.ledgers import Ledgers
 from files import as_text, picture, save
 from hospitals import NAMES, renamed, write_hospitals
 from notes import notes, save_sentence_encoder, write_rows
-from wired import Consortium
+from wired import Consortium, add_to_policy
 
 
 def drafted(sites, overrides=None, encoder=None, tune=False, quorum=None, **data):
@@ -249,6 +249,40 @@ def test_a_site_that_wants_noise_tells_no_guess(tmp_path):
     assert {fields.get("task") or fields.get("label") for _, _, fields in told(sites)} == {None}
 
 
+def test_images_under_a_policy_of_noise_need_only_their_task(tmp_path):
+    image_sites(tmp_path, {"dark": 0, "light": 200})
+    for name in NAMES:
+        add_to_policy(tmp_path / name / "local/fedkin", "max_epsilon = 8")
+    sites = Consortium(tmp_path)
+    with pytest.raises(InputError, match="What does the label hold"):
+        drafted(sites, encoder="none")
+    assert "personalize" in drafted(sites, encoder="none", task="classes")
+
+
+def test_a_label_with_commas_is_one_column_or_several(tmp_path):
+    def change(name, columns):
+        renamed(columns, "diagnosis", "diagnosis, final")
+        columns |= {
+            "fever": [at % 2 for at in range(60)],
+            "cough": [at % 3 // 2 for at in range(60)],
+        }
+
+    sites = hospitals(tmp_path, change)
+    for label in ("diagnosis, final", "fever,cough", ["fever", "cough"]):
+        assert drafted(sites, label=label) == by_init(tmp_path, label=label)
+
+
+def test_a_guess_that_the_sites_own_setting_would_replace_is_shown(tmp_path):
+    def change(name, columns):
+        columns["age"][:3] = [".a"] * 3
+
+    sites = hospitals(tmp_path, change)
+    add_to_data(sites, "east", 'missing = ["n.d."]')
+    drafted(sites)
+    assert (mends_at(sites, "east"), mends_at(sites, "north")) == ({}, {"missing": [".a"]})
+    assert 'add [".a"] to data.missing' in (sites.homes["east"] / "mends.toml").read_text()
+
+
 def test_a_first_row_that_may_be_a_record_stays(tmp_path):
     sites = hospitals(tmp_path)
     rows = [[f"Zebra{at}", 40 + at, 1.5 * at, at % 2] for at in range(40)]
@@ -317,11 +351,21 @@ def test_a_damaged_file_of_mends_is_told_only_at_the_site(tmp_path, caplog):
 def test_images_get_inits_encoder_and_size(tmp_path, encoder):
     sites = image_sites(tmp_path, {"zebra": 0, "okapi": 200}, side=24)
     if encoder == "published":
-        encoder = save_encoder(tmp_path / "encoder") and tmp_path / "encoder"
+        save_encoder(encoder := tmp_path / "encoder")
     config, expected = drafted(sites, encoder=encoder), by_init(tmp_path, encoder=encoder)
     assert config.pop("augment")["preset"] == expected.pop("augment")["preset"]
     assert config == expected
     assert not re.search(rb"zebra|okapi|jones|png", b"".join(sites.heard))
+
+
+def test_tuning_is_sized_as_by_init(tmp_path, monkeypatch):
+    monkeypatch.setitem(SETTINGS, "dinov2", SETTINGS["dinov2"] | {"num_hidden_layers": 4})
+    sites = image_sites(tmp_path, {"dark": 0, "light": 200})
+    save_encoder(encoder := tmp_path / "encoder")
+    config = drafted(sites, encoder=encoder, tune=True)
+    expected = by_init(tmp_path, encoder=encoder, tune=True)
+    assert config["model"]["tune_blocks"] and config["privacy"]["exact"]
+    assert config | {"augment": None} == expected | {"augment": None}
 
 
 def test_images_of_one_class_are_asked_about(tmp_path):
@@ -341,6 +385,7 @@ def test_texts_under_a_heading_that_never_leaves(tmp_path):
     expected = by_init(tmp_path, encoder=encoder)
     covariates = expected["data"].pop("covariates", None)
     assert drafted(sites, encoder=encoder, text="note") == expected
+    add_to_data(sites, "south", 'label = "label"')
     drafted(sites, encoder=encoder)
     mends = mends_at(sites, "east")
     assert (mends["text"], mends.get("covariates")) == ("note", covariates)

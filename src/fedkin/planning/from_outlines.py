@@ -83,19 +83,23 @@ def described(asking: Asks, asked: Asked) -> Description:
     """Asks the sites. None of the user's options reaches them."""
     given, replies = stated_for_a_draft(asked), asking.ask(outline)
     modality = _modality(replies, given)
-    if isinstance(modality, Tables | Text) and "schema" not in given:
+    has_headings = isinstance(modality, Tables | Text)
+    if has_headings and "schema" not in given:
         replies = {site: replies[site] | own for site, own in asking.ask(headings).items()}
     sites = {site: Told(**own) for site, own in replies.items()}
-    held = [own for own in sites.values() if own.examples]
+    if not (held := [own for own in sites.values() if own.examples]):
+        raise InputError("No site has an example.")
 
     if isinstance(modality, Signals):
         given = {"kind": "signals"} | given
-    if isinstance(modality, Text) and any(own.label or not own.task for own in held):
+    if isinstance(modality, Text):
         given = {"text": "text"} | given  # a site with another heading mends that itself
-    label = given.get("label") or _label(held)
+    label = given.get("label") or _label(held, has_headings)
+    if "," in (label or "") and column_key(label or "") not in _columns(held):
+        given = {"task": Labels.name} | given
     if label and isinstance(modality, Tables) and "schema" not in given:
-        given = _with_known_columns(held, label, given)
-    task = _task(held, label, given, has_headings=isinstance(modality, Tables | Text))
+        _refuse_unknown_columns(held, label, given)
+    task = _task(held, label, given, has_headings)
     given |= {"task": task.task} | ({"label": label} if label else {})
     settings = build(ReadOptions, given, "data")
     if reads_patches(settings) and not isinstance(modality, ImageModality):
@@ -160,10 +164,10 @@ def _modality(replies: Mapping[str, Values], given: Table) -> Modality:
     return require_one_kind(forms)
 
 
-def _label(sites: list[Told]) -> str | None:
+def _label(sites: list[Told], has_headings: bool) -> str | None:
     """Returns the column that most take for the label, or None if all find their labels unaided."""
-    unsettled = [own for own in sites if own.label or not own.task]
-    if not unsettled:
+    unsettled = [own for own in sites if own.label or not (own.task or own.labeled)]
+    if not unsettled or (not has_headings and any(own.labeled for own in sites)):
         return None
     votes: Counter[str | None] = Counter()
     for own in unsettled:
@@ -177,15 +181,12 @@ def _label(sites: list[Told]) -> str | None:
     return label
 
 
-def _with_known_columns(sites: list[Told], label: str, given: Table) -> Table:
-    """Refuses a heading that no site has named. A label with commas may list several."""
+def _refuse_unknown_columns(sites: list[Told], label: str, given: Table) -> None:
     known = {*_columns(sites), *(own.label for own in sites if own.label)}
-    if "," in label and column_key(label) not in known:
-        given = {"task": Labels.name} | given
     named = {"--label": build(ReadOptions, given, "data").label_columns or [label]}
     named["--event"] = [given["event"]] if "event" in given else []
     if any(own.labeled and not own.label for own in sites):  # the columns that it reads are unnamed
-        return given
+        return
     for option, names in named.items():
         for name in names:
             if column_key(name) not in known:
@@ -194,17 +195,16 @@ def _with_known_columns(sites: list[Told], label: str, given: Table) -> Table:
                     f"{printable(suggest(column_key(name), in_order(known)[:100]))} A site does "
                     "not name one that looks like an id, or that its policy.columns lacks."
                 )
-    return given
 
 
 def _task(sites: list[Told], label: str | None, given: Table, has_headings: bool) -> TaskChoice:
-    name = f"'{label}'" if label else "the label"
+    name = f"'{printable(label)}'" if label else "the label"
     if "normal" in given:
         return TaskChoice(ANOMALY, None, "--normal names the good images")
     if event := given.get("event"):
         return TaskChoice(given["task"], event, f"{name} is the time until '{event}'")
-    if "task" in given or "," in (label or ""):
-        return TaskChoice(given.get("task", Labels.name), None, "the options say so")
+    if "task" in given:
+        return TaskChoice(given["task"], None, "the options say so")
 
     key = column_key(label or "label")
     # A site that names no label reads its own, unless --label picks one from a labels file.
@@ -227,7 +227,7 @@ def _task(sites: list[Told], label: str | None, given: Table, has_headings: bool
     if not is_known or len(tasks) > 1 or tasks - HOLDS.keys():
         option = f"--label {shlex.quote(label)} " if label and "label" not in given else ""
         raise Question(
-            f"What does {printable(name)} hold? The sites do not tell.",
+            f"What does {name} hold? The sites do not tell.",
             {f"{option}--task {task}": what for task, what in HOLDS.items()}
             | {f"{option}--event COLUMN": "the time until the event in that column"},
         )

@@ -12,6 +12,7 @@ from fedkin.planning.advice import Question
 from fedkin.planning.columns import guess_missing, guess_missing_words, merged_recodes
 from fedkin.planning.guessing import HERE, Reading, guessed, quietly, reader_of
 from fedkin.planning.outlines import first_reading
+from fedkin.planning.writing import as_toml
 from fedkin.privacy import Policy
 
 MOST_FINDINGS = 20
@@ -45,11 +46,13 @@ def reviewed(path: Path, own: Table, given: Table, policy: Policy) -> tuple[Tabl
         doubts = [f"{question.question} Ask the coordinator to draft with one of these:{lines}"]
     except Exception as error:
         doubts = [f"A run may stop at this: {error}"]
-    # The site's own value of any other setting would replace a mend.
-    replaced = own.keys() - {"recode", "ignore"}
-    return {
-        name: mend for name, mend in mends.items() if mend not in ({}, []) and name not in replaced
-    }, doubts
+    mends = {name: mend for name, mend in mends.items() if mend not in ({}, [])}
+    for name in sorted(mends.keys() & own.keys() - {"recode", "ignore"}):
+        doubts.append(
+            f"init would add {as_toml(mends.pop(name))} to data.{name}, which site.toml sets. "
+            "Add that there, if it is right."
+        )
+    return mends, doubts
 
 
 def about_features(mends: Table, data: Table) -> Table:

@@ -34,8 +34,8 @@ REASONS = {
 HEADER = """\
 # What `fedkin init` would have mended in this site's data. The server is told none of it.
 # The lines under [data] are guesses. Every run here uses them, and each draft writes them anew.
-# To keep one for good, or to change it, put it under [data] in site.toml, which outranks this file.
-# If a value is real, map it to itself there, as in recode.chol = { 0 = 0 }.
+# To keep one for good, copy it under [data] in site.toml, which outranks this file. If a value is
+# real, map it to itself there, as in recode.chol = { 0 = 0 }. Delete any other line that is wrong.
 """
 log = logging.getLogger("fedkin")
 
