@@ -42,6 +42,7 @@ from fedkin.privacy.crowds import Book, CrowdTerms, DurableBook
 from fedkin.privacy.gate import Gate
 from fedkin.privacy.lasting import ACCOUNT, UNASKED_EPSILON, LastingAccount
 from fedkin.runs import inputs
+from fedkin.runs.contribution import Contribution
 from fedkin.runs.finishing import report_of, write_result
 from fedkin.runs.folds import ending_message
 from fedkin.runs.inputs import announce, reading_for
@@ -354,6 +355,7 @@ class RealSite:
 def own_result(site: RealSite) -> Result:
     """The site's own models, and the results of the run as far as they concern it."""
     run, setup = site.run, site.store
+    _keep_for_a_refit(site.folder.path, run.contribution, site.federation)
     sections: Values = SITE_ROLE | {"data": data_section(site.federation)}
     if site.parent:
         earlier = site.parent["sections"]
@@ -385,6 +387,11 @@ def own_result(site: RealSite) -> Result:
     return Result(report, replace(own, corrections=run.corrections))
 
 
+def _keep_for_a_refit(folder: Path, contribution: Contribution, federation: Federation) -> None:
+    contribution.write(folder)
+    write_split(folder, StoredSplit.of(federation.load_info.files))
+
+
 def _own_scores(site: RealSite) -> Values:
     """The scores of a federation of this site alone, with any warnings about them."""
     run = site.run
@@ -411,6 +418,7 @@ def joined_result(site: RealSite, served: Values) -> Result:
     terms = replace(terms_for(config, spec), stored=None)
     federation = federate(site.records, config.split, spec.options, config.runtime.seed, terms)
     announce(federation)
+    _keep_for_a_refit(folder.path, Contribution({}), federation)  # it had no part in the model
     if config.personalize:
         late = LateSite(run, for_one_site(config), federation)
         recorder = Recorder(late.plan.config, folder, show_progress=False, keeps_ledger=False)
