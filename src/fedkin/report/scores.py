@@ -92,9 +92,9 @@ def filled(rows: list[Values]) -> Cells:
     return header, [[row[title] for title in header] for row in rows]
 
 
-def joining_cells(rows: list[Row]) -> Cells:
+def joining_cells(metrics: Metrics, rows: list[Row]) -> Cells:
     """Lists each row's score beside that of staying out."""
-    has_alone = _is_alone_apart(rows)
+    has_alone, [beside, *_] = _is_alone_apart(rows), _other_figures(metrics, rows)
 
     def cells(name: str, scores: Values, own: Standing) -> Values:
         too_few = own.reading and own.reading.too_few
@@ -107,6 +107,7 @@ def joining_cells(rows: list[Row]) -> Cells:
             "difference": own.number(own.gain, "+"),
             "beyond noise": SIDES.get(own.verdict),
             "alone": own.number(scores.get(f"{own.yardstick.prefix}alone")) if has_alone else None,
+            beside.title: shown(scores.get(beside.name), beside),
             "labels": scores["train"],
             "tested": scores["test"],
             "context": scores.get("context"),
@@ -117,9 +118,7 @@ def joining_cells(rows: list[Row]) -> Cells:
 
 def other_cells(metrics: Metrics, rows: list[Row]) -> Cells:
     """Lists the other scores, and that of training alone where it is not that of staying out."""
-    main, leading = metrics.main, rows[0].standing.yardstick.figure.name
-    figures = [each for each in (main, *metrics.others) if each.name != leading]
-    has_alone = _is_alone_apart(rows)
+    has_alone, figures = _is_alone_apart(rows), _other_figures(metrics, rows)
 
     def cells(name: str, scores: Values, own: Standing) -> Values:
         prefix, alone = own.yardstick.prefix, None
@@ -137,6 +136,11 @@ def other_cells(metrics: Metrics, rows: list[Row]) -> Cells:
         }
 
     return filled([cells(*row) for row in rows])
+
+
+def _other_figures(metrics: Metrics, rows: list[Row]) -> list[Figure]:
+    leading = rows[0].standing.yardstick.figure.name
+    return [each for each in (metrics.main, *metrics.others) if each.name != leading]
 
 
 def _is_alone_apart(rows: list[Row]) -> bool:

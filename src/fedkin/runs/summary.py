@@ -96,7 +96,7 @@ def _of_the_sites(metrics: Metrics, section: Values) -> list[str | Table]:
     if len(section["sites"]) > 1:
         rows += Row.of_each(metrics, yardstick, {"pooled": section})
     said = "\n".join([*more, *all_scores(metrics, section)])
-    return [Table(*joining_cells(rows)), *[said] * bool(said)]
+    return [Table(*joining_cells(metrics, rows)), *[said] * bool(said)]
 
 
 def of_new_labels(scores: Values) -> str:
