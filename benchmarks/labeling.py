@@ -1,6 +1,6 @@
 """Sets `suggest` against labeling at random, and counts what a model finds unfamiliar.
 
-    python benchmarks/labeling.py FOLDER SET [OTHER] [--herding]
+    python benchmarks/labeling.py FOLDER SET [OTHER] [--herding] [--seed N]
 
 image_sets.py says what a set holds. Each site starts with one label a class, and in each of four
 rounds labels as many images as the set has classes. A class is rarer at a site if it has less than
@@ -98,9 +98,9 @@ def unfamiliar(run: Path, images: ImageSet, site: str, own: bool) -> str:
     return f"{100 * fmean(row['flag'] == 'unfamiliar' for row in rows):.1f}"
 
 
-def compare(folder: Path, images: ImageSet) -> None:
+def compare(folder: Path, images: ImageSet, first_seed: int) -> None:
     suggested, random, hunts = [], [], []
-    for seed in range(DRAWS):
+    for seed in range(first_seed, first_seed + DRAWS):
         loop = Loop(folder, images, seed)
         if any(map(images.rarer, images.sites)):
             hunts.append(loop.hunted())
@@ -125,14 +125,15 @@ if __name__ == "__main__":
     parser.add_argument("set", type=Path)
     parser.add_argument("other", type=Path, nargs="?")
     parser.add_argument("--herding", action="store_true", help="do not favour rarer classes")
+    parser.add_argument("--seed", type=int, default=0, help="that of the first draw")
     arguments = parser.parse_args()
     logging.getLogger("fedkin").setLevel(logging.ERROR)
     if arguments.herding:
-        suggesting.POWER = suggesting.LEAST_POWER = 0
+        suggesting.POWER = 0
     folder, images = arguments.folder, ImageSet(arguments.set)
-    compare(folder, images)
+    compare(folder, images, arguments.seed)
     if arguments.other:
-        run, other = folder / "0-0", ImageSet(arguments.other)
+        run, other = folder / f"{arguments.seed}-0", ImageSet(arguments.other)
         rows = [
             [site, unfamiliar(run, images, site, True), unfamiliar(run, other, site, False)]
             for site in images.sites

@@ -48,7 +48,6 @@ def test_rare_classes_are_found_where_herding_alone_finds_the_common_one(monkeyp
     assert (cluster[picked] > 0).sum() >= 9
     even = found_of_rare_classes([200, 200, 200])[0]
     monkeypatch.setattr(suggesting, "POWER", 0)
-    monkeypatch.setattr(suggesting, "LEAST_POWER", 0)
     assert (cluster[found_of_rare_classes([540, 30, 30])[0]] > 0).sum() <= 3
     assert found_of_rare_classes([200, 200, 200])[0] == even
 

@@ -43,8 +43,8 @@ STEP, PENALTY = 4.0, 2.0
 """Of the ridge that corrects the logits. The log loss curves by at most a quarter."""
 UNKNOWN = 0.02
 """The chance of a class of which the model knows nothing."""
-POWER, LEAST_POWER = 64.0, 4.0
-"""Of the chance of a rarer class: with far fewer labels than features, and with far more."""
+POWER = 6.0
+"""Of the chance of a rarer class. A higher one picks what the model foresaw, and teaches less."""
 EVEN, UNEVEN = 0.05, 0.15
 """The divergences from even shares at which that power begins and is whole. Of two classes, the
 commoner then has 66% and 77%."""
@@ -148,7 +148,7 @@ class Suggester:
         classes: Sequence[str],
         offsets: Tensor | None = None,
     ) -> None:
-        self._task, self._points, self._width = task, _principal(points), points.shape[1]
+        self._task, self._points = task, _principal(points)
         # Half whitened, so that a small defect is not lost beside the lighting.
         spread = self._points.square().mean(0).clamp(min=1e-8)
         self._features = pad(normalize(self._points / spread**0.25), (0, 1), value=0.5)
@@ -257,10 +257,7 @@ class Suggester:
         # An unsure model flattens the shares. With few labels too, it cannot show them to be even.
         divergence = float(shares.xlogy(classes * shares).sum()) / (1 - unsure)
         divergence += unsure**8 * classes / labels
-        unevenness = min(max((divergence - EVEN) / (UNEVEN - EVEN), 0), 1)
-        # Once labels near the number of features, one that the model foresaw teaches it little.
-        room = (self._width / (self._width + 4 * labels)) ** 2
-        return unevenness * (LEAST_POWER + room * (POWER - LEAST_POWER))
+        return POWER * min(max((divergence - EVEN) / (UNEVEN - EVEN), 0), 1)
 
     def _herd(self, rarity: Tensor, is_labeled: Tensor, is_open: Tensor, count: int) -> list[int]:
         """Picks open examples, each time the one that adds most to the weighted coverage.
