@@ -93,6 +93,21 @@ def test_a_hunt_gives_the_rows_that_are_likeliest_to_have_its_class(clinic):
         fedkin.suggest(clinic / "run", table, hunt="wel")
 
 
+def test_one_of_several_labels_is_hunted_though_it_came_after_the_run(tmp_path):
+    points = np.random.default_rng(0).normal(size=(120, 2)).round(3).tolist()
+
+    def write(low):
+        named = ["|".join(["right"] * (x > 0) + low * (y < -1)) or "none" for x, y in points[:60]]
+        rows = (f"{x},{y},{label}" for (x, y), label in zip(points, named + [""] * 60, strict=True))
+        (tmp_path / "north.csv").write_text("\n".join(["x,y,label", *rows]))
+
+    write([])
+    result = fedkin.fit(tmp_path, task="labels", progress=False)
+    write(["low"])
+    rows = fedkin.suggest(result, tmp_path / "north.csv", count=5, hunt="low")
+    assert all(int(row["item"]) > 60 and points[int(row["item"]) - 1][1] < 0 for row in rows)
+
+
 def test_a_number_has_flags_and_suggestions_but_no_probabilities(clinic, tmp_path):
     table, run = tmp_path / "north.csv", tmp_path / "run"
     table.write_text((clinic / "sites/north.csv").read_text() + "\n160,50,,a,")

@@ -207,8 +207,8 @@ class Suggester:
         keys = [
             [*map(value_key, _names_in(label, self._task))] if label else [] for label in labels
         ]
-        places = dict.fromkeys([*self._classes, *(key for own in keys for key in own)])
-        places = {key: place for place, key in enumerate(places)}
+        classes = dict.fromkeys([*self._classes, *(key for own in keys for key in own)])
+        places = {key: place for place, key in enumerate(classes)}
         targets = np.zeros((len(labels), len(places)), np.float32)
         for row, own in zip(targets, keys, strict=True):
             row[[places[key] for key in own]] = 1
