@@ -13,6 +13,7 @@ from encoders import SETTINGS, save_encoder
 from fedkin.deploy.protocol.messages import Reply, Request
 from fedkin.deploy.server.drafting import draft
 from fedkin.deploy.site.drafting import FINGERPRINT
+from fedkin.deploy.site.mends import mended
 from fedkin.errors import InputError, RunError
 from fedkin.planning.description import Asked
 from fedkin.store.ledgers import Ledgers
@@ -345,6 +346,8 @@ def test_a_damaged_file_of_mends_is_told_only_at_the_site(tmp_path, caplog):
     with pytest.raises(RunError, match=r"east: .*own log"):
         sites.run()
     assert "mends.toml" in caplog.text and b"zebra" not in sites.all_seen()
+    (sites.homes["east"] / "mends.toml").write_text("")  # an operator who wants no guess
+    assert mended(sites.homes["east"], {"label": "diagnosis"}) == {"label": "diagnosis"}
 
 
 @pytest.mark.parametrize("encoder", ["none", "published"])

@@ -105,10 +105,11 @@ def _read(path: Path) -> tuple[Table, Table]:
     """Raises RunError, whose text the server is never told: it may quote a cell."""
     try:
         table = read_table(path)
-        if not files.is_known_format(table.get("format")):
+        if not files.is_known_format(table.get("format", files.FORMAT)):
             raise InputError(f"this fedkin reads formats up to {files.FORMAT}.")
         mends = build(ReadOptions, section(table, "data"), "data")
         kept = mends.model_dump(exclude_unset=True, include={"recode", *REASONS})
         return section(table, "drafted_for"), kept
     except InputError as error:
-        raise RunError(f"Cannot use {path}: {error} Correct it, or delete it.") from error
+        cause = str(error).removeprefix(f"{path}: ")
+        raise RunError(f"Cannot use {path}: {cause} Correct it, or delete it.") from error
