@@ -43,7 +43,7 @@ def test_no_label_is_scored_by_a_model_that_has_seen_it(tmp_path, way):
     for site in SITES:
         write_vectors(tmp_path, site, 60)
     wire = Consortium(tmp_path, "run", "exact = true")
-    wire.run({"privacy.exact": way != "crowd"})
+    wire.run({} if way == "crowd" else {"personalize.method": "head-blend"})
     north = write_vectors(tmp_path, "north", 120)
     if "not stored" in way:  # as in a folder of an earlier release
         (wire.out("north") / CONTRIBUTION).unlink()
@@ -90,7 +90,7 @@ def test_the_button_at_a_real_site_sends_and_spends_nothing(tmp_path, reviewing,
     assert (
         fedkin.open_run(refit).report["personalize"]["sites"]["north"]["train"] == 2 * labeled + 8
     )
-    assert not Ledgers.open(refit).path("north").read_bytes().count(b'"bytes"')
+    assert not Ledgers.open(refit).read("north")
     assert {
         p: own for p, own in users_files(tmp_path / "north").items() if refit not in p.parents
     } == kept

@@ -152,7 +152,9 @@ class LateSite:
 def for_one_site(config: Config) -> Config:
     """A run's settings as a late site takes them: its second stage, with no one to hide among."""
     assert config.personalize
-    stage = config.personalize.model_copy(update={"participation": 1.0})
+    stage = config.personalize
+    if stage.participation != 1:
+        stage = stage.model_copy(update={"participation": 1.0})
     if "contexts" in type(stage.method).model_fields:
         stage = stage.model_copy(update={"method": stage.method.model_copy(update={"contexts": 1})})
     # Nothing leaves it, so only the part of its policy that is about reading applies.

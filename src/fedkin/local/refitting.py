@@ -5,6 +5,7 @@ already learnt from the site's earlier labels. A method that can take a site's o
 does so. Under any other, those labels are never held out, and only the new ones are scored.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +44,9 @@ def refit_site(
     options = reading_with_masks(spec.options, folder, data, None) if spec.options.masks else None
     options = options or spec.options
     contribution, split = None, None
-    if is_real and run._run.shared:
+    if run._run.shared is None:  # it trains alone, and so has no classes in common with anyone
+        spec = replace(spec, common=None)
+    elif is_real:
         contribution, split = _as_served(folder, data, options, spec.size)
     late = LateSite(run, config, read_site(data, site, spec, options, config, split), contribution)
     origin = {"of": folder.name, "digest": run.report["weights_digest"], "site": site}

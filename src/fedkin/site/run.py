@@ -376,7 +376,7 @@ class SiteRun:
         """Adds the weights with which the labeled examples are in the common model."""
         common = self.plan.inputs.common
         if earlier := self.plan.contribution:
-            weights = earlier.weights(self.federation, *self._named_rows)
+            weights = earlier.weights(self.federation, self._ids, data.in_federation(data.train[0]))
             return replace(data, in_totals=data.by_row([weights]))
         if self.plan.late or (common and common.is_inherited):
             return data
@@ -457,8 +457,7 @@ class SiteRun:
         In a refit, which the shared model has, unless the method takes a site's part out again.
         """
         if (earlier := self.plan.contribution) and not self.plan.has_own_inputs:
-            ids, rows = self._named_rows
-            return earlier.has(ids[rows])
+            return earlier.has(self._ids[learning_rows(self.federation)[0]])
         share = taught_share(self.encoders) if self.encoders and not self.plan.late else 0
         return taught(self.federation, share)[self.federation.rows("labeled")] if share else None
 
@@ -469,14 +468,15 @@ class SiteRun:
             return Contribution({})
         data = self.runtime("personalize").loader.data
         weights = np.zeros(len(data.inputs)) if data.in_totals is None else data.in_totals
-        return Contribution.of(self.federation, *self._named_rows, weights[data.train[0]])
+        [rows] = data.train
+        return Contribution.of(self.federation, self._ids, data.in_federation(rows), weights[rows])
 
     @cached_property
-    def _named_rows(self) -> tuple[Rows, Rows]:
-        """For one site: each row's id, and the rows that its second stage learns from."""
-        ids, [rows] = ids_by_row(self.federation), learning_rows(self.federation)
+    def _ids(self) -> Rows:
+        """Each row's, at a site that has read its own files."""
+        ids = ids_by_row(self.federation)
         assert ids is not None
-        return ids.numpy(), rows
+        return ids.numpy()
 
     @cached_property
     def together(self) -> Together:

@@ -299,7 +299,7 @@ function drawTraining() {
   $("#train").disabled = training.is_running || !(labeled || has_model);
   $("#busy").hidden = !training.is_running;
   let words = is_one_sites ? "This trains only your site's model, and sends nothing." : "This trains a new run with all the labels so far.";
-  if (!is_complete && examples) words = `The model has looked at ${count(answered)} of ${count(examples)} examples.`;
+  if (!is_complete) words = examples ? `The model has looked at ${count(answered)} of ${count(examples)} examples.` : "For now, these are from a sample.";
   if (training.is_running) words = `You can go on labeling. ${training.lines.at(-1) ?? ""}`;
   $("#progress").textContent = words;
 }
