@@ -8,6 +8,10 @@ import numpy as np
 from PIL import Image
 
 from encoders import save_encoder
+from fedkin.data.readers.options import ReadOptions
+from fedkin.data.readers.paths import read_files
+from fedkin.data.readers.reviewed import Reviewed, Written, file_for
+from fedkin.labeling.labels import Labels
 from files import save
 
 SITES = ("north", "south", "west")
@@ -34,6 +38,15 @@ def write_colours(folder, labeled=4, unlabeled=8, colours=("blue", "green")):
     save_encoder(folder / "encoder")
     (folder / "job.toml").write_text(JOB)
     return folder
+
+
+def give(path, labels, **settings):
+    """Gives some items labels, as the page does."""
+    options, file = ReadOptions(**settings), file_for(path)
+    [records] = read_files([path], path, options)
+    own = Labels(file, Written(records, path, options, Reviewed.read(file).columns))
+    for item, label in labels.items():
+        own.give(records.items.index(item), label)
 
 
 def truth(item):

@@ -254,6 +254,20 @@ def test_runs_that_spend_nothing_are_counted_too(tables, monkeypatch):
     assert [start("y" * n) for n in range(1, 4)] == [Killed] * 3 and len(sites.waited) == 3
 
 
+def test_a_server_cannot_count_values_by_changing_the_label(tables):
+    """As a label, with one age for none, the column would tell how many are of that age."""
+    sites = Standing(tables)
+    sites.serve("first", QUICK)
+    age = (tables / "sites/east.csv").read_text().splitlines()[1].split(",")[1]
+    asking = {"data.label": "age", "data.task": "number", "data.missing": [age]}
+    sites.heard.clear()
+    with pytest.raises(Unattended, match="approval"):
+        sites.serve("counting", QUICK | asking)
+    assert sites.heard and not any(Reply.from_bytes(raw).fields for raw in sites.heard)
+    sites.operator = sites.consent
+    sites.serve("counting", QUICK | asking)
+
+
 def test_a_run_goes_on_in_its_folder_after_any_restart(vectors):
     sites, faults = Standing(vectors), ["kill-after"]
 

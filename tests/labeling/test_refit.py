@@ -9,7 +9,7 @@ from fedkin.errors import InputError
 from fedkin.runs.contribution import CONTRIBUTION
 from fedkin.store.ledgers import Ledgers
 from hospitals import write_hospitals
-from pages import SITES, truth, users_files, write_colours
+from pages import SITES, give, truth, users_files, write_colours
 from wired import Consortium
 
 JOB = 'data.sites = "sites"\npersonalize.method = "auto"\n'
@@ -54,6 +54,39 @@ def test_no_label_is_scored_by_a_model_that_has_seen_it(tmp_path, way):
         assert scores["sites"]["north"]["train"] == 120
         assert scores["test"] == {"crowd": 120, "exact": 60}.get(way, 0)
         assert (scores["accuracy"] or 0) < 66
+
+
+@pytest.mark.parametrize("is_real", [False, True])
+def test_a_child_with_its_parents_noisy_model_is_scored_as_the_parent_was(tmp_path, is_real):
+    write_hospitals(tmp_path)
+    (tmp_path / "job.toml").write_text(JOB + 'data.label = "diagnosis"\n')
+    outputs, parent = [], None
+    for name in ("parent", "child", "grandchild"):
+        if is_real:
+            (wire := Consortium(tmp_path, name)).run(parent=parent)
+            run, parent = fedkin.open_run(wire.out("north")), tmp_path / wire.served
+        else:
+            quiet = {"overrides": {"report.html": False}, "progress": False}
+            run = fedkin.run(tmp_path / "job.toml", tmp_path / name, parent=parent, **quiet)
+            parent = tmp_path / name
+        outputs.append(run._run.held_out["north"].outputs)
+    torch.testing.assert_close(outputs[1:], [outputs[0]] * 2)
+
+
+def test_labels_that_are_given_during_a_run_are_left_for_the_next(tmp_path):
+    north, *_ = [write_vectors(tmp_path, site, 30) for site in SITES]
+
+    def label_and_restart(site, header):
+        if (site, header.stage) == ("north", "ending"):
+            give(north, {"100": "1"})
+            wire.workers[site] = wire.worker(site)
+
+    wire = Consortium(tmp_path, "run")
+    wire.fault = label_and_restart
+    wire.run()
+    (later := Consortium(tmp_path, "later", names=SITES)).run()
+    reports = (fedkin.open_run(own.out("north")).report for own in (wire, later))
+    assert [own["personalize"]["sites"]["north"]["train"] for own in reports] == [30, 31]
 
 
 def test_a_tables_refit_learns_a_corrected_rule(tmp_path):

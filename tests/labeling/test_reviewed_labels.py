@@ -7,20 +7,11 @@ import pytest
 
 import fedkin
 from fedkin.data.readers.options import ReadOptions
-from fedkin.data.readers.paths import read_files, read_paths
-from fedkin.data.readers.reviewed import Reviewed, Written, file_for
+from fedkin.data.readers.paths import read_paths
+from fedkin.data.readers.reviewed import file_for
 from fedkin.errors import InputError
-from fedkin.labeling.labels import Labels
 from notes import write_files, write_rows
-from pages import write_colours
-
-
-def give(path, labels, **settings):
-    options, file = ReadOptions(**settings), file_for(path)
-    [records] = read_files([path], path, options)
-    own = Labels(file, Written(records, path, options, Reviewed.read(file).columns))
-    for item, label in labels.items():
-        own.give(records.items.index(item), label)
+from pages import give, write_colours
 
 
 def read(path, **settings):
@@ -37,7 +28,7 @@ def said(path, **settings):
 
 
 def rows_with(**labels):
-    plain = [{"age": 40 + at, "day": f"2024-03-{at + 10}", "load": 0.5 * at} for at in range(6)]
+    plain = [{"age": 40 + at, "day": f"2024-03-{at + 10}", "load": 500.5 * at} for at in range(6)]
     return [row | {name: own[at] for name, own in labels.items()} for at, row in enumerate(plain)]
 
 
@@ -153,7 +144,7 @@ def test_a_row_keeps_its_label_through_a_spreadsheet(tmp_path):
     give(path, {"3": "b", "4": "a"})
     saved = [
         {"New": at, "AGE": row["age"], "Day": f"{at + 10}.03.24", "label": row["label"]}
-        | {"load": f"{row['load']:.2f}".replace(".", ",")}
+        | {"load": f"{row['load']:_.2f}".replace(".", ",").replace("_", ".")}
         for at, row in enumerate(rows_with(label=["a", "b", "", "", "", ""]))
     ]
     write_rows(path, saved[::-1], delimiter=";")
@@ -219,7 +210,7 @@ def test_the_file_is_no_site_follows_a_link_and_is_missed_once_its_table_is_rena
     ("change", "cause"),
     [
         (lambda text: text[:-9], "Cannot read .*a.csv.fedkin-labels.json"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "Upgrade fedkin"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2"),
         (lambda text: text.replace('"was"', '"x"'), "was"),
         (lambda text: text.replace('"7"', '"seven"'), "'seven' is not one finite number"),
     ],

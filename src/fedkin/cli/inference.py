@@ -1,5 +1,6 @@
 """The commands that use a run."""
 
+import gc
 import io
 import json
 import shlex
@@ -91,6 +92,7 @@ def review(
     model: options.Model = None,
 ) -> None:
     """Serve a page for labeling, checking labels and training again, to this machine only."""
+    gc.set_threshold(1_000_000)  # searching the libraries' objects takes a fifth of the start
     fedkin.review(run, data, site=site, port=port, model=model)
 
 

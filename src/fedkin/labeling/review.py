@@ -1,5 +1,6 @@
 """One person's review of one site: what the page shows, and what its keys and buttons do."""
 
+import gc
 import logging
 import threading
 from collections import Counter
@@ -107,6 +108,7 @@ class Review:
             say("Asking the new model about the examples.")
             self._loading = self._load(may_look_first=False)
             next(self._loading)
+            gc.collect()  # the last model's cycles hold its weights
         except (InputError, RunError) as error:
             self._training.error = str(error)
         finally:

@@ -107,10 +107,10 @@ class LateSite:
             self.context, alone = 0, config.with_privacy(exact=True)
             self.plan = RunPlan.of(alone, federation, run.with_head())
             return
-        labeled = list(map(len, learning_rows(federation)))
+        [site], labeled = federation.names, list(map(len, learning_rows(federation)))
         require_examples(config.personalize.method, run._run.shared.architecture, labeled)
         self.context, plan = _plan(federation, run, config)
-        self.plan = replace(plan, contribution=contribution)
+        self.plan = replace(plan, contributions={site: contribution} if contribution else {})
 
     def stored_in(self, out: Path, progress: bool, sections: Values) -> Result:
         """Trains into a run folder of the site's own."""

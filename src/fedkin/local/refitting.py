@@ -16,7 +16,7 @@ from fedkin.data.readers.paths import read_files
 from fedkin.data.splits.inherited import StoredSplit, example_ids
 from fedkin.errors import InputError
 from fedkin.local.joining import LateSite, read_site, settings_of
-from fedkin.runs.contribution import Contribution
+from fedkin.runs.contribution import Contribution, read_contributions
 from fedkin.runs.deciding import decided
 from fedkin.runs.finding_masks import reading_with_masks
 from fedkin.runs.opening import OwnModel, open_folder, open_site
@@ -72,7 +72,7 @@ def _as_served(
     folder: Path, data: Path, options: ReadOptions, size: tuple[int, int] | None
 ) -> tuple[Contribution, StoredSplit]:
     """A run that has not stored what it trained on may have had any label in the site's files."""
-    if contribution := Contribution.read(folder):
+    for contribution in read_contributions(folder).values():
         return contribution, read_split(folder)
     [records] = read_files([data], data, options, size)
     ids = example_ids(records)[np.array([bool(label) for label in records.labels], dtype=bool)]

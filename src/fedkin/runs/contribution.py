@@ -1,9 +1,11 @@
-"""contribution.safetensors: how a real site's labels entered the model that all sites share.
+"""contribution.safetensors: how each site's labels entered the model that all sites share.
 
-A site that fits its own model again starts from that shared one. Unless it knows which of its
-labels are in there, it would count them twice, and score itself on what it has seen.
+A refit starts from that shared model, and so may a child run. Unless a site knows which of its
+labels are in there, it counts them twice, and scores itself on what the model has seen.
 """
 
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,21 +43,31 @@ class Contribution:
     def has(self, ids: Rows) -> NDArray[np.bool_]:
         return np.isin(ids, np.fromiter(self.labels, np.int64))
 
-    def write(self, folder: Path) -> None:
-        stored = {
-            "ids": torch.tensor(list(self.labels), dtype=torch.int64),
-            "classes": [name for name, _ in self.labels.values()],
-            "weights": torch.tensor([own for _, own in self.labels.values()], dtype=torch.float64),
-        }
-        write_values(folder / CONTRIBUTION, stored)
 
-    @classmethod
-    def read(cls, folder: Path) -> "Contribution | None":
-        if not (folder / CONTRIBUTION).exists():
-            return None
-        stored = read_values(folder / CONTRIBUTION)
-        each = zip(stored["classes"], stored["weights"].tolist(), strict=True)
-        return cls(dict(zip(stored["ids"].tolist(), each, strict=True)))
+def write_contributions(folder: Path, by_site: Mapping[str, Contribution]) -> None:
+    labels = [each for own in by_site.values() for each in own.labels.items()]
+    classes = {name: code for code, name in enumerate({own[0]: 0 for _, own in labels})}
+    stored = {
+        "sites": list(by_site),
+        "sizes": [len(own.labels) for own in by_site.values()],
+        "classes": list(classes),
+        "ids": torch.tensor([each for each, _ in labels], dtype=torch.int64),
+        "codes": torch.tensor([classes[name] for _, (name, _) in labels], dtype=torch.int64),
+        "weights": torch.tensor([weight for _, (_, weight) in labels], dtype=torch.float64),
+    }
+    write_values(folder / CONTRIBUTION, stored)
+
+
+def read_contributions(folder: Path) -> dict[str, Contribution]:
+    """By site. It is empty for a run that stored none."""
+    if not (folder / CONTRIBUTION).exists():
+        return {}
+    stored = read_values(folder / CONTRIBUTION)
+    classes = (stored["classes"][code] for code in stored["codes"].tolist())
+    values = zip(classes, stored["weights"].tolist(), strict=True)
+    labels = zip(stored["ids"].tolist(), values, strict=True)
+    sizes = zip(stored["sites"], stored["sizes"], strict=True)
+    return {site: Contribution(dict(itertools.islice(labels, size))) for site, size in sizes}
 
 
 def _classes(federation: Federation, rows: Rows) -> list[str]:

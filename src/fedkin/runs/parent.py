@@ -16,6 +16,7 @@ from fedkin.core.state import Values, flatten, under
 from fedkin.data.inputs import InputSpec
 from fedkin.errors import InputError
 from fedkin.models import Model
+from fedkin.runs.contribution import read_contributions
 from fedkin.runs.deciding import decided
 from fedkin.runs.plan import RunPlan
 from fedkin.runs.result import Pretrained, Result, read_result
@@ -142,7 +143,8 @@ class Parent:
             common = replace(
                 common, contexts=tuple(0 if each is None else 1 + each for each in own)
             )
-            plan = replace(plan, inherited=(common, shared.weights) if is_alike else None)
+            inherited = (common, shared.weights) if is_alike else None
+            plan = replace(plan, inherited=inherited, contributions=read_contributions(self.folder))
         if not (plan.config.pretrain and plan.network and plan.encoders):
             return plan
         checkpoint = (

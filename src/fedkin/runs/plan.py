@@ -76,8 +76,8 @@ class RunPlan:
     """Why the run goes without the secure sums that it would have liked."""
     inherited: tuple[Common, Weights] | None = None
     """For a child run's server: what its parent had in common with the sites, and that model."""
-    contribution: Contribution | None = None
-    """For a site that fits its model again: what the shared one already has of its labels."""
+    contributions: dict[str, Contribution] = field(default_factory=dict)
+    """For a refit or a child run: what the earlier shared model has of each site's labels."""
 
     @classmethod
     def of(

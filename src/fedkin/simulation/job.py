@@ -20,6 +20,7 @@ from fedkin.privacy.crowds import read_books, write_books
 from fedkin.privacy.guarantee import EXACT_SCORES
 from fedkin.runs import inputs
 from fedkin.runs.code_digest import code_digest
+from fedkin.runs.contribution import write_contributions
 from fedkin.runs.deciding import with_rule
 from fedkin.runs.finishing import report_of, write_result
 from fedkin.runs.parent import Parent
@@ -83,6 +84,8 @@ def run_job(
                 write_books(folder.path, batches)
             if folder and config.data:
                 write_split(folder.path, StoredSplit.of(plan.federation.load_info.files))
+                if plan.has_own_inputs and plan.config.is_fully_private:  # a child may inherit it
+                    write_contributions(folder.path, sites.contributions)
             models = sites.models if plan.config.personalize else None
             report = report_of(recorder, server.sections | sites.sections, sites.encoders, models)
             own = RunModels(server.metadata, sites.encoders, models, server.models, sites.held_out)

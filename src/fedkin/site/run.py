@@ -281,7 +281,7 @@ class SiteRun:
         """The part of those that a site keeps beside its model."""
         if not self.plan.config.personalize:
             return {}
-        ids = ids_by_row(self.federation)
+        ids = None if self._ids is None else torch.from_numpy(self._ids)
         by_site = zip(self.federation.sites, self.predictions, strict=True)
         return {
             site.name: kept for site, own in by_site if (kept := own.held_out(ids, site.labeled))
@@ -375,11 +375,15 @@ class SiteRun:
     def _with_weights(self, data: StageData) -> StageData:
         """Adds the weights with which the labeled examples are in the common model."""
         common = self.plan.inputs.common
-        if earlier := self.plan.contribution:
-            weights = earlier.weights(self.federation, self._ids, data.in_federation(data.train[0]))
-            return replace(data, in_totals=data.by_row([weights]))
         if self.plan.late or (common and common.is_inherited):
-            return data
+            if not self.plan.contributions or self._ids is None:
+                return data
+            earlier = (self.plan.contributions.get(name, Contribution({})) for name in data.names)
+            weights = (
+                own.weights(self.federation, self._ids, data.in_federation(rows))
+                for own, rows in zip(earlier, data.train, strict=True)
+            )
+            return replace(data, in_totals=data.by_row(weights))
         if common and (kind := self.plan.totals_kind):
             crowds = self.crowds.values()
             entering = self._by_member(kind, (own.entering(kind) for own in crowds))
@@ -456,27 +460,32 @@ class SiteRun:
 
         In a refit, which the shared model has, unless the method takes a site's part out again.
         """
-        if (earlier := self.plan.contribution) and not self.plan.has_own_inputs:
+        if self.plan.late and self.plan.contributions and not self.plan.has_own_inputs:
+            assert self._ids is not None
+            [earlier] = self.plan.contributions.values()
             return earlier.has(self._ids[learning_rows(self.federation)[0]])
         share = taught_share(self.encoders) if self.encoders and not self.plan.late else 0
         return taught(self.federation, share)[self.federation.rows("labeled")] if share else None
 
     @property
-    def contribution(self) -> Contribution:
-        """What the shared model has of a real site's labels, once personalization has ended."""
+    def contributions(self) -> dict[str, Contribution]:
+        """What the shared model has of each site's labels, once personalization has ended."""
+        federation = self.federation
+        if self._ids is None:
+            return {}
         if not (self.plan.config.personalize and self._took_part("personalize")):
-            return Contribution({})
+            return dict.fromkeys(federation.names, Contribution({}))
         data = self.runtime("personalize").loader.data
         weights = np.zeros(len(data.inputs)) if data.in_totals is None else data.in_totals
-        [rows] = data.train
-        return Contribution.of(self.federation, self._ids, data.in_federation(rows), weights[rows])
+        return {
+            name: Contribution.of(federation, self._ids, data.in_federation(rows), weights[rows])
+            for name, rows in zip(federation.names, data.train, strict=False)  # one may be a pool
+        }
 
     @cached_property
-    def _ids(self) -> Rows:
-        """Each row's, at a site that has read its own files."""
+    def _ids(self) -> Rows | None:
         ids = ids_by_row(self.federation)
-        assert ids is not None
-        return ids.numpy()
+        return None if ids is None else ids.numpy()
 
     @cached_property
     def together(self) -> Together:

@@ -22,7 +22,7 @@ from fedkin.data.readers.images.parquet import is_image_parquet, read_parquet
 from fedkin.data.readers.locations import about_files_beside, children, is_own_output, reading
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
-from fedkin.data.readers.reviewed import with_reviewed
+from fedkin.data.readers.reviewed import Reviewed, with_reviewed
 from fedkin.data.readers.tables.files import read_tables
 from fedkin.data.readers.tables.sheets import OTHER_PROGRAMS
 from fedkin.data.readers.text_files import is_labels_file, read_text_files, text_files
@@ -94,11 +94,22 @@ def _first_row(path: Path) -> set[str]:
 
 
 def read_paths(
-    paths: Sequence[Path], root: Path, settings: ReadOptions, size: tuple[int, int] | None = None
+    paths: Sequence[Path],
+    root: Path,
+    settings: ReadOptions,
+    size: tuple[int, int] | None = None,
+    reviewed: Reviewed | None = None,
 ) -> list[Records]:
-    """Reads each path, all of which ``root`` holds. ``size`` is one that a run has settled."""
-    written = zip(read_files(paths, root, settings, size), paths, strict=True)
-    read = [for_task(with_reviewed(own, path, settings), settings) for own, path in written]
+    """Reads each path, all of which ``root`` holds.
+
+    Args:
+        size: One that a run has settled.
+        reviewed: The labeling page's labels for one path, in place of those that it has now.
+    """
+    read = [
+        for_task(with_reviewed(own, path, settings, reviewed), settings)
+        for own, path in zip(read_files(paths, root, settings, size), paths, strict=True)
+    ]
     if not settings.normal:
         require_normal((name for own in read for name in own.kinds), None)
     return read

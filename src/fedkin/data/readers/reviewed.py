@@ -40,6 +40,8 @@ from fedkin.tasks.labels import JOINER, NO_LABELS
 FORMAT = 1
 LARGEST_FILE = 256 << 20  # bytes
 DATE = re.compile(r"\d{1,4}([-/.])\w{1,3}\1\d{1,4}\b|\d\d?:\d\d")
+GROUPED = re.compile(r"(?P<whole>-?\d{1,3}([\s']\d{3}|[.,]\d{3}(?=[.,]))+)(?P<fraction>[.,]\d+)?")
+"""A number with marks between its thousands. A lone point or comma may be a decimal mark."""
 ROWS_SAMPLED, ROWS_AT_ONCE = 100, 4096
 
 
@@ -77,7 +79,9 @@ class Reviewed:
                 raise ValueError(f"it is over the limit of {LARGEST_FILE:,} bytes")
             stored = json.loads(file.read_bytes())
             if stored["format"] != FORMAT:
-                raise ValueError(f"it has format {stored['format']}. Upgrade fedkin")
+                raise ValueError(
+                    f"it has format {stored['format']!r}, and this fedkin reads {FORMAT}"
+                )
             return TypeAdapter(cls).validate_python({n: stored[n] for n in ("entries", "columns")})
 
     def as_bytes(self) -> bytes:
@@ -95,9 +99,12 @@ def file_for(path: Path) -> Path:
     return linked if linked.exists() and not beside.exists() else beside
 
 
-def with_reviewed(records: Records, path: Path, settings: ReadOptions) -> Records:
+def with_reviewed(
+    records: Records, path: Path, settings: ReadOptions, given: Reviewed | None
+) -> Records:
     """Adds the page's labels, if any, to the records that `read_files` gave for a path."""
-    if not (reviewed := Reviewed.read(file := file_for(path))).entries:
+    file = file_for(path)
+    if not (reviewed := given or Reviewed.read(file)).entries:
         return records
     written = Written(records, path, settings, reviewed.columns)
     latest, unused = dict[int, str](), defaultdict[tuple[Action, str], set[str]](set)
@@ -308,6 +315,8 @@ def _content_of(file: Path) -> str:
 
 def _as_saved(cell: str) -> str:
     """The same for every way in which a program may save one value."""
+    if number := GROUPED.fullmatch(cell):
+        cell = re.sub(r"[^-\d]", "", number["whole"]) + (number["fraction"] or "")
     key = value_key(cell.replace(",", "."))
     return "" if key in EMPTY else key
 

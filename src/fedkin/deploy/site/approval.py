@@ -4,16 +4,20 @@ import os
 import re
 from pathlib import Path
 
+from fedkin.config.checking import section
 from fedkin.core.state import Values, digest
 from fedkin.deploy.folders import site_command
 from fedkin.deploy.protocol.job_config import SiteConfig
 from fedkin.deploy.protocol.messages import NeedsOperator
 from fedkin.errors import InputError
+from fedkin.runs.deciding import FRAMING
 from fedkin.store import files
 
 DIGITS = 32
+PREPARING = (*FRAMING, "clip")
+"""The settings of [data] that follow the encoder or the method, and change no count."""
 UNASKED_RUNS = 20
-"""A standing site asks its operator after so many runs. Each tells the site's sizes under settings
+"""A standing site asks its operator after so many runs. Each tells the site's sizes under a split
 that the server chooses, and no account bounds what those add up to."""
 
 
@@ -58,15 +62,24 @@ class Approvals:
                 files.sync_folder(self._folder)
 
     def count(self, own: SiteConfig, job: Values, run: str, plan: str) -> None:
-        """Counts a run among the site's, unless it is time to ask the operator again."""
+        """Counts a run among the site's, unless the operator must be asked first.
+
+        A run learns how many records have a label. By choosing the column, and the values that
+        stand for none, a server could ask with each run how many records have any value.
+        """
         path = self._folder / "runs.json"
-        runs: list[str] = files.read_json(path)["runs"] if path.exists() else []
+        runs: dict[str, str] = files.read_json(path)["runs"] if path.exists() else {}
         if run in runs:
             return
+        data = section(job["offer"], "data")
+        reading = digest({}, {name: own for name, own in data.items() if name not in PREPARING})
+        if runs and reading not in runs.values():
+            cause = "its [data] is not that of any earlier run here, and "
+            self.require(own, job, run, plan, cause)
         if runs and len(runs) % UNASKED_RUNS == 0:
             cause = f"it asks after every {UNASKED_RUNS} runs, and "
             self.require(own, job, run, digest({}, [plan, len(runs)]), cause)
-        self._write(path.name, {"runs": [*runs, run]})
+        self._write(path.name, {"runs": runs | {run: reading}})
 
     def __contains__(self, fingerprint: str) -> bool:
         return self._approval(fingerprint).exists()

@@ -19,6 +19,7 @@ from fedkin.data.modalities import modality_in
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import read_paths
 from fedkin.data.readers.records import Records
+from fedkin.data.readers.reviewed import Reviewed
 from fedkin.data.readers.tables.files import refuse_unknown_columns
 from fedkin.data.readers.tables.labels import recode_of_targets
 from fedkin.data.splits.inherited import StoredSplit
@@ -56,9 +57,11 @@ def require_allowed_plan(name: str, config: Config) -> None:
         raise Refusal(str(error)) from error
 
 
-def read_own(name: str, config: Config, own: SiteConfig) -> Records:
+def read_own(
+    name: str, config: Config, own: SiteConfig, reviewed: Reviewed | None = None
+) -> Records:
     reading, own_reading = inputs.reading_for(config), ReadOptions(**own.reading)
-    [read] = read_paths([own.data], own.data, reading)
+    [read] = read_paths([own.data], own.data, reading, reviewed=reviewed)
     refuse_unknown_columns([read], own_reading)
     try:
         refuse_unknown_columns([read], reading)
@@ -69,7 +72,8 @@ def read_own(name: str, config: Config, own: SiteConfig) -> Records:
     plain = reading.model_copy(update=own_reading.model_dump(include={"recode", "missing"}))
     if read.headers and (plain.recode, plain.missing) != (reading.recode, reading.missing):
         recode = recode_of_targets(reading) | (plain.recode or {})
-        [as_written] = read_paths([own.data], own.data, plain.model_copy(update={"recode": recode}))
+        plain = plain.model_copy(update={"recode": recode})
+        [as_written] = read_paths([own.data], own.data, plain, reviewed=reviewed)
         hidden = _identifiers(name, as_written, config) - _identifiers(name, read, config)
         if hidden:
             raise Refusal(

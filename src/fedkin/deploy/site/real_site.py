@@ -20,6 +20,7 @@ from fedkin.data import Federation
 from fedkin.data.inputs import InputSpec
 from fedkin.data.modalities import modality_in
 from fedkin.data.readers.records import Records
+from fedkin.data.readers.reviewed import file_for
 from fedkin.data.splits.inherited import UNKNOWN_SPLIT, StoredSplit
 from fedkin.deploy.protocol import job_config
 from fedkin.deploy.protocol.messages import as_bytes
@@ -42,7 +43,7 @@ from fedkin.privacy.crowds import Book, CrowdTerms, DurableBook
 from fedkin.privacy.gate import Gate
 from fedkin.privacy.lasting import ACCOUNT, UNASKED_EPSILON, LastingAccount
 from fedkin.runs import inputs
-from fedkin.runs.contribution import Contribution
+from fedkin.runs.contribution import Contribution, read_contributions, write_contributions
 from fedkin.runs.finishing import report_of, write_result
 from fedkin.runs.folds import ending_message
 from fedkin.runs.inputs import announce, reading_for
@@ -169,7 +170,8 @@ class RealSite:
 
     @cached_property
     def records(self) -> dict[str, Records]:
-        return {self.name: read_own(self.name, self.config, self.own)}
+        reviewed = self.store.reviewed(file_for(self.own.data))
+        return {self.name: read_own(self.name, self.config, self.own, reviewed)}
 
     @cached_property
     def files(self) -> SiteFiles:
@@ -233,6 +235,8 @@ class RealSite:
             raise Refusal("its data has changed since the run began")
         write_split(self.store.folder, StoredSplit.of(federation.load_info.files))
         plan = RunPlan.unchecked(self.config, federation, self.config.model)
+        if parent := self._parent_store:
+            plan = replace(plan, contributions=read_contributions(parent.folder))
         if self.parent and self.parent["sections"]["parent"]["pretrained_rounds"]:
             plan = replace(plan, is_pretrained=True)
             if (adapter := self.parent.get("adapter")) and not self.config.tunes:
@@ -355,7 +359,8 @@ class RealSite:
 def own_result(site: RealSite) -> Result:
     """The site's own models, and the results of the run as far as they concern it."""
     run, setup = site.run, site.store
-    _keep_for_a_refit(site.folder.path, run.contribution, site.federation)
+    _keep_for_a_refit(site.folder.path, contributions := run.contributions, site.federation)
+    write_contributions(site.store.folder, contributions)  # for a child run
     sections: Values = SITE_ROLE | {"data": data_section(site.federation)}
     if site.parent:
         earlier = site.parent["sections"]
@@ -387,8 +392,10 @@ def own_result(site: RealSite) -> Result:
     return Result(report, replace(own, corrections=run.corrections))
 
 
-def _keep_for_a_refit(folder: Path, contribution: Contribution, federation: Federation) -> None:
-    contribution.write(folder)
+def _keep_for_a_refit(
+    folder: Path, by_site: dict[str, Contribution], federation: Federation
+) -> None:
+    write_contributions(folder, by_site)
     write_split(folder, StoredSplit.of(federation.load_info.files))
 
 
@@ -418,7 +425,7 @@ def joined_result(site: RealSite, served: Values) -> Result:
     terms = replace(terms_for(config, spec), stored=None)
     federation = federate(site.records, config.split, spec.options, config.runtime.seed, terms)
     announce(federation)
-    _keep_for_a_refit(folder.path, Contribution({}), federation)  # it had no part in the model
+    _keep_for_a_refit(folder.path, {site.name: Contribution({})}, federation)  # it had no part
     if config.personalize:
         late = LateSite(run, for_one_site(config), federation)
         recorder = Recorder(late.plan.config, folder, show_progress=False, keeps_ledger=False)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from fedkin.config.schema import STAGES
 from fedkin.core.state import Values, under
+from fedkin.data.readers.locations import REVIEWED
+from fedkin.data.readers.reviewed import Reviewed
 from fedkin.deploy.protocol.messages import as_bytes, as_tensor
 from fedkin.errors import Refusal
 from fedkin.store import files
@@ -80,10 +82,16 @@ class SiteStateStore(Mapping[str, Values]):
     def has_same_data(self, digest: str) -> bool:
         """Whether the site's data is what it was when a stage first began here."""
         path = self.folder / "data.json"
-        has_begun = any(any(self.folder.glob(f"step-{stage}-*")) for stage in STAGES)
-        if not (has_begun and path.exists()):
+        if not (self._has_begun() and path.exists()):
             files.replace_file(path, files.json_bytes({"digest": digest}))
         return files.read_json(path)["digest"] == digest
+
+    def reviewed(self, file: Path) -> Reviewed:
+        """Returns the page's labels as they were at the run's start, so that labeling may go on."""
+        if not self._has_begun():
+            self._make_folder()
+            files.replace_file(self.folder / REVIEWED, Reviewed.read(file).as_bytes())
+        return Reviewed.read(self.folder / REVIEWED)
 
     def keep_spending(self, entries: list[Values]) -> None:
         """Stores the ledger's entries that cost privacy, for a child run to count."""
@@ -115,6 +123,9 @@ class SiteStateStore(Mapping[str, Values]):
         if not (path := self._step(stage, request)).exists():
             raise Refusal("it has lost the state that the run goes on from")
         return under("state/", read_values(path))
+
+    def _has_begun(self) -> bool:
+        return any(any(self.folder.glob(f"step-{stage}-*")) for stage in STAGES)
 
     def _make_folder(self) -> None:
         with files.writing(self.folder):
