@@ -45,7 +45,8 @@ class HeldOutAnswer:
     is_doubtful: bool
     """Whether the label is worth a second look. The guess then differs, and the model finds the
     label four times less likely here than for the site's average example. A number is three
-    deviations off, and an anomaly's score 1.4 times beyond the threshold."""
+    deviations off, and an anomaly's score 1.4 times beyond the threshold. How many such labels are
+    wrong depends on the model: benchmarks/label_errors.py measures that."""
     is_by_probe: bool = False
     """Whether a linear probe answered, since the run trained on the label and never held it out."""
 
