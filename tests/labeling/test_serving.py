@@ -181,6 +181,15 @@ def test_the_button_trains_the_child_that_the_config_would(first, folder, review
         assert (tab.status["run"], tab.status["given"]) == ("run-2", 4)
 
 
+@pytest.mark.slow
+def test_two_sites_that_train_at_once_each_get_a_folder(tab, folder, reviewing):
+    with reviewing(folder / "run", folder / "sites/west", "west") as other:
+        other.post("train")
+        assert tab.train()["error"] is None
+        other.wait()
+    assert {tab.status["run"], other.status["run"]} == {"run-2", "run-3"}
+
+
 def test_training_that_would_miss_the_labels_says_so(folder, reviewing):
     copy = shutil.copytree(folder / "sites/north", folder / "copy")
     with reviewing(folder / "run", copy, "north") as tab:

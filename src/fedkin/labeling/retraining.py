@@ -8,9 +8,10 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import tomli_w
@@ -40,17 +41,22 @@ class Series:
         """Finds the newest, so that a review goes on where it stopped."""
         run = run.resolve()
         first = run.with_name(_results(run).get(REFIT, {}).get("of", run.name))
-        series = cls(first, site or "", data, run)
-        for folder in itertools.takewhile(Path.exists, map(series._numbered, itertools.count(2))):
-            if series._continues(folder):
+        series, digests = cls(first, site or "", data, run), {_digest(run)}
+        for folder in itertools.takewhile(Path.exists, series._folders()):
+            if series._continues(folder, digests):
                 series = replace(series, latest=folder)
+                digests.add(_digest(folder))
         return series
 
     def train(self, say: Callable[[str], None]) -> "Series":
         """Trains the next, and hands each line that it prints to ``say``."""
-        out = next(each for each in map(self._numbered, itertools.count(2)) if not each.exists())
+        # Another site's review may have trained since, or be about to.
+        arguments, out = (
+            Series.of(self.first, self.site, self.data)._arguments(),
+            self._new_folder(),
+        )
         # With -P, no file of the working folder can pass for a module.
-        command = [sys.executable, "-P", "-X", "utf8", "-m", "fedkin", *self.arguments(out)]
+        command = [sys.executable, "-P", "-X", "utf8", "-m", "fedkin", *arguments, f"--out={out}"]
         lines: list[str] = []
         with subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, encoding="utf-8"
@@ -70,17 +76,17 @@ class Series:
             raise RunError(cause if is_known else f"It ended with status {process.returncode}.")
         return replace(self, latest=out)
 
-    @property
+    @cached_property
     def is_one_sites(self) -> bool:
         """Whether training fits only this site's model."""
         is_real = _results(self.first).get("deployment", {}).get("role") == "site"
         return is_real or name_key(self.site) in map(name_key, joined_runs(self.first))
 
-    def arguments(self, out: Path) -> list[str]:
+    def _arguments(self) -> list[str]:
         """Returns the command that trains, or raises InputError if there can be none."""
         data = str(self.data.absolute())
         if self.is_one_sites:
-            return ["refit", str(self.latest), data, f"--site={self.site}", f"--out={out}"]
+            return ["refit", str(self.latest), data, f"--site={self.site}"]
         config = tomllib.loads(read_config(self.latest))
         # A run folder may come from anyone, so it never gets to name code.
         named = flatten({name: section(config, name) for name in ("model", *STAGES)}).items()
@@ -88,7 +94,7 @@ class Series:
             raise InputError("This run has code of your own. Train it with `fedkin run --from`.")
         settings = [f"data.sites={_as_toml(str(self._sites(config)))}"]
         settings += [] if "personalize" in config else ["personalize.method=auto"]
-        run = ["run", str(self.latest / "config.toml"), f"--out={out}", f"--from={self.latest}"]
+        run = ["run", str(self.latest / "config.toml"), f"--from={self.latest}"]
         return run + [f"--set={each}" for each in settings]
 
     def _sites(self, config: Values) -> Path:
@@ -106,17 +112,30 @@ class Series:
             f"{self.site} there, so a new run would not read these labels."
         )
 
-    def _numbered(self, number: int) -> Path:
-        return self.first.with_name(f"{self.first.name}-{number}")
+    def _folders(self) -> Iterator[Path]:
+        return (
+            self.first.with_name(f"{self.first.name}-{number}") for number in itertools.count(2)
+        )
 
-    def _continues(self, folder: Path) -> bool:
+    def _new_folder(self) -> Path:
+        for folder in self._folders():
+            try:
+                folder.mkdir(mode=0o700)
+            except FileExistsError:
+                continue
+            except OSError as error:
+                raise RunError(f"Cannot make the folder {folder}: {error.strerror}.") from error
+            break
+        return folder
+
+    def _continues(self, folder: Path, digests: Collection[str | None]) -> bool:
         results = _results(folder)
         if REFIT in results:
             is_this_sites = not self.site or name_key(results[REFIT]["site"]) == name_key(self.site)
             return is_this_sites and results[REFIT]["digest"] == _digest(self.first)
         is_simulated = "deployment" not in results and not self.is_one_sites
         parent = results.get("parent", {}).get("weights_digest", "")
-        return is_simulated and parent == _digest(self.latest)
+        return is_simulated and parent in digests
 
 
 def _results(folder: Path) -> Values:

@@ -158,7 +158,7 @@ class Review:
                 "site": advisor.site,
                 "run": self._series.latest.name,
                 "file": str(self.file),
-                "is_one_sites": self._is_one_sites,
+                "is_one_sites": self._series.is_one_sites,
                 "asks_for": _asks_for(examples),
                 "may_add": examples.task.reads_names and examples.fixed_labels is None,
                 "has_images": bool(advisor.spec.size),
@@ -204,11 +204,6 @@ class Review:
     @property
     def report(self) -> Path:
         return (self._pool.advisor.result._run.folder or self._series.latest) / "report.html"
-
-    @property
-    def _is_one_sites(self) -> bool:
-        result = self._pool.advisor.result
-        return "deployment" in result.report or result._run.folder != self._series.latest
 
     @property
     def _headline(self) -> list[str]:

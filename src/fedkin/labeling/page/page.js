@@ -19,6 +19,7 @@ const page = {
   listed: [],
   ticked: new Set(), // for an example with several labels
   isBusy: false,
+  trainedAt: null, // the last step before the button was pressed
 };
 
 function element(tag, text = "", properties = {}) {
@@ -114,6 +115,7 @@ function turnTo(view, name = null) {
 async function train() {
   try {
     page.status = await ask("train", {});
+    page.trainedAt = page.status.last?.step;
     show("#message", "");
     draw();
   } catch (error) {
@@ -123,7 +125,8 @@ async function train() {
 
 function trained(training) {
   if (training.error) show("#message", `Training failed, and your labels are kept. ${training.error}`);
-  else turnTo("model");
+  else if (page.status.last?.step === page.trainedAt) turnTo("model");
+  else show("#message", "The new model is ready. The tab Model shows what changed."); // they are at work
 }
 
 function onKey(event) {
@@ -315,6 +318,7 @@ $("#hunt").onchange = (event) => {
   event.target.blur();
   turnTo("label", event.target.value || null);
 };
+$("#heat img").onerror = () => ($("#heat").hidden = true);
 $("#pictures").onclick = () => $("#pictures").classList.toggle("large");
 $("#train").onclick = train;
 // A button that was clicked gives the focus up, so that Enter goes on accepting the guess.
