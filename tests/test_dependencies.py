@@ -2,6 +2,7 @@
 
 import ast
 import re
+import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
@@ -41,3 +42,9 @@ def test_what_is_imported_is_declared_and_nothing_else():
 
 def test_every_dependency_has_a_lower_bound_for_ci_to_try():
     assert [each for each in REQUIREMENTS if not re.fullmatch(r".+?[>=]=[\d.]+(,<.+)?", each)] == []
+
+
+def test_every_public_name_can_be_imported_without_an_extra():
+    absent = ("cryptography", "nvflare", "onnx", "pydicom", "starlette", "uvicorn")
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); from fedkin import *"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -23,9 +23,12 @@ from .data import (
 )
 from .data.schema import Schema as Schema
 from .deploy.site.approval import approve as approve
-from .deploy.api import check_site as check_site, run_site as run_site
-from .deploy.server.drafting import draft_config as draft_config
-from .deploy.site.pinning import pin as pin
+from .deploy.api import (
+    check_site as check_site,
+    draft_config as draft_config,
+    pin as pin,
+    run_site as run_site,
+)
 from .deploy.flare.job import flare_job as flare_job
 from .deploy.site.preview import preview as preview
 from .errors import InputError as InputError, RunError as RunError
@@ -36,7 +39,7 @@ from .inference.predicting import embed as embed, predict as predict
 from .inference.run import Run as Run
 from .inference.suggesting import suggest as suggest
 from .inference.scoring import score as score
-from .labeling.serving import review as review
+from .labeling.api import review as review
 from .methods import (
     APFL as APFL,
     CGPFL as CGPFL,

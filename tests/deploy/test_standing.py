@@ -19,11 +19,11 @@ import torch
 from mistakes import clinics, write_tables, write_vectors
 
 import fedkin
+from fedkin.deploy.api import pin
 from fedkin.deploy.protocol import peers
 from fedkin.deploy.protocol.messages import Reply, Request
 from fedkin.deploy.server.dispatcher import Dispatcher
 from fedkin.deploy.site import approval
-from fedkin.deploy.site.pinning import pin
 from fedkin.deploy.site.standing import standing_worker
 from fedkin.store.ledgers import Ledgers
 from wired import Consortium, Killed, add_to_policy

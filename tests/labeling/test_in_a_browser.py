@@ -45,7 +45,10 @@ class Tab:
         self.settle()
 
     def texts(self, selector):
-        return [each.text for each in self.browser.find_elements("css selector", selector)]
+        """In one call, since the page may be drawn again between two."""
+        shown = "each => each.checkVisibility() ? each.innerText : ''"
+        found = self.script(f"[...document.querySelectorAll({selector!r})].map({shown})")
+        return [" ".join(text.split()) for text in found]
 
     def reload(self):
         self.browser.refresh()

@@ -30,7 +30,7 @@ def draft(
     ] = Path("fedkin-server"),
 ) -> None:
     """Write a config from what the connected sites release. It is init without the data."""
-    from fedkin.deploy.server.drafting import draft_config
+    from fedkin.deploy.api import draft_config
 
     draft_config(
         out,

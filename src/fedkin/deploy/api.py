@@ -1,9 +1,10 @@
-"""The Python forms of `site check` and `site run`. Naming them needs no extra `deploy`."""
+"""The Python forms of the direct link's commands. Naming them needs no extra `deploy`."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fedkin.errors import InputError
 
@@ -72,3 +73,89 @@ def run_site(
     if worker.dismissal:
         raise InputError(worker.dismissal)
     return worker.result
+
+
+def pin(
+    file: str | PathLike[str] | None = None,
+    *,
+    fingerprint: str | None = None,
+    folder: str | PathLike[str] = "fedkin-site",
+) -> str:
+    """Does what ``fedkin site pin`` does, and returns what it prints.
+
+    Args:
+        file: The coordinator's peers.json. Default: the list that the server last offered, which
+            is only shown unless ``fingerprint`` is given.
+        fingerprint: The one that the other sites have confirmed. No other list is pinned.
+        folder: The site's own.
+
+    >>> import fedkin
+    >>> fedkin.pin("peers.json", folder="nowhere")
+    Traceback (most recent call last):
+    fedkin.errors.InputError: There is no nowhere/site.toml. Run ...
+    """
+    from fedkin.deploy.site.folder import SiteDirectory
+    from fedkin.deploy.site.pinning import pin_list
+
+    return pin_list(SiteDirectory(Path(folder)), file, fingerprint)
+
+
+def draft_config(
+    out: str | PathLike[str] = "fedkin.toml",
+    *,
+    folder: str | PathLike[str] = "fedkin-server",
+    encoder: str | PathLike[str] | None = None,
+    label: str | list[str] | None = None,
+    text: str | None = None,
+    task: str | None = None,
+    normal: str | None = None,
+    masks: bool = False,
+    event: str | None = None,
+    group: str | None = None,
+    covariates: str | Sequence[str] | None = None,
+    tune: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    deadline: float = 900,
+    quorum: int | None = None,
+) -> Path:
+    """Does what ``fedkin server draft`` does: writes a config for real sites, and returns its path.
+
+    Args:
+        out: The config to write. It must not exist.
+        folder: The server's own, from ``fedkin server init``.
+        masks: Whether the run learns from masks. Each site names its own folder of them.
+        deadline: The seconds to wait for the sites.
+        quorum: How many sites must answer. Default: all.
+
+    The other arguments are those of `init`.
+
+    >>> import fedkin
+    >>> fedkin.draft_config(folder="nowhere")
+    Traceback (most recent call last):
+    fedkin.errors.InputError: There is no nowhere/server.toml. Run ...
+    """
+    from fedkin.deploy.https.server import HttpsTransport
+    from fedkin.deploy.server.dispatcher import Dispatcher
+    from fedkin.deploy.server.drafting import draft
+    from fedkin.deploy.server.folder import ServerDirectory
+    from fedkin.planning.description import Asked
+
+    named: dict[str, Any] = {
+        "label": label,
+        "task": task,
+        "event": event,
+        "normal": normal,
+        "text": text,
+    }
+    named |= {"masks": masks or None, "covariates": covariates, "group": group}
+    asked, home = Asked.of(out, named, encoder, tune, overrides), ServerDirectory(Path(folder))
+    watched: list[Dispatcher] = []
+
+    def position() -> dict[str, Any]:
+        return {"out": str(asked.out), **(watched[0].position if watched else {})}
+
+    with home.locked():
+        home.write_status(position())
+        transport = HttpsTransport(home)
+        with transport.serving(position):
+            return draft(transport, list(home.keys()), asked, deadline, quorum, watched.append)

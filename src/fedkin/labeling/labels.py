@@ -16,8 +16,6 @@ from fedkin.store import files
 @contextmanager
 def claimed(data: Path) -> Iterator[Path]:
     """Yields a site's file of labels, which no other review may write meanwhile."""
-    if not data.exists():
-        raise InputError(f"There is no data at {data}.")
     file = file_for(data)
     lock = filelock.FileLock(file.with_name(f"{file.name}.lock"))
     try:

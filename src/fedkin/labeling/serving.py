@@ -6,11 +6,10 @@ since a request must name this host, and any origin must be the page's own.
 
 import hmac
 import json
-import logging
 import re
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
 
@@ -51,39 +50,16 @@ HEADERS = {
 }
 # A run folder may come from anyone, so its report runs nothing.
 FOR_A_REPORT = f"{POLICY}; sandbox; img-src data:; style-src 'unsafe-inline'"
-log = logging.getLogger("fedkin")
-
-
-def review(
-    run: PathLike,
-    data: PathLike,
-    *,
-    site: str | None = None,
-    port: int = 0,
-    model: OwnModel = None,
-) -> None:
-    """Serves the labeling page, as ``fedkin review`` does, until it is interrupted.
-
-    Args:
-        data: The site's folder or table. The labels go into a new file in it or beside it.
-        port: By default, any that is free.
-
-    The other arguments are those of `predict`.
-    """
-    with suppress(KeyboardInterrupt), serving(run, data, site, port, model) as (address, own):
-        print(f"Open this address in a browser on this machine:\n\n  {address}\n", flush=True)
-        log.info("Each label is saved at once, in %s. Ctrl-C stops the page.", own.file)
-        own.work()
 
 
 @contextmanager
 def serving(
-    run: PathLike, data: PathLike, site: str | None, port: int, model: OwnModel = None
+    run: PathLike, data: Path, site: str | None, port: int, model: OwnModel = None
 ) -> Iterator[tuple[str, Review]]:
     """Yields the page's address, and the review whose `work` some thread must do."""
-    path, token = Path(data).expanduser(), secrets.token_urlsafe(24)
-    with claimed(path) as file:
-        own = Review(Path(run).expanduser(), path, site, model, file)
+    token = secrets.token_urlsafe(24)
+    with claimed(data) as file:
+        own = Review(Path(run).expanduser(), data, site, model, file)
         with listening(_application(own, token), LOOPBACK, port) as port:
             yield f"http://{LOOPBACK}:{port}/?token={token}", own
 

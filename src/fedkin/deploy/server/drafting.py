@@ -3,13 +3,10 @@
 import logging
 import secrets
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-from fedkin.config.checking import Table
 from fedkin.core.calls import DRAFTING
-from fedkin.core.state import Values
 from fedkin.core.text import printable
 from fedkin.deploy.server.backend import RemoteBackend
 from fedkin.deploy.server.dispatcher import Dispatcher, Transport
@@ -19,7 +16,6 @@ from fedkin.planning.description import Asked
 from fedkin.planning.from_outlines import described, stated_for_a_draft
 from fedkin.planning.outlines import review
 from fedkin.planning.writing import save
-from fedkin.runs.opening import PathLike
 from fedkin.server.backend import Asking
 
 log = logging.getLogger("fedkin")
@@ -67,55 +63,3 @@ def draft(
         raise InputError(f"{asked.out} exists. Delete it, or choose another --out.")
     save(asked.out, config)
     return asked.out
-
-
-def draft_config(
-    out: PathLike = "fedkin.toml",
-    *,
-    folder: PathLike = "fedkin-server",
-    encoder: PathLike | None = None,
-    label: str | list[str] | None = None,
-    text: str | None = None,
-    task: str | None = None,
-    normal: str | None = None,
-    masks: bool = False,
-    event: str | None = None,
-    group: str | None = None,
-    covariates: str | Sequence[str] | None = None,
-    tune: bool = False,
-    overrides: Mapping[str, Any] | None = None,
-    deadline: float = 900,
-    quorum: int | None = None,
-) -> Path:
-    """Does what ``fedkin server draft`` does: writes a config for real sites, and returns its path.
-
-    Args:
-        out: The config to write. It must not exist.
-        folder: The server's own, from ``fedkin server init``.
-        masks: Whether the run learns from masks. Each site names its own folder of them.
-        deadline: The seconds to wait for the sites.
-        quorum: How many sites must answer. Default: all.
-
-    The other arguments are those of `init`.
-
-    >>> import fedkin
-    >>> fedkin.draft_config(folder="nowhere")
-    Traceback (most recent call last):
-    fedkin.errors.InputError: There is no nowhere/server.toml. Run ...
-    """
-    from fedkin.deploy.https.server import HttpsTransport
-    from fedkin.deploy.server.folder import ServerDirectory
-
-    named: Table = {"label": label, "task": task, "event": event, "normal": normal, "text": text}
-    named |= {"masks": masks or None, "covariates": covariates, "group": group}
-    asked, home = Asked.of(out, named, encoder, tune, overrides), ServerDirectory(Path(folder))
-    watched: list[Dispatcher] = []
-
-    def position() -> Values:
-        return {"out": str(asked.out), **(watched[0].position if watched else {})}
-
-    with home.locked():
-        home.write_status(position())
-        transport = HttpsTransport(home)
-        with transport.serving(position):
-            return draft(transport, list(home.keys()), asked, deadline, quorum, watched.append)

@@ -9,26 +9,10 @@ from fedkin.deploy.site.folder import SiteDirectory
 from fedkin.errors import InputError
 
 
-def pin(
-    file: str | os.PathLike[str] | None = None,
-    *,
-    fingerprint: str | None = None,
-    folder: str | os.PathLike[str] = "fedkin-site",
+def pin_list(
+    home: SiteDirectory, file: str | os.PathLike[str] | None, fingerprint: str | None
 ) -> str:
-    """Does what ``fedkin site pin`` does, and returns what it prints.
-
-    Args:
-        file: The coordinator's peers.json. Default: the list that the server last offered, which
-            is only shown unless ``fingerprint`` is given.
-        fingerprint: The one that the other sites have confirmed. No other list is pinned.
-        folder: The site's own.
-
-    >>> import fedkin
-    >>> fedkin.pin("peers.json", folder="nowhere")
-    Traceback (most recent call last):
-    fedkin.errors.InputError: There is no nowhere/site.toml. Run ...
-    """
-    home = SiteDirectory(Path(folder))
+    """Pins or shows a list, as `fedkin.pin` describes, and returns what to tell the operator."""
     path = Path(file).expanduser() if file else home.private / peers.OFFERED
     if not file and not path.exists():
         raise InputError(

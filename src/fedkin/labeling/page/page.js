@@ -73,7 +73,10 @@ async function poll() {
     const status = await ask("status").catch((error) => show("#message", error.message));
     if (status && page.status === before) {
       page.status = status;
-      draw();
+      // A button that is drawn again loses a click that is under way.
+      const [was, is] = [before, status].map((own) => JSON.stringify([{ ...own, answered: 0, training: 0 }, own.training.change]));
+      if (was === is) drawTraining();
+      else draw();
       if (before.training.is_running && !status.training.is_running) trained(status.training);
       else if (!page.card && page.view !== "model") step("look");
     }
@@ -278,7 +281,7 @@ function rowOf(cells) {
 
 function drawModel() {
   const { status } = page;
-  const { change, lines } = status.training;
+  const { change } = status.training;
   show("#headline", status.headline[0] ?? "There is no model yet");
   show("#quality", status.has_model ? status.headline[1] : "Label a few examples of each class, and then train one.");
   $("#change").hidden = !change.length;
@@ -291,8 +294,6 @@ function drawModel() {
     `${count(wrong)} of ${count(scored)}`,
     Object.entries(taken_for).map(([other, times]) => `${other} (${times})`).join(", "),
   ])));
-  $("#log").hidden = !lines.length;
-  $("#log pre").textContent = lines.join("\n");
   $("#places").textContent = `This model is in ${status.run}. Your labels are in ${status.file}.`;
 }
 
@@ -300,6 +301,8 @@ function drawTraining() {
   const { training, is_complete, is_one_sites, has_model, answered, examples, labeled } = page.status;
   $("#train").textContent = training.is_running ? "Training…" : has_model ? "Train again" : "Train a model";
   $("#train").disabled = training.is_running || !(labeled || has_model);
+  $("#log").hidden = !training.lines.length;
+  $("#log pre").textContent = training.lines.join("\n");
   $("#busy").hidden = !training.is_running;
   let words = is_one_sites ? "This trains only your site's model, and sends nothing." : "This trains a new run with all the labels so far.";
   if (!is_complete) words = examples ? `The model has looked at ${count(answered)} of ${count(examples)} examples.` : "For now, these are from a sample.";
