@@ -67,9 +67,9 @@ def pin(
 
     With neither FILE nor --fingerprint, it only shows the server's list and what has changed.
     """
-    from fedkin.deploy.site import pinning
+    from fedkin.deploy import api
 
-    print(pinning.pin(peers, fingerprint=fingerprint, folder=folder))
+    print(api.pin(peers, fingerprint=fingerprint, folder=folder))
 
 
 @app.command()

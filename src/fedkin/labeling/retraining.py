@@ -22,7 +22,7 @@ from fedkin.core.state import Values, flatten
 from fedkin.data.names import name_key
 from fedkin.data.readers.paths import site_paths
 from fedkin.errors import InputError, RunError
-from fedkin.local.refitting import REFIT
+from fedkin.runs.parent import REFIT
 from fedkin.store.folder import joined_runs
 from fedkin.store.reading import read_config, read_results
 

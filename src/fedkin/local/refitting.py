@@ -20,13 +20,10 @@ from fedkin.runs.contribution import Contribution, read_contributions
 from fedkin.runs.deciding import decided
 from fedkin.runs.finding_masks import reading_with_masks
 from fedkin.runs.opening import OwnModel, open_folder, open_site
-from fedkin.runs.parent import Parent
+from fedkin.runs.parent import REFIT, Parent
 from fedkin.runs.result import Result
 from fedkin.store.folder import plan_to_resume
 from fedkin.store.splits import read_split
-
-REFIT = "refit"
-"""The section of results.json that names the run which a refit starts from. It lies beside."""
 
 
 def refit_site(

@@ -26,6 +26,8 @@ from fedkin.store.plans import StoredPlan
 
 # What a child's results repeat of its parent's, for all sites and for each.
 COMPARED = ("accuracy", "balanced_accuracy", "auc", "log_loss", "rmse", "c_index", "train", "test")
+REFIT = "refit"
+"""The section of results.json that names the run which a refit starts from. It lies beside."""
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from fedkin.data.readers.tables.sheets import Sheet
 
 CENSORED = r"^[<>≤≥]=?\s*"
 PLAIN_OR_GAP = r"^(-?\d+(\.\d+)?([eE][+-]?\d\d?)?|NA|)$"
-NO_WORDS = pa.array([], pa.large_string())
+NO_WORDS = pa.nulls(0, pa.large_string())  # pa.array would import pandas
 FEW = 10
 MOST_WORDS = 2  # distinct ones, such as "negative", that may fill most of a column of numbers
 
