@@ -123,7 +123,7 @@ def test_the_button_at_a_real_site_sends_and_spends_nothing(tmp_path, reviewing,
     assert (
         fedkin.open_run(refit).report["personalize"]["sites"]["north"]["train"] == 2 * labeled + 8
     )
-    assert not Ledgers.open(refit).read("north")
+    assert not Ledgers.open(refit).read("north") and "site's own" in Ledgers.open(refit).scope
     assert {
         p: own for p, own in users_files(tmp_path / "north").items() if refit not in p.parents
     } == kept

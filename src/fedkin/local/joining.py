@@ -115,11 +115,11 @@ class LateSite:
     def stored_in(self, out: Path, progress: bool, sections: Values) -> Result:
         """Trains into a run folder of the site's own."""
         plan, digest = self.plan, self.run.report["weights_digest"]
-        stored = plan.stored(plan.federation.digest(), {"the run that it joins": digest[:12]})
+        origin, is_simulated = {"the run that it joins": digest[:12]}, "deployment" not in sections
+        stored = plan.stored(plan.federation.digest(), origin, is_at_a_site=not is_simulated)
         with claim(out, stored, table := plan.config.as_table(), plan.federation.names) as folder:
             encoder = plan.late.network[0] if plan.late else plan.encoder
             folder.decide(stored, table, frozen_names(encoder))
-            is_simulated = "deployment" not in sections
             recorder = Recorder(plan.config, folder, progress, keeps_ledger=is_simulated)
             joined = self.train(recorder, **sections)
         own_code.pass_on(digest, joined.report["weights_digest"])
