@@ -218,6 +218,16 @@ def test_a_run_without_labels_begins_with_each_kind(tmp_path, reviewing):
         assert tab.card["guess"] == truth(tab.card["item"])
 
 
+def test_a_model_that_agrees_offers_no_other_word_for_a_defect(tmp_path, reviewing):
+    write_colours(tmp_path, labeled=12, unlabeled=0, colours=("blue", "red"))
+    config = tmp_path / "defects.toml"
+    fedkin.init(tmp_path / "sites", config, normal="blue", encoder=str(tmp_path / "encoder"))
+    fedkin.run(config, tmp_path / "run", **QUIET)
+    with reviewing(tmp_path / "run", tmp_path / "sites/north", "north") as tab:
+        listed = tab.step(view="check")["listed"]
+    assert {own["guess"] for own in listed if own["label"] == "red"} == {"red"}
+
+
 def test_a_label_from_the_first_look_at_a_large_folder_is_kept(folder, monkeypatch):
     from fedkin.labeling.serving import serving
 

@@ -118,8 +118,9 @@ class Pool:
 
     def guess(self, at: int) -> Values:
         """The columns that `suggest` writes. For a label, that of a model that never saw it."""
-        if at in self.answers:
-            return {"guess": self.answers[at].guess}
+        if answer := self.answers.get(at):
+            # An answer that agrees keeps the site's word, such as "crack" for "anomaly".
+            return {"guess": self.labels[at] if answer.guess == answer.label else answer.guess}
         if not (self.advisor.has_model and at in self.places):
             return {}
         outputs = self.found.outputs[self.places[at]][None]
