@@ -40,11 +40,21 @@ async function ask(path, step) {
   return response.json();
 }
 
-// Keys are ignored until the next example is in view, so that none is labeled unseen.
-async function step(action, more = {}) {
+// Keys are ignored until the answer is in view, so that no example is labeled unseen.
+async function whileBusy(exchange) {
   if (page.isBusy) return;
   document.body.ariaBusy = page.isBusy = true;
   try {
+    await exchange();
+  } catch (error) {
+    show("#message", error.message);
+  } finally {
+    document.body.ariaBusy = page.isBusy = false;
+  }
+}
+
+function step(action, more = {}) {
+  return whileBusy(async () => {
     const answer = await ask("step", { action, view: page.view, name: page.name, ...more });
     const picture = answer.card && answer.status.has_images ? await pictureOf(answer.card) : null;
     Object.assign(page, { status: answer.status, card: answer.card, listed: answer.listed });
@@ -54,11 +64,7 @@ async function step(action, more = {}) {
     drawExample(picture);
     drawList();
     draw();
-  } catch (error) {
-    show("#message", error.message);
-  } finally {
-    document.body.ariaBusy = page.isBusy = false;
-  }
+  });
 }
 
 async function pictureOf(card) {
@@ -115,15 +121,15 @@ function turnTo(view, name = null) {
   step("look");
 }
 
-async function train() {
-  try {
+function train() {
+  if (page.isBusy) return setTimeout(train, 20); // a label that is on its way must count
+  whileBusy(async () => {
     page.status = await ask("train", {});
     page.trainedAt = page.status.last?.step;
     show("#message", "");
     draw();
-  } catch (error) {
-    show("#message", error.message);
-  }
+    if (!page.status.training.is_running) trained(page.status.training); // it failed at once
+  });
 }
 
 function trained(training) {
