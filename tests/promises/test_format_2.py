@@ -42,6 +42,10 @@ def at_real_sites(site):
     return f"{site}/run"
 
 
+def served_run():
+    return json.loads(Path("served/server.json").read_text())["run"]
+
+
 def assert_mostly_same_labels(expected, folder=lambda site: "run"):
     same = [
         row["label"] == released[0]
@@ -134,20 +138,28 @@ def test_real_sites_end_as_under_the_release(stored, tmp_path, name):
 @pytest.mark.parametrize("name", ["real-table-unfinished", "real-features"])
 def test_real_sites_fit_from_sums_again_once_they_allow_exact_ones(stored, tmp_path, name):
     expected = stored(name)
-    ledgers = contents("*/run/ledgers/*.jsonl")
+    ledgers, run = contents("*/run/ledgers/*.jsonl"), served_run()
     with pytest.raises(fedkin.InputError, match="`exact = true`"):
         Wire(tmp_path, policy=fedkin.Policy(exact=False)).run()
     assert ledgers and contents("*/run/ledgers/*.jsonl") == ledgers
     Wire(tmp_path).run()
+    assert served_run() == run and read_config(Path("served/config.toml"), {}).is_exact
     assert_mostly_same_labels(expected, at_real_sites)
 
 
 @pytest.mark.parametrize(
     ("name", "releases"), [("real-matrices", 3), ("real-features-private", 42)]
 )
-def test_private_real_sites_resume_and_repeat_no_release(stored, tmp_path, name, releases):
+@pytest.mark.parametrize("is_one_away_at_first", [False, True])
+def test_private_real_sites_resume_and_repeat_no_release(
+    stored, tmp_path, name, releases, is_one_away_at_first
+):
     expected = stored(name)
     kept = contents("*/state/**/secret") | contents("*/state/**/release-*")
+    if is_one_away_at_first:
+        away = next(iter(expected["predictions"]))
+        with pytest.raises(fedkin.RunError, match="The same command resumes the run"):
+            Wire(tmp_path, lambda site, header: "unheard" if site == away else None).run()
     Wire(tmp_path).run()
     assert kept and kept.items() <= contents("*/state/**/*").items()
     for site, rows in expected["predictions"].items():

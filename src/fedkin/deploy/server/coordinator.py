@@ -99,8 +99,9 @@ class Coordinator:
             try:
                 result = self._finished() or serve(recorder, dispatcher, self._parent)
             except (InputError, RunError) as error:
-                # The next start asks afresh, since a site may have corrected its files.
-                if not (dispatcher.has_begun or has_work(self.out)):
+                # The next start asks afresh, since a site may have corrected its files. A run
+                # that was resumed has begun, however early this start stopped.
+                if not (config.stored or dispatcher.has_begun or has_work(self.out)):
                     files.replace_file(self.out / "server.json", files.json_bytes({}))
                 if isinstance(error, Disagreement):
                     raise self._told_of(error, dispatcher) from None
