@@ -64,14 +64,22 @@ def decided(
         "privacy.scope",
     }:
         config = _split_by_record(config)
-    if config.data and config.model and config.model.weights and not (stored or parent):
-        framing = framing_for(config.model) | config.data.model_dump(exclude_unset=True)
-        config = replace(
-            config,
-            data=config.data.model_copy(update={n: framing[n] for n in FRAMING if n in framing}),
-        )
-        config = _with_depths(config)
+    if parent or not (config.data and config.model and config.model.weights):
+        return config
+    if not stored:
+        return _with_depths(_framed(config, framing_for(config.model)))
+    if "data.interpolation" not in stored.settings and (published := config.model.published()):
+        # The run left its framing to the weights. Unset, it would be stored as the default.
+        return _framed(config, published.preprocessing())
     return config
+
+
+def _framed(config: Config, usual: Values) -> Config:
+    assert config.data
+    framing = usual | config.data.model_dump(exclude_unset=True)
+    return replace(
+        config, data=config.data.model_copy(update={n: framing[n] for n in FRAMING if n in framing})
+    )
 
 
 def _with_depths(config: Config) -> Config:
