@@ -3,6 +3,7 @@
 import csv
 import json
 import runpy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import pytest
 import fedkin
 from fedkin.config import read_config
 from fedkin.privacy.settings import Privacy
+from fedkin.runs.deciding import decided
+from fedkin.store.folder import plan_to_resume
 from promises.stored import (
     assert_predicts_as_expected,
     assert_same_predictions,
@@ -165,6 +168,20 @@ def test_private_real_sites_resume_and_repeat_no_release(
     for site, rows in expected["predictions"].items():
         assert len(contents(f"{site}/state/**/release-*")) == releases
         assert len(fedkin.predict(f"{site}/run", expected["new"])) == len(rows)
+
+
+@pytest.mark.parametrize("stated", [{}, {"data.interpolation": "bilinear"}])
+@pytest.mark.parametrize("size", [{}, {"data.size": 16}])
+def test_a_server_goes_on_with_the_interpolation_that_its_sites_were_told(stored, size, stated):
+    stored("real-features-private")  # its weights ask for bicubic, and its run.json has bilinear
+    record = json.loads(Path("served/run.json").read_text())
+    record["settings"] |= size
+    Path("served/run.json").write_text(json.dumps(record))
+    plan = plan_to_resume(Path("served"))
+    config = decided(read_config(Path("job.toml"), size | stated), plan)
+    assert config.data.interpolation == stated.get("data.interpolation", "bicubic")
+    resumed = replace(config, model=config.model.completed()).plan(plan.data, {}, code=plan.code)
+    assert plan.differences(resumed) == []
 
 
 def test_a_late_site_joins_a_stored_run_and_changes_no_model(stored):

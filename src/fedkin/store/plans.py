@@ -13,6 +13,8 @@ FREE = (
     *("data.source", "data.sites", "data.public", "data.masks", "model.weights"),
 )
 """What a resumed run may change. Data and weights are known by their digests, not their paths."""
+LEFT_OPEN = {"data.interpolation": "bilinear"}
+"""An upgraded plan lacks this where it may have been stated, or left to the published weights."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,9 @@ class StoredPlan:
 
     def differences(self, new: "StoredPlan") -> list[str]:
         """Says why a run that would make the ``new`` plan is not this one."""
-        found = []
+        found, own = [], LEFT_OPEN | self.settings
         for name in self.settings | new.settings:
-            was, now = self.settings.get(name), new.settings.get(name)
+            was, now = own.get(name), new.settings.get(name)
             is_asked = name in self.stated or name in new.stated or name.endswith(".method")
             if (
                 is_asked

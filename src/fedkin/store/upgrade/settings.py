@@ -99,8 +99,10 @@ def upgraded_plan(folder: Path) -> StoredPlan:
     table = with_dotted({}, own)
     if "model" in table and "weights" in stored_table(folder).get("model", {}):
         table["model"]["weights"] = ""
-        if "data.size" not in own:  # the framing was left to the weights
-            table["data"].pop("interpolation", None)
+        # Only a simulation of format 2 wrote down the framing that the weights brought.
+        is_framed = began > 1 and "data.size" in own and not (folder / "server.json").exists()
+        if not is_framed and own.get("data.interpolation") == "bilinear":
+            del table["data"]["interpolation"]
     table = upgraded_table(table, is_given)
     if began == 1 and "split" in table:
         table["split"]["by_record"] = False
