@@ -15,6 +15,7 @@ from fedkin.config.checking import build
 from fedkin.config.sections import Checks, Evaluate, Runtime
 from fedkin.config.stage import Personalize
 from fedkin.core import Method
+from fedkin.core.devices import Precision
 from fedkin.data import Augment, Federation
 from fedkin.data.names import tidy
 from fedkin.data.readers.frames import Examples, as_path, holds_text, is_path, label_headings
@@ -135,7 +136,7 @@ def train(
     report: Report | None = None,
     seed: int = 0,
     device: str = "auto",
-    precision: Literal["float32", "float64", "bfloat16"] = "float32",
+    precision: Precision = "auto",
     engine: Literal["batched", "serial", "wire"] = "batched",
     compile: bool = False,
     checkpoint_seconds: float = 30.0,

@@ -8,6 +8,7 @@ from typing import Any, Literal, cast
 from fedkin.config.checking import Table, build, dumped, only_for, refuse_unknown, section
 from fedkin.config.sections import Checks, Data, Evaluate, Runtime, resolve_split, split_table
 from fedkin.config.stage import Finetune, Personalize, Stage, StageName, resolve_stage
+from fedkin.core.devices import Precision
 from fedkin.core.imports import register
 from fedkin.core.state import Values, digest, flatten, under, with_dotted
 from fedkin.data import Augment
@@ -72,6 +73,8 @@ class Config:
     stored: StoredPlan | None = None
     """The plan of the run that these settings resume."""
     decoder: Decoder = DEFAULT_DECODER
+    site_precision: Precision | None = None
+    """That in which a real site embeds, whatever the run's own is."""
 
     def __post_init__(self) -> None:
         if not self.stated:

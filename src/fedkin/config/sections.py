@@ -9,6 +9,7 @@ import torch
 from pydantic import Field, field_validator, model_validator
 
 from fedkin.config.checking import Table, build, choose, dumped, only_for, refuse_unknown
+from fedkin.core.devices import Precision
 from fedkin.core.settings import Count, NonNegative, Settings
 from fedkin.data import IID, Classes, Column, Dirichlet
 from fedkin.data.names import name_key
@@ -34,9 +35,10 @@ class Runtime(Settings):
     """Every random draw is derived from it."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps. "auto" takes a CUDA GPU if there is one."""
-    precision: Literal["float32", "float64", "bfloat16"] = "float32"
-    """bfloat16 covers the network's layers, on a machine that has instructions for it. All else
-    is float32."""
+    precision: Precision = "auto"
+    """With "auto" all is float32, but a long job of embedding with a published encoder takes
+    bfloat16 or else int8, as the machine has them. "bfloat16" covers every network's layers, and
+    "int8" a frozen transformer's. A machine that lacks the type computes in float32."""
     engine: Literal["batched", "serial", "wire"] = "batched"
     """Many sites at once where the model allows; one at a time; or that with messages as bytes."""
     compile: bool = False

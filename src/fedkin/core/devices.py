@@ -1,10 +1,12 @@
 """Sending what NumPy drew to the training device, and what a device can do."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+Precision = Literal["auto", "float32", "float64", "bfloat16", "int8"]
 
 
 def send(array: NDArray[Any] | Tensor, like: Tensor) -> Tensor:
@@ -26,4 +28,11 @@ def has_bfloat16(device: torch.device) -> bool:
 
 def cpu_has_bfloat16() -> bool:
     can_say = hasattr(torch.cpu, "get_capabilities")  # older versions of torch cannot
-    return can_say and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    has_it = can_say and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return has_it and torch.backends.cpu.get_cpu_capability() == "AVX512"  # or it was turned off
+
+
+def has_int8(device: torch.device) -> bool:
+    """Whether oneDNN has quick products of 8-bit integers on the device."""
+    is_wide = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return device.type == "cpu" and is_wide and torch.backends.mkldnn.is_available()

@@ -51,7 +51,12 @@ PRESETS: dict[str, dict[str, float]] = {
     "none": {},
 }
 
-FOR_A_PUBLISHED_ENCODER: dict[str, Any] = {"preset": "natural", "crop": 0.4, "hue": 0.0}
+FOR_A_PUBLISHED_ENCODER: dict[str, Any] = {
+    "preset": "natural",
+    "crop": 0.4,
+    "resolution": 0.5,
+    "hue": 0.0,
+}
 """Its one view of an image must keep what tells the classes apart."""
 
 KNOTS = 4  # the warp is interpolated between KNOTS x KNOTS random displacements
@@ -99,6 +104,9 @@ class Augment(Settings):
     """
     crop: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The least share of an image's area, a window's length or a text's words that a crop keeps."""
+    resolution: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The side of a view that a frozen DINOv2 embeds, as a share of the image's. It has at least
+    56 pixels. Other encoders, and those that are trained, take views at the image's size."""
     zoom: Annotated[float, Field(ge=1)] = 1.0
     """The most by which the image grows or shrinks."""
     stretch: Annotated[float, Field(ge=1)] = 1.0

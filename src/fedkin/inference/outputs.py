@@ -129,7 +129,8 @@ def features_by(module: nn.Module, result: Result) -> Features:
     """
     metadata = result._run.metadata
     is_frozen = metadata.on_features or result._run.own is None
-    return Features(module.to(Runtime().find_device()), metadata.bfloat16 and is_frozen)
+    precision = metadata.precision if is_frozen else "float32"
+    return Features(module.to(Runtime().find_device()), precision)
 
 
 def embedded(

@@ -228,7 +228,7 @@ def _plan(federation: Federation, result: Result, config: Config) -> tuple[int, 
     if metadata.on_features and result._run.encoders:
         encoders = result._run.encoders.to(device, runtime.dtype)
         if not result._run.shared.is_shared:  # only choosing among contexts reads them
-            embedding = SiteEmbedding(encoders, runtime.precision == "bfloat16")
+            embedding = SiteEmbedding(encoders, metadata.precision)
             data = embedding.for_personalization(replace(data, held_out={}))
         inputs = metadata.features(inputs, encoders.network())
     elif result._run.encoders:

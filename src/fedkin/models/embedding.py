@@ -7,10 +7,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fedkin.core.text_rows import are_texts
 from fedkin.models.layers import takes_channels_last, to_channels_last
 
 CHUNK_VALUES = 1 << 18
 COSTLY_PARAMETERS = 5_000_000
+LONG_PRODUCTS, PIXELS_A_TOKEN, BYTES_A_TOKEN = 750e9, 14 * 14, 4
 KNOWN_PACKAGES = ("torch.nn.", "fedkin.", "transformers.")
 
 
@@ -28,6 +30,17 @@ def outputs_of(encoder: nn.Module, batch: Tensor) -> Tensor:
 def as_input(encoder: nn.Module, batch: Tensor) -> Tensor:
     batch = batch.to(next(encoder.buffers()).device)
     return to_channels_last(batch) if takes_channels_last(encoder) else batch
+
+
+def is_long(encoder: nn.Module, inputs: Tensor) -> bool:
+    """Says whether embedding these images or texts once takes a core a quarter of a minute."""
+    if not is_costly(encoder):
+        return False
+    layers = (layer for layer in encoder.modules() if isinstance(layer, nn.Linear | nn.Conv2d))
+    weights = sum(layer.weight.numel() for layer in layers)
+    if are_texts(inputs.shape[1:]):
+        return weights * int(inputs.count_nonzero()) / BYTES_A_TOKEN > LONG_PRODUCTS
+    return weights * len(inputs) * math.prod(inputs.shape[2:]) / PIXELS_A_TOKEN > LONG_PRODUCTS
 
 
 def is_costly(encoder: nn.Module) -> bool:

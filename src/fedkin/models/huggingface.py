@@ -154,6 +154,12 @@ def is_for_text(architecture: str | None) -> bool:
     return f'"{RECIPE}"' in (architecture or "")
 
 
+def takes_any_size(architecture: str | None) -> bool:
+    """Whether it is DINOv2, which was trained to give small crops the features of their image."""
+    config = json.loads(architecture or "{}")
+    return config.get("model_type", "").startswith("dinov2") and config.get("patch_size") == 14
+
+
 def untrained(
     architecture: str,
     pooling: Pooling,

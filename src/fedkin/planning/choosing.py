@@ -16,7 +16,6 @@ from fedkin.config.text import parse
 from fedkin.config.tuning import for_tuning
 from fedkin.data.modalities.signals import Signals
 from fedkin.data.modalities.tables import Tables
-from fedkin.data.readers.options import ReadOptions
 from fedkin.errors import InputError
 from fedkin.planning.description import Asked, Description
 from fedkin.planning.encoder import FROM_SCRATCH, choose_encoder
@@ -65,7 +64,7 @@ def first_config(sites: Description, asked: Asked, schema: Path | None = None) -
     if not (sizes := [size for size in sites.sizes if size > 1]):
         place = f" in {sites.root}" if sites.root else ""
         raise InputError(f"No site{place} has two training examples, which is the least.")
-    if asked.tune and reads_patches(settings):
+    if asked.tune and settings.reads_patches:
         raise InputError(
             "Anomalies and masks read the encoder as it was published. Leave --tune out."
         )
@@ -75,7 +74,7 @@ def first_config(sites: Description, asked: Asked, schema: Path | None = None) -
         choice = choose_encoder(asked.encoder, sites.images, sites.has_gpu)
         tuning = choose_tuning(sites, choice, given) if asked.tune else None
         log.info("%s", choice.reason)
-        if not reads_patches(settings) and "preset" not in section(given, "augment"):
+        if not settings.reads_patches and "preset" not in section(given, "augment"):
             views = choose_views(federation, sites.shape, choice)
             log.info("%s", views.reason)
         if tuning:
@@ -103,7 +102,7 @@ def first_config(sites: Description, asked: Asked, schema: Path | None = None) -
         masks=_as_seen_from(out, Path(settings.masks))
         if isinstance(settings.masks, str)
         else settings.masks,
-        reads_patches=reads_patches(settings),
+        reads_patches=settings.reads_patches,
         settings=settings,
         stated=asked.data,
         task=sites.task,
@@ -127,10 +126,6 @@ def first_config(sites: Description, asked: Asked, schema: Path | None = None) -
         del table["data"]["schema"]  # it is not written yet
     for_tuning(config_of(table, out.resolve().parent, {}))  # so that `run` accepts it
     return config
-
-
-def reads_patches(settings: ReadOptions) -> bool:
-    return TASKS[settings.task].needs_images or bool(settings.masks)
 
 
 def _to_write(given: Table, out: Path) -> Table:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
-from fedkin.core import devices
 from fedkin.core.text import in_words
 from fedkin.data.readers.images.folders import USUAL_SIZE
 from fedkin.errors import InputError
 from fedkin.models import Model, hub
-from fedkin.models.catalog import TRANSFORMERS, count_features
+from fedkin.models.catalog import count_features
+from fedkin.models.huggingface import takes_any_size
 from fedkin.models.published import RunsEncoder
 
 DEFAULT, FROM_SCRATCH = "facebook/dinov2-small", "none"
@@ -27,13 +27,13 @@ MOST_ENLARGED = 1.5
 """Thin marks gain from more patches, even where those bring no more pixels."""
 USUAL_SIDE = 112
 """Smaller images are enlarged to this, so that they are cut into enough patches."""
-VIEWS = 2
-"""An image is embedded as it is, and once more after augmentation."""
+QUICKER = 0.8
+"""An image and its smaller view in int8, against the image alone in float32."""
 SECONDS_A_PIXEL, DEFAULTS_BYTES = 3.6e-6, 88e6
 """What the default takes on one core, and the size of its weights. Others cost in proportion."""
 ATTENTION_PATCHES = 2304
 """With so many, attention costs the default as much as all else: six times its width."""
-GPU_AS_CORES, BRIEF_SECONDS, PATIENCE_SECONDS = 200, 30, 600
+GPU_AS_CORES, PATIENCE_SECONDS = 200, 600
 OUT_OF_REACH = f"{DEFAULT} is not on this machine, and cannot be fetched from Hugging Face."
 FETCHING = (
     f"Try again with a connection. Or, on another machine, run `hf download {DEFAULT} "
@@ -72,8 +72,6 @@ class Choice:
     size: int | None
     """None leaves it to the published encoder."""
     reason: str
-    bfloat16: bool = False
-    """Whether embedding takes long, and this processor is faster at it in that type."""
 
 
 def choose_encoder(named: str | None, images: Images, has_gpu: bool) -> Choice:
@@ -131,17 +129,18 @@ def _published(model: Model, images: Images, has_gpu: bool, is_named: bool) -> C
     reason = f"The encoder is {model.weights}, {why}."
     if is_named and own.get("crop") and not isinstance(published, RunsEncoder):
         reason += f" Its own library keeps only the centre, as data.crop = {own['crop']} would."
-    if not takes_any_size(model) or own_side < SIDES[-1]:
+    if not takes_any_size(model.architecture) or own_side < SIDES[-1]:
         return Choice(model, None, f"{reason} It sees {own_side} pixels a side, as it was trained.")
 
     cost = SECONDS_A_PIXEL * times_the_default(model) / cores(has_gpu)
 
     def seconds(side: int) -> float:
-        views = 1 if images.grids else VIEWS
-        return views * images.count * side**2 * cost * max(1, _work(side) / _work(SIDES[-1]))
+        passes = 1 if images.grids else QUICKER
+        return passes * images.count * side**2 * cost * max(1, _work(side) / _work(SIDES[-1]))
 
     useful, need = _useful_sides(images)
-    quick = [side for side in useful if seconds(side) <= PATIENCE_SECONDS]
+    patience = PATIENCE_SECONDS / (1 if images.grids else 2)  # small defects are worth more waiting
+    quick = [side for side in useful if seconds(side) <= patience]
     if images.grids and not has_gpu:  # a grid that memory cannot keep is computed again
         a_patch = 2 * json.loads(model.architecture or "{}")["hidden_size"] + 3 * PATCH**2
         most = ROOM / (a_patch * images.grids)  # in bytes, with its pixels
@@ -154,7 +153,6 @@ def _published(model: Model, images: Images, has_gpu: bool, is_named: bool) -> C
         f"{reason} It sees {side} pixels a side: the images have {images.side}, {need}and {limit}. "
         f"Embedding {images.count:,} images takes about {in_words(seconds(side))} on "
         f"{machine(has_gpu)}, once.",
-        bfloat16=not has_gpu and seconds(side) > BRIEF_SECONDS and devices.cpu_has_bfloat16(),
     )
 
 
@@ -190,10 +188,3 @@ def cores(has_gpu: bool) -> int:
 
 def machine(has_gpu: bool) -> str:
     return "a GPU" if has_gpu else "1 core" if cores(False) == 1 else f"{cores(False)} cores"
-
-
-def takes_any_size(model: Model) -> bool:
-    if model.name != TRANSFORMERS or model.architecture is None:
-        return False
-    config = json.loads(model.architecture)
-    return config["model_type"].startswith("dinov2") and config.get("patch_size") == PATCH

@@ -25,7 +25,6 @@ from fedkin.data.readers.options import ReadOptions
 from fedkin.errors import InputError, suggest
 from fedkin.planning.advice import Question
 from fedkin.planning.anomalies import grids_read
-from fedkin.planning.choosing import reads_patches
 from fedkin.planning.description import Asked, Description
 from fedkin.planning.encoder import Images
 from fedkin.planning.guessing import with_implied_task
@@ -102,7 +101,7 @@ def described(asking: Asks, asked: Asked) -> Description:
     task = _task(held, label, given, has_headings)
     given |= {"task": task.task} | ({"label": label} if label else {})
     settings = build(ReadOptions, given, "data")
-    if reads_patches(settings) and not isinstance(modality, ImageModality):
+    if settings.reads_patches and not isinstance(modality, ImageModality):
         raise InputError(
             f"Anomalies and masks are for images, and the sites hold {modality.files}."
         )

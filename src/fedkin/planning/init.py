@@ -25,7 +25,7 @@ from fedkin.planning.anomalies import (
     read_for_anomalies,
     region_width,
 )
-from fedkin.planning.choosing import first_config, reads_patches
+from fedkin.planning.choosing import first_config
 from fedkin.planning.description import Asked, Description
 from fedkin.planning.encoder import Images
 from fedkin.planning.guessing import guessed
@@ -148,7 +148,7 @@ def _images(
 ) -> Images:
     sides = [records.usual_side for records in read.values() if records.usual_side]
     side = int(statistics.median(sides or [min(federation.shape[1:])]))
-    if reads_patches(settings):
+    if settings.reads_patches:
         side = longer_side(root, read, settings) or max(federation.shape[1:])
     is_anomaly = TASKS[settings.task].needs_images
     count = read_for_anomalies(federation) if is_anomaly else sum(map(len, read.values()))

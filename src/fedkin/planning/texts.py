@@ -11,7 +11,6 @@ from itertools import groupby
 
 import numpy as np
 
-from fedkin.core import devices
 from fedkin.core.text import in_words
 from fedkin.core.text_rows import SHAPE, as_rows
 from fedkin.data.names import column_key
@@ -22,7 +21,7 @@ from fedkin.data.readers.tables.table import Table
 from fedkin.errors import InputError
 from fedkin.models import Model, hub, huggingface
 from fedkin.models.words import UNSPACED
-from fedkin.planning.encoder import BRIEF_SECONDS, FROM_SCRATCH, Choice, cores, machine
+from fedkin.planning.encoder import FROM_SCRATCH, Choice, cores, machine
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -147,8 +146,7 @@ def choose_for_texts(named: str | None, texts: Texts, has_gpu: bool) -> Choice:
             f" Embedding {texts.count:,} texts takes about {in_words(seconds)} on "
             f"{machine(has_gpu)}, once."
         )
-    is_long = not has_gpu and seconds > BRIEF_SECONDS
-    return Choice(model, None, reason, bfloat16=is_long and devices.cpu_has_bfloat16())
+    return Choice(model, None, reason)
 
 
 def _for_their_languages(texts: Texts) -> tuple[str, str]:

@@ -20,8 +20,9 @@ from fedkin.data.augment import FOR_A_PUBLISHED_ENCODER, PRESETS, TO_YIQ
 from fedkin.data.dataset import Rows
 from fedkin.data.pixels import with_channels
 from fedkin.models.embedding import embed
+from fedkin.models.huggingface import takes_any_size
 from fedkin.models.trained import Standardize, Trained
-from fedkin.planning.encoder import SIDES, Choice, takes_any_size
+from fedkin.planning.encoder import SIDES, Choice
 from fedkin.tasks import TASKS
 
 Turn = Callable[[Tensor], Tensor]
@@ -57,6 +58,7 @@ class Views:
     preset: str
     crop: float | None
     findings: tuple[Finding, ...]
+    resolution: float | None = None
 
     @property
     def reason(self) -> str:
@@ -77,9 +79,10 @@ def choose_views(federation: Federation | None, shape: tuple[int, ...], encoder:
         _directions(sample, is_published or has_colour),
         _colours(sample, is_published, has_colour),
     )
-    if is_published:
+    if encoder.model:
         usual = FOR_A_PUBLISHED_ENCODER
-        return Views(usual["preset"], usual["crop"], findings)
+        resolution = usual["resolution"] if takes_any_size(encoder.model.architecture) else None
+        return Views(usual["preset"], usual["crop"], findings, resolution)
     if has_colour or sample is None:
         return Views("natural" if has_colour else "grey", None, findings)
     are_strokes = (sample.images == 0).float().mean() > BLANK and sample.is_told("flip", PLAIN)
@@ -187,7 +190,11 @@ class _Sample:
         model = self._choice.model
         published = model and model.published()
         assert model and published
-        side = SIDES[0] if takes_any_size(model) else published.preprocessing().get("size", SIDE)
+        side = (
+            SIDES[0]
+            if takes_any_size(model.architecture)
+            else published.preprocessing().get("size", SIDE)
+        )
         shape = (3 if model.is_for_colour else self.federation.shape[0], side, side)
         network, scaling = model.build(shape), model.scaling(shape) or Standardize.nothing()
         return Trained(network, Weights.of(network), scaling).module(), shape

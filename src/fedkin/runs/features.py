@@ -4,6 +4,7 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkin.core import Key, devices
+from fedkin.core.devices import Precision
 from fedkin.core.state import digest
 from fedkin.core.text_rows import as_texts
 from fedkin.data import Augment
@@ -19,6 +21,8 @@ from fedkin.data.modalities import modality_for
 from fedkin.models.adapted import without_adapter
 from fedkin.models.catalog import count_features
 from fedkin.models.embedding import as_input, embed, is_costly, outputs_of
+from fedkin.models.huggingface import TransformersEncoder
+from fedkin.models.int8 import InInt8
 from fedkin.models.patches import Span, features_and_grid
 from fedkin.models.pooling import joined
 from fedkin.models.sentences import SentenceEncoder
@@ -28,7 +32,7 @@ from fedkin.store.features import FeatureCache
 
 # The fewest images in a batch, the most, and the pixel values that it may otherwise hold.
 BATCHES = {"cpu": (8, 32, 1 << 18), "gpu": (32, 256, 1 << 23)}
-USUAL_PIXELS = 224 * 224
+USUAL_PIXELS, LEAST_VIEW = 224 * 224, 56
 TEXTS_AT_ONCE, TEXTS_TIMED = 256, 32
 
 
@@ -41,18 +45,32 @@ class Features:
     Of a text only the sentence vector is kept, since its words are hashed as fast as they are read.
 
     Args:
-        bfloat16: Whether a costly encoder's layers compute in that type, where the device has it.
+        precision: That of a costly encoder's layers, where the device has it. "auto" is the
+            quickest that it has.
         title: That of the progress bar. Without one, nothing is shown.
     """
 
-    def __init__(self, encoder: nn.Module, bfloat16: bool = False, title: str | None = None):
+    def __init__(
+        self, encoder: nn.Module, precision: Precision = "float32", title: str | None = None
+    ):
         self.encoder, self.adapter = without_adapter(encoder)
         self.title = title
         self.is_cached = is_costly(self.encoder)
         self._like = next(encoder.buffers())
-        self.bfloat16 = bfloat16 and self.is_cached and devices.has_bfloat16(self._like.device)
         self._network = getattr(self.encoder, "network", None)
+        self.precision = self._available(precision)
         self._dtype = torch.float16 if isinstance(self._network, Trunk) else self._like.dtype
+
+    def _available(self, asked: Precision) -> Precision:
+        device = self._like.device
+        if not (self.is_cached and self._like.dtype == torch.float32):
+            return "float32"
+        if asked in ("auto", "bfloat16") and devices.has_bfloat16(device):
+            return "bfloat16"
+        is_transformer = isinstance(self._network, TransformersEncoder)
+        if asked in ("auto", "int8") and is_transformer and devices.has_int8(device):
+            return "int8"
+        return "float32"
 
     def of(self, inputs: Tensor, *parts: Rows) -> Tensor:
         """Returns the features of the rows of all parts, in order: [rows, features].
@@ -114,7 +132,7 @@ class Features:
         """
         size = self._batch_size(inputs) if is_padded else len(inputs)
         for batch in inputs.split(size):
-            with self._autocast():
+            with self._in_precision():
                 found = encode(as_input(self.encoder, _padded(batch, size)))
             yield [each[: len(batch)].to(self._dtype) for each in found]
 
@@ -142,7 +160,7 @@ class Features:
 
     def _by(self, network: nn.Module) -> "Features":
         layers = OrderedDict(standardize=self.encoder.get_submodule("standardize"), network=network)
-        return Features(nn.Sequential(layers).eval(), self.bfloat16)
+        return Features(nn.Sequential(layers).eval(), self.precision)
 
     def count_missing(self, inputs: Tensor, rows: Rows, augment: Augment | None, view: int) -> int:
         """Counts the images that would have to be embedded for that view; 0 is the image itself."""
@@ -164,7 +182,7 @@ class Features:
         """Times copies of a middling text, since others would fill few of their batches."""
         texts = sorted(as_texts(inputs[:: len(inputs) // TEXTS_AT_ONCE + 1]), key=len)
         usual = texts[len(texts) // 2]
-        with self._autocast():
+        with self._in_precision():
             network.sentences([usual])  # the first call has one-off work
             started = time.perf_counter()
             network.sentences([usual] * TEXTS_TIMED)
@@ -216,19 +234,19 @@ class Features:
     ) -> Tensor:
         network, size = self._network, self._batch_size(inputs)
         if isinstance(network, SentenceEncoder):
-            with torch.no_grad(), self._autocast():
+            with torch.no_grad(), self._in_precision():
                 return network.sentences(self._texts(inputs, rows, keys, augment)).cpu()
         if isinstance(network, Tuned) and len(self.trunk._cache.read(keys)) == len(keys):
             # Tuning has left their activations, so only the last blocks need to run.
             tokens = self.trunk._computed(inputs, rows, augment, view).to(self._like.device)
-            with torch.no_grad(), self._autocast():
+            with torch.no_grad(), self._in_precision():
                 tuned = network.tuned.depth(_padded(tokens, size).unflatten(1, network.tuned.shape))
             features = torch.cat(tuned, 1)[: len(rows)].to("cpu", self._dtype)
             return torch.cat([features, self.published._computed(inputs, rows, augment, view)], 1)
         images = torch.stack([inputs[row] for row in rows])
-        return self._padded_outputs(
-            self._augmented(images, keys, augment) if augment else images, size
-        )
+        if augment:
+            images = _smaller(self._augmented(images, keys, augment), augment.resolution)
+        return self._padded_outputs(images, size)
 
     def _augmented(self, images: Tensor, keys: list[bytes], augment: Augment) -> Tensor:
         modality = modality_for(images)
@@ -244,11 +262,18 @@ class Features:
         return torch.cat(views)
 
     def _padded_outputs(self, images: Tensor, size: int) -> Tensor:
-        with self._autocast():
+        with self._in_precision():
             return outputs_of(self.encoder, _padded(images, size))[: len(images)].to(self._dtype)
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._like.device.type, torch.bfloat16, enabled=self.bfloat16)
+    def _in_precision(self) -> AbstractContextManager[object]:
+        if self.precision == "int8":
+            return self._int8
+        is_bfloat16 = self.precision == "bfloat16"
+        return torch.autocast(self._like.device.type, torch.bfloat16, enabled=is_bfloat16)
+
+    @cached_property
+    def _int8(self) -> InInt8:
+        return InInt8(self.encoder.get_submodule("network.network"))
 
     @torch.no_grad()
     def adapted(self, features: Tensor) -> Tensor:
@@ -260,7 +285,7 @@ class Features:
 
     @cached_property
     def _cache(self) -> FeatureCache:
-        description = [repr(self.encoder), self._like.device.type, self.bfloat16]
+        description = [repr(self.encoder), self._like.device.type, self.precision]
         return FeatureCache(digest(self.encoder.state_dict(), description))
 
 
@@ -271,6 +296,13 @@ def _key(image: Tensor, augment: Augment | None, view: int) -> bytes:
 
 def _as_bytes(keys: Iterable[bytes], features: Tensor) -> dict[bytes, bytes]:
     return {key: own.numpy().tobytes() for key, own in zip(keys, features, strict=True)}
+
+
+def _smaller(views: Tensor, resolution: float) -> Tensor:
+    if resolution == 1:
+        return views
+    sides = [min(side, max(LEAST_VIEW, round(resolution * side))) for side in views.shape[2:]]
+    return nn.functional.interpolate(views, sides, mode="bilinear", antialias=True)
 
 
 def _padded(batch: Tensor, size: int) -> Tensor:

@@ -79,7 +79,7 @@ def write_result(recorder: Recorder, result: Result, federation: Federation) -> 
     features = None
     if result._run.encoders and result._run.encoders.is_shared and len(federation.inputs):
         encoder = result._run.encoders.module().to(config.runtime.find_device())
-        features = Features(encoder, config.runtime.precision == "bfloat16")
+        features = Features(encoder, result._run.metadata.precision)
     part = _embedded_part(features, config, federation)
     if features and (config.report.html or not features.is_cached):
         key = Key(config.runtime.seed, "map")

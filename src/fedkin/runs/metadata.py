@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import nn
 
+from fedkin.core.devices import Precision
 from fedkin.core.releases import Common, Inputs
 from fedkin.core.state import Values
 from fedkin.data import Federation
@@ -50,8 +51,9 @@ class ModelMetadata:
     """The folds of the second stage, for each of which its network may hold a model."""
     common: Values | None = None
     """What the server knew of the examples, if nothing exact left the sites."""
-    bfloat16: bool = False
-    """Whether a frozen encoder was to embed in that type, as it then does for new examples."""
+    precision: Precision = "float32"
+    """That in which a frozen encoder was to embed, as it then does for new examples. Here "auto"
+    is the quickest that a machine has."""
     grid: list[int] = field(default_factory=list)
     """The shape of an image's patches, if the sites' models read them."""
 

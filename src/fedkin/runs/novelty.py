@@ -132,7 +132,7 @@ def write_familiar(
         if columns:
             found = FamiliarRows.fit(inputs[site.train], columns)
         elif result._run.metadata.on_features:
-            features = shared or Features(result.encoder(site.name), result._run.metadata.bfloat16)
+            features = shared or Features(result.encoder(site.name), result._run.metadata.precision)
             points = features.of_base(inputs, _sample(getattr(site, part)))
             found = FamiliarPoints.fit(points[:, last_depth_of(features.encoder, federation.shape)])
         else:

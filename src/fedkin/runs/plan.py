@@ -12,6 +12,7 @@ from torch import nn
 from fedkin.config import Config, Stage
 from fedkin.config.schema import MAP
 from fedkin.core import Inputs, Method, Weights
+from fedkin.core.devices import Precision
 from fedkin.core.releases import Common, CrowdKind, releases_of
 from fedkin.core.state import Values, digest
 from fedkin.data import Augment, Federation
@@ -22,7 +23,9 @@ from fedkin.errors import InputError
 from fedkin.methods import PERSONALIZE, HeadBlend
 from fedkin.methods.sums.heads.base import HeadMethod
 from fedkin.models import Model
-from fedkin.models.adapted import adapted, frozen_part
+from fedkin.models.adapted import Adapted, adapted, frozen_part
+from fedkin.models.embedding import is_long
+from fedkin.models.huggingface import takes_any_size
 from fedkin.models.patches import grid_shape, with_patches
 from fedkin.models.trained import Standardize, Trained
 from fedkin.models.tuned import Tuned, taught_share, with_blocks
@@ -196,7 +199,8 @@ class RunPlan:
                 given = Trained.given(encoder, standardize or Standardize.nothing())
                 encoders = given.to(device, runtime.dtype)
 
-        metadata = replace(metadata, bfloat16=runtime.precision == "bfloat16")
+        precision = _embedding_precision(config, federation, encoders, model)
+        metadata = replace(metadata, precision=precision)
         if metadata.is_users_model and _adapts_model(config):
             metadata = replace(
                 metadata, link=_try_users_model(config, federation, encoder, encoders)
@@ -557,6 +561,23 @@ def in_form_for(model: Model, federation: Federation) -> Federation:
     return federation.in_colour() if model.is_for_colour else federation
 
 
+def _embedding_precision(
+    config: Config, federation: Federation, given: Trained | None, model: object
+) -> Precision:
+    """Rounds coarsely only where that saves a wait, since an export computes in float32.
+
+    Patches and tuned blocks take no int8: it blurs the small differences that they look for.
+    """
+    precision = config.site_precision or config.runtime.precision
+    if precision == "auto" and isinstance(model, Pretrained):  # whose features are in the cache
+        precision = model._metadata.precision
+    elif precision == "auto" and not (given and is_long(given.architecture, federation.inputs)):
+        return "float32"
+    if precision in ("auto", "int8") and (config.tunes or federation.spec.options.reads_patches):
+        return "bfloat16"
+    return precision
+
+
 def augment_for(
     config: Config, federation: Federation, encoder: nn.Module, is_frozen: bool = True
 ) -> Augment:
@@ -567,7 +588,12 @@ def augment_for(
     if is_frozen and usual["preset"] in ("natural", "grey"):
         usual = FOR_A_PUBLISHED_ENCODER
     kind = modality.described(federation.spec.form)
-    return config.augment.completed(usual, modality.augments, kind)
+    augment = config.augment.completed(usual, modality.augments, kind)
+    base = encoder.base if isinstance(encoder, Adapted) else encoder
+    can_shrink = is_frozen and takes_any_size(getattr(base, "architecture", None))
+    if augment.resolution < 1 and not can_shrink:
+        return augment.model_copy(update={"resolution": 1.0})
+    return augment
 
 
 def _try_users_model(

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fedkin.config.sections import Evaluate
 from fedkin.core import Key
+from fedkin.core.devices import Precision
 from fedkin.core.state import Values
 from fedkin.data import UNLABELED, Federation
 from fedkin.data.dataset import Rows
@@ -32,10 +33,10 @@ def effective_rank(features: Tensor) -> float:
 
 class EncoderScores:
     def __init__(
-        self, federation: Federation, settings: Evaluate, key: Key, bfloat16: bool
+        self, federation: Federation, settings: Evaluate, key: Key, precision: Precision
     ) -> None:
         self.inputs, self.labels = federation.inputs, federation.labels
-        self.settings, self.key, self.bfloat16 = settings, key, bfloat16
+        self.settings, self.key, self.precision = settings, key, precision
         train = (key / "train").generator().permutation(federation.rows("train"))
         self.sample = train[:RANK_SAMPLE]
         self.bank = train[self.labels.numpy()[train] != UNLABELED][: settings.probe_examples]
@@ -84,7 +85,7 @@ class EncoderScores:
         )
 
     def _probe(self, encoder: nn.Module) -> dict[str, dict[str, float]]:
-        kept = Features(encoder, self.bfloat16)  # personalization needs many of the same
+        kept = Features(encoder, self.precision)  # personalization needs many of the same
         features, labels = kept.of(self.inputs, self.bank), self.labels[self.bank]
         classifiers = {
             "linear": [probes.linear(features, labels)],

@@ -103,7 +103,7 @@ class _MadeUp(Patches):
 def _embedding_seconds(plan: RunPlan, encoders: Trained, needed: Rows, with_grids: Rows) -> float:
     """Times one batch, and counts the images and views that are not in the cache. No grid is."""
     config, inputs, train = plan.config, plan.federation.inputs, plan.federation.rows("train")
-    features = Features(encoders.module(), config.runtime.precision == "bfloat16")
+    features = Features(encoders.module(), plan.metadata.precision)
     needed, count = np.setdiff1d(needed, with_grids), len(with_grids)
     if config.pretrain and plan.features:
         count += features.count_missing(inputs, np.union1d(needed, train), None, 0)

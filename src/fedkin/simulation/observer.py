@@ -62,8 +62,8 @@ class SimulationObserver(LocalObserver):
     @cached_property
     def _scores(self) -> EncoderScores:
         key = Key(self._config.runtime.seed, "evaluate")
-        bfloat16 = self._config.runtime.precision == "bfloat16"
-        return EncoderScores(self._sites.federation, self._config.evaluate, key, bfloat16)
+        precision = self._sites.plan.metadata.precision
+        return EncoderScores(self._sites.federation, self._config.evaluate, key, precision)
 
     def _encoders(self, rounds: Rounds) -> Trained:
         runtime = self._sites.runtime("pretrain")

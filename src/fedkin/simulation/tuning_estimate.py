@@ -47,7 +47,7 @@ def _embedding_seconds(plan: RunPlan) -> float:
     """Counts what is not in the cache. The tuned blocks' own features never are."""
     assert plan.encoders
     config, inputs, train = plan.config, plan.federation.inputs, plan.federation.rows("train")
-    whole = Features(plan.encoders.module(), config.runtime.precision == "bfloat16")
+    whole = Features(plan.encoders.module(), plan.metadata.precision)
 
     def missing(features: Features, views: int) -> int:
         augments = [None, *[config.augment] * views]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkin.core.devices import Precision
 from fedkin.core.text import printable
 from fedkin.data import Augment
 from fedkin.data.dataset import Rows
@@ -24,9 +25,9 @@ from fedkin.site.stage_data import StageData
 class SiteEmbedding:
     """Embeds each site's examples with that site's encoder, in the process that runs the site."""
 
-    def __init__(self, encoders: Trained, bfloat16: bool = False, show_progress: bool = False):
+    def __init__(self, encoders: Trained, precision: Precision, show_progress: bool = False):
         self._encoders = encoders
-        self._bfloat16 = bfloat16
+        self._precision = precision
         self._show_progress = show_progress
 
     def for_personalization(self, data: StageData) -> StageData:
@@ -105,7 +106,7 @@ class SiteEmbedding:
         return torch.cat([by_site[site] for site in sorted(by_site, key=int)])
 
     def _features(self, site: int) -> Features:
-        return Features(self._encoders.module(site), self._bfloat16)
+        return Features(self._encoders.module(site), self._precision)
 
 
 def _only(data: StageData, used: Rows) -> StageData:

@@ -433,7 +433,7 @@ class SiteRun:
     def _features(self, data: StageData, encoders: Trained, with_unlabeled: bool) -> StageData:
         if encoders is not self.encoders:
             return self._embedding(encoders).for_personalization(data)
-        precision = self.plan.config.runtime.precision
+        precision = self.plan.config.runtime.dtype, self.plan.metadata.precision
         name = self.together.federation.digest(), self.encoders_digest, with_unlabeled, precision
         known = self.recorder.known  # a comparison's next run often needs the same
         if known.get("features", [None])[0] != name:
@@ -504,12 +504,8 @@ class SiteRun:
             embeds_unlabeled=bool(config.pretrain) or config.personalize.method.uses_unlabeled,
         )
 
-    @property
-    def _is_bfloat16(self) -> bool:
-        return self.plan.config.runtime.precision == "bfloat16"
-
     def _embedding(self, encoders: Trained) -> SiteEmbedding:
-        return SiteEmbedding(encoders, self._is_bfloat16, self._shows_embedding)
+        return SiteEmbedding(encoders, self.plan.metadata.precision, self._shows_embedding)
 
     @cached_property
     def encoders_digest(self) -> str:

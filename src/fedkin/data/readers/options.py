@@ -123,6 +123,10 @@ class ReadOptions(Settings):
         """Whether readers give each example a name, and no target."""
         return TASKS[self.task].reads_names and not self.label_columns
 
+    @property
+    def reads_patches(self) -> bool:
+        return TASKS[self.task].needs_images or bool(self.masks)
+
     def decoded_by(self, decoder: Decoder) -> Self:
         options = self.model_copy()
         options._decoder = decoder

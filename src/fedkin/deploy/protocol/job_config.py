@@ -7,6 +7,7 @@ from pathlib import Path
 from fedkin.config import Config
 from fedkin.config.checking import Table, build, section
 from fedkin.config.schema import EVERY_SITE, STAGES, policies_in
+from fedkin.core.devices import Precision
 from fedkin.core.imports import import_named, importing_from
 from fedkin.core.state import Values, digest
 from fedkin.data.names import column_key
@@ -43,6 +44,7 @@ class SiteConfig:
     """The identity of each site that it sums with, if it has pinned them."""
     is_standing: bool = False
     """Whether it takes runs without its operator starting each one."""
+    precision: Precision = "auto"
 
 
 def offer(config: Config) -> Table:
@@ -100,8 +102,8 @@ def accept(offered: Table, own: SiteConfig, plan: StoredPlan | None = None) -> C
         if (decoder := decoder_named(offered.get("decoder"))).layout:
             raise InputError("a server cannot choose how a site finds its rows")
         with importing_from(own.folder):
-            config = replace(Config.from_table(table | local, {}, own.folder), decoder=decoder)
-            config = decided(config, plan)
+            config = Config.from_table(table | local, {}, own.folder)
+            config = decided(replace(config, decoder=decoder, site_precision=own.precision), plan)
             if config.model and not config.model.is_built_in:
                 import_named(config.model.name)  # now, while its folder is on the path
     except InputError as error:

@@ -2,7 +2,7 @@
 
 import ssl
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import tomli_w
 
@@ -56,6 +56,8 @@ class SiteSettings(Settings):
     """The module:name of each model, method or objective of your own that a run may use."""
     device: str = "auto"
     """As at the top level of a config. The server has no say in it."""
+    precision: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
+    """That in which this site embeds with a frozen encoder. The server has no say in it."""
     largest_request: Count = 2048
     """In MB."""
 
@@ -140,6 +142,7 @@ class SiteDirectory(Directory):
             reading,
             own.device,
             self.pinned(),
+            precision=own.precision,
         )
 
     def pinned(self) -> peers.Roster | None:
