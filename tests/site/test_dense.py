@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -33,6 +33,9 @@ def network_of(module, shape):
     pull=st.sampled_from([0, 3, 10]),
     decay=st.sampled_from([0, 0.1]),
 )
+# A layer wider than the batch is stored transposed, and weight decay takes a pass of its own.
+@example(layers=[(6, True, True)] * 2, bias=True, sites=3, batch=4, steps=3, pull=3, decay=0)
+@example(layers=[(6, True, True)] * 2, bias=True, sites=3, batch=2, steps=3, pull=3, decay=0.1)
 def test_it_computes_what_autograd_does(layers, bias, sites, batch, steps, pull, decay):
     parts, inputs = [nn.Flatten()], 6
     for outputs, has_bias, has_relu in layers:

@@ -174,3 +174,14 @@ class ProximalStep:
             raise TypeError("descend() needs `toward` when it is given a `pull`.")
         self.lr, self.steps, self.toward = lr, steps, toward if pull else None
         self.keep, self.draw = 1 - lr * (pull + weight_decay), lr * pull
+        self._decays = weight_decay != 0
+
+    def drift_(self, tensor: Tensor, toward: Tensor | None, steps: int = 1) -> None:
+        """Takes that many steps without their gradients, in place."""
+        drawn = self.draw * sum(self.keep**step for step in range(steps))
+        if self._decays:
+            tensor.mul_(self.keep**steps)
+            if toward is not None:
+                tensor.add_(toward, alpha=drawn)
+        elif toward is not None:  # what is kept and what is drawn add up to 1, so one pass does it
+            tensor.lerp_(toward, drawn)

@@ -1,7 +1,7 @@
 """The fast path: stacks of linear layers, for many sites at once.
 
 Every layer is one batched matrix product. Without BatchNorm, cross-entropy is differentiated by
-hand. Between layers, activations are laid out as [sites, units, examples].
+hand. Activations are indexed as [sites, units, examples], however they are stored.
 """
 
 from collections.abc import Iterator
@@ -60,17 +60,14 @@ class Layer:
         return [*filter(None, (self.weight, self.bias)), *of_norm]
 
     def __call__(self, weights: Weights, inputs: Tensor, training: bool) -> Tensor:
-        z = self.affine(weights, inputs)
+        z = self.affine(weights, inputs).contiguous()
         z = self.norm(weights, z, training) if self.norm else z
         return z.relu() if self.relu else z
 
     def affine(self, weights: Weights, inputs: Tensor) -> Tensor:
         matrix = weights.params[self.weight]
-        # A product is fastest with the longer of its two free axes last.
-        if matrix.shape[1] > inputs.shape[2] and inputs.stride(1) == 1:
-            outputs = (inputs.mT @ matrix.mT).mT.contiguous()
-        else:
-            outputs = matrix @ inputs
+        # Turning inputs that are stored with their examples last would cost more than it gains.
+        outputs = _product(matrix, inputs) if inputs.stride(1) == 1 else matrix @ inputs
         return outputs if self.bias is None else outputs.add_(weights.params[self.bias][..., None])
 
 
@@ -146,18 +143,16 @@ class DenseModel(AutogradModel):
         if self._has_norm:
             return super().descend(weights, inputs, labels, seeds, descent)
         first, *later = self.layers
-        toward, keep, draw = descent.toward, descent.keep, descent.draw
-        rate = descent.lr / labels.shape[1]
+        toward, rate = descent.toward, descent.lr / labels.shape[1]
         x = inputs.flatten(2).mT
 
         def update(layer: Layer, delta: Tensor, below: Tensor, steps: int) -> None:
-            kept, drawn = keep**steps, draw * sum(keep**step for step in range(steps))
-            weights.params[layer.weight].baddbmm_(delta, below.mT, beta=kept, alpha=-rate)
+            for name in layer.params:
+                anchor = None if toward is None else toward.params[name]
+                descent.drift_(weights.params[name], anchor, steps)
+            _add_product(weights.params[layer.weight], delta, below.mT, -rate)
             if layer.bias:
-                weights.params[layer.bias].mul_(kept).sub_(delta.sum(2), alpha=rate)
-            if toward is not None:
-                for name in filter(None, (layer.weight, layer.bias)):
-                    weights.params[name].add_(toward.params[name], alpha=drawn)
+                weights.params[layer.bias].sub_(delta.sum(2), alpha=rate)
 
         z = first.affine(weights, x)
         if descent.steps > 1:
@@ -171,11 +166,10 @@ class DenseModel(AutogradModel):
             delta, *later_deltas = self._deltas(weights, hidden, logits, target)
             for layer, later_delta, below in zip(later, later_deltas, hidden, strict=True):
                 update(layer, later_delta, below, steps=1)
-            torch.add(delta, accumulated, alpha=keep, out=accumulated)
+            torch.add(delta, accumulated, alpha=descent.keep, out=accumulated)
             if step + 1 < descent.steps:
-                z.baddbmm_(delta, gram, beta=keep, alpha=-rate)
-                if z_toward is not None:
-                    z.add_(z_toward, alpha=draw)
+                descent.drift_(z, z_toward)
+                _add_product(z, delta, gram, -rate)
         update(first, accumulated, x, descent.steps)
         return loss
 
@@ -193,9 +187,22 @@ class DenseModel(AutogradModel):
         """The summed loss's gradient at each layer's output, before its ReLU."""
         deltas = [logits.softmax(1).sub_(target)]
         for index in reversed(range(len(hidden))):
-            delta = weights.params[self.layers[index + 1].weight].mT @ deltas[0]
+            delta = _product(weights.params[self.layers[index + 1].weight].mT, deltas[0])
             deltas.insert(0, delta.mul_(hidden[index].sign()) if self.layers[index].relu else delta)
         return deltas
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right``, stored with its longer axis last, which is the faster way to compute it."""
+    return (right.mT @ left.mT).mT if left.shape[1] > right.shape[2] else left @ right
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, times: float) -> None:
+    """Adds a multiple of ``left @ right`` in place."""
+    if total.is_contiguous():
+        total.baddbmm_(left, right, alpha=times)
+    else:  # into a transposed tensor, torch would multiply site by site
+        total.mT.baddbmm_(right.mT, left.mT, alpha=times)
 
 
 def _one_hot(labels: Tensor, logits: Tensor) -> Tensor:

@@ -111,7 +111,7 @@ class CGPFL(Method):
         )
         centers = state.centers[label]
         # Proportional to the gradient of the contexts' loss, which Theorem 4.1 bounds.
-        step = (means.flat() - centers.flat()).square().sum(1).mean().sqrt()
+        step = means.distance(centers).square().mean().sqrt()
         state.centers[label] = centers.lerp_(means, self.context_rate)
         sites.log(context=state.context.tolist(), context_step=float(step))
         return state
@@ -223,4 +223,4 @@ class CGPFL(Method):
 
 def typical_distance(rows: Tensor) -> float:
     """The root mean square distance between two of the rows, found without forming the pairs."""
-    return float((2 * (rows - rows.mean(0)).square().sum() / max(1, len(rows) - 1)).sqrt())
+    return float((2 * (rows - rows.mean(0)).square_().sum() / max(1, len(rows) - 1)).sqrt())
