@@ -1,17 +1,20 @@
 """Times fedkin beside its baselines, on the same work and threads, and prints ratios.
 
     python benchmarks/speed.py [personalized] [pretraining] [scale] [overhead]
+    python benchmarks/speed.py personalized --methods cgpfl
 
 Run it on a quiet machine. It stops if fedkin and a baseline compute different weights.
 """
 
+import argparse
 import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +31,7 @@ from loops import Loop
 from pipelines import UsualPipeline, bare_round, noise_images
 
 OTHERS = ("pfedme", "ditto", "apfl", "per-fedavg", "l2sgd", "ifca", "fedavg-finetune", "local")
+METHODS = ("cgpfl", *OTHERS)
 KERNELS = ("aten::mm", "aten::bmm", "aten::baddbmm_", "aten::index_select")
 MANY_SITES = """
 import sys, numpy as np, fedkin
@@ -42,12 +46,14 @@ fedkin.train(fedkin.CGPFL(contexts=10), sites, model="linear", rounds=20, partic
 """
 
 
-def personalized() -> None:
+def personalized(methods: Collection[str]) -> None:
     sites = federation_for(read_config("cgpfl-paper", {}))
     square = torch.randn(1500, 1500)
     peak = 2 * 1500**3 / min(seconds(lambda: square @ square) for _ in range(5))
     show("The limit: a large matrix product", f"{peak / 1e9:.0f} GFLOP/s")
     for model, method in [("linear", "cgpfl"), ("mlp", "cgpfl"), *(("linear", m) for m in OTHERS)]:
+        if method not in methods:
+            continue
         # At larger rates, rounding errors grow too fast for the two to be compared.
         rates = {"personalize__lr": 0.005, "personalize__per-fedavg__adapt_lr": 0.002}
         simulation = simulation_of(
@@ -183,10 +189,21 @@ def overhead() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (personalized, pretraining, scale, overhead)}
-    if set(sys.argv[1:]) - parts.keys():
-        sys.exit(__doc__)
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("parts", nargs="*", help="default: all")
+    parser.add_argument(
+        "--methods", nargs="+", choices=METHODS, default=METHODS, help="those of `personalized`"
+    )
+    asked = parser.parse_args()
+    parts = {
+        "personalized": partial(personalized, asked.methods),
+        "pretraining": pretraining,
+        "scale": scale,
+        "overhead": overhead,
+    }
+    if unknown := set(asked.parts) - parts.keys():
+        parser.error(f"there is no part named {min(unknown)!r}")
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
-    for name in sys.argv[1:] or parts:
+    for name in asked.parts or parts:
         print(name)
         parts[name]()
