@@ -1,4 +1,4 @@
-"""Writes the tutorial's folders: five made-up clinics, with handwritten digits for scans.
+"""Writes the folders of five made-up clinics, with handwritten digits for scans.
 
     python examples/make_clinics.py [FOLDER]
 

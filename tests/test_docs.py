@@ -15,12 +15,18 @@ from fedkin.config import read_config
 from fedkin.models import hub
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [ROOT / "README.md", *MANUAL]
+GENERATED = runpy.run_path(str(ROOT / "docs/make_reference.py"))["PAGES"]
+
+
+def short(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def examples(language):
     return [
-        pytest.param(code, id=page.name)
+        pytest.param(code, id=short(page))
         for page in PAGES
         for code in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
     ]
@@ -40,15 +46,47 @@ def test_settings_examples_are_valid(text, tmp_path):
     assert config.personalize or config.privacy
 
 
-def test_the_settings_page_is_current():
-    script = runpy.run_path(str(ROOT / "docs/make_settings.py"))
-    assert script["PAGE"].read_text("utf-8") == script["page"](), "run docs/make_settings.py"
+@pytest.mark.parametrize("page", GENERATED, ids=short)
+def test_the_generated_pages_are_current(page):
+    assert page.read_text("utf-8") == GENERATED[page](), "run docs/make_reference.py"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_the_reference_has_every_public_name():
+    text = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/reference/*.md"))
+    shown = set(re.findall(r"`(?:fedkin\.)?(\w+)[`(.]", text))
+    assert {"fit", "FedSC"} <= set(fedkin.__all__) <= shown
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+
+
+def links(page):
+    """The file and the anchor of each link that stays inside the project."""
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+        yield (page.parent / name).resolve() if name else page, anchor
+
+
+def anchors(page):
+    """Those that GitHub makes of the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *MANUAL], ids=short)
+def test_links_lead_to_files_and_headings(page):
+    broken = [
+        (target, anchor)
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
+
+
+def test_the_indexes_list_every_page():
+    indexes = [ROOT / "docs/README.md", ROOT / "docs/papers/README.md"]
+    listed = {target for index in indexes for target, _ in links(index)}
+    assert {page.resolve() for page in MANUAL} - listed == {indexes[0].resolve()}
 
 
 def follow(page, command):
@@ -70,7 +108,7 @@ def test_the_tutorial_finds_defects(command, tmp_path, monkeypatch):
     pytest.importorskip("elpv_dataset", reason="needs the package elpv-dataset")
     if not hub.is_within_reach("facebook/dinov2-small"):
         pytest.skip("needs facebook/dinov2-small in the Hugging Face cache")
-    follow("tutorial.md", command)
+    follow("tutorials/images.md", command)
     second = json.loads((tmp_path / "runs/second/results.json").read_text())
     assert second["personalize"]["train"] == second["parent"]["train"] + 10
     assert fedkin.score("runs/second", "new", site="line-1")["balanced_accuracy"] > 65
@@ -91,7 +129,7 @@ def test_the_tutorial_for_anomalies(command, tmp_path):
     pytest.importorskip("elpv_dataset", reason="needs the package elpv-dataset")
     if not hub.is_within_reach("facebook/dinov2-small"):
         pytest.skip("needs facebook/dinov2-small in the Hugging Face cache")
-    assert "The AUC within sites is" in follow("tutorial-anomalies.md", command)[-1]
+    assert "The AUC within sites is" in follow("tutorials/anomalies.md", command)[-1]
     answers = list(csv.DictReader((tmp_path / "answers.csv").open()))
     alarms = [row["item"].split("/")[0] for row in answers if row["label"] == "anomaly"]
     assert alarms.count("defect") >= 3 >= alarms.count("ok")
@@ -99,7 +137,7 @@ def test_the_tutorial_for_anomalies(command, tmp_path):
 
 
 def test_the_tutorial_for_tables(command, tmp_path):
-    assert "odds ratio" in follow("tutorial-tables.md", command)[-1]
+    assert "odds ratio" in follow("tutorials/tables.md", command)[-1]
     answers = list(csv.DictReader((tmp_path / "answers.csv").open()))
     truth = {row["id"]: row["diagnosis"] for row in csv.DictReader((tmp_path / "new.csv").open())}
     assert sum(row["label"] == truth[row["id"]] for row in answers) > 0.85 * len(truth)

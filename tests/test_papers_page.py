@@ -1,4 +1,4 @@
-"""docs/papers.md names only what exists. test_docs.py checks the settings of its commands."""
+"""docs/papers names only what exists. test_docs.py checks the settings of its commands."""
 
 import re
 from pathlib import Path
@@ -8,22 +8,17 @@ import pytest
 from fedkin import recipes
 from fedkin.comparison.plan import choices, plan
 
-PAGE = (Path(__file__).parents[1] / "docs/papers.md").read_text("utf-8")
+FOLDER = Path(__file__).parents[1] / "docs/papers"
 ABLATIONS = re.findall(
-    r"^\| ([^|]+) \| `(\w[\w:-]*)` \| (`[^|]+`) \|", PAGE.split("## CGPFL")[0], re.M
+    r"^\| ([^|]+) \| `(\w[\w:-]*)` \| (`[^|]+`) \|", (FOLDER / "fedema.md").read_text("utf-8"), re.M
 )
 
 
 def test_the_recipes_that_it_names_exist():
-    named = set(re.findall(r"(?:`|compare )((?:fedsc|fedema|cgpfl)-(?!linear)[\w-]+)", PAGE))
+    text = "".join(page.read_text("utf-8") for page in FOLDER.glob("*.md"))
+    named = set(re.findall(r"(?:`|compare )((?:fedsc|fedema|cgpfl)-(?!linear)[\w-]+)", text))
     assert "fedsc-drift" in named
     assert named <= set(recipes.names())
-
-
-def test_its_links_within_the_page_lead_to_headings():
-    headings = re.findall(r"^#+ (.*)", PAGE, re.M)
-    anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-    assert set(re.findall(r"\]\(#([^)]+)\)", PAGE)) <= anchors
 
 
 @pytest.mark.parametrize(("variant", "method", "cell"), ABLATIONS, ids=[a[0] for a in ABLATIONS])

@@ -1,4 +1,4 @@
-"""The recipes learn on real data. Full-length figures are in docs/results.md."""
+"""The recipes learn on real data. Full-length figures are in docs/papers."""
 
 import math
 
