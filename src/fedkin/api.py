@@ -16,6 +16,7 @@ from fedkin.config.sections import Checks, Evaluate, Runtime
 from fedkin.config.stage import Personalize
 from fedkin.core import Method
 from fedkin.core.devices import Precision
+from fedkin.core.threads import on_free_cores
 from fedkin.data import Augment, Federation
 from fedkin.data.names import tidy
 from fedkin.data.readers.frames import Examples, as_path, holds_text, is_path, label_headings
@@ -210,6 +211,7 @@ def train(
     return Run(run_job(config, replace(sites), model, _path(out), progress))
 
 
+@on_free_cores()
 def join(
     run: PathLike,
     data: Examples,
@@ -245,6 +247,7 @@ def join(
         return Run(joined, holds_text(path, options.label or "label"))
 
 
+@on_free_cores()
 def refit(
     run: PathLike,
     data: PathLike,

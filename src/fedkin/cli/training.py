@@ -22,10 +22,6 @@ def demo(
     ] = None,
 ) -> None:
     """Run both stages on embedded data, offline."""
-    import torch
-
-    # The network is tiny, and on a busy machine its threads would mostly wait for each other.
-    torch.set_num_threads(1)
     print(DEMO, flush=True)
     options.show(fedkin.run("demo", out), out)
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkin.core.threads import on_free_cores
 from fedkin.data.classes import class_indices
 from fedkin.data.readers.frames import Examples, as_path
 from fedkin.data.readers.records import Records
@@ -73,6 +74,7 @@ class _Verdicts(NamedTuple):
     offsets: Tensor | float = 0
 
 
+@on_free_cores()
 def doubts(
     run: PathLike | Result,
     data: Examples,

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from fedkin.core.threads import on_free_cores
 from fedkin.data.inputs import InputSpec
 from fedkin.data.names import column_key
 from fedkin.data.readers.frames import Examples, as_path
@@ -23,6 +24,7 @@ from fedkin.runs.result import Result
 from fedkin.tasks import TASKS
 
 
+@on_free_cores()
 def predict(
     run: PathLike | Result,
     source: Examples,
@@ -122,6 +124,7 @@ def predict(
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
+@on_free_cores()
 def embed(
     run: PathLike | Result,
     source: Examples,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedkin.core.state import Values
 from fedkin.core.text import printable, some
+from fedkin.core.threads import on_free_cores
 from fedkin.data.classes import class_indices
 from fedkin.data.dataset import UNLABELED, numbered
 from fedkin.data.inputs import InputSpec
@@ -87,6 +88,7 @@ class PixelScores:
         return self.counts.scores(self.cut) if self.counts.images else {}
 
 
+@on_free_cores()
 def score(
     run: PathLike | Result,
     data: Examples,

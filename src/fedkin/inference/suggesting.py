@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from fedkin.core import Key
+from fedkin.core.threads import on_free_cores
 from fedkin.data.names import value_key
 from fedkin.data.readers.frames import Examples, as_path
 from fedkin.data.readers.records import Records
@@ -50,6 +51,7 @@ EVEN, UNEVEN = 0.05, 0.15
 commoner then has 66% and 77%."""
 
 
+@on_free_cores()
 def suggest(
     run: PathLike | Result,
     data: Examples,

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, interpolate, normalize, one_hot
 
 from fedkin.core import Key, Weights
+from fedkin.core.threads import on_free_cores
 from fedkin.data import Federation
 from fedkin.data.augment import FOR_A_PUBLISHED_ENCODER, PRESETS, TO_YIQ
 from fedkin.data.dataset import Rows
@@ -71,6 +72,7 @@ class Views:
         return {name: own for name, own in finding.chosen.items() if own != usual.get(name, 0)}
 
 
+@on_free_cores()
 def choose_views(federation: Federation | None, shape: tuple[int, ...], encoder: Choice) -> Views:
     """Looks at some training images, if any are at hand. A published encoder embeds a few."""
     sample = None if federation is None else _Sample(federation, encoder)

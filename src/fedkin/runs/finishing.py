@@ -32,7 +32,9 @@ def embedding(features: Features, federation: Federation, part: Part, key: Key) 
     if len(drawn) < 3:
         return {}
     sample = features.of(federation.inputs, rows[drawn]).double()
-    left, spread, _ = torch.linalg.svd(sample - sample.mean(0), full_matrices=False)
+    centred = sample - sample.mean(0)
+    squares, left = torch.linalg.eigh(centred @ centred.T)  # an SVD of wide features takes seconds
+    left, spread = left.flip(1), squares.flip(0)[: centred.shape[1]].clamp(min=0).sqrt()
     if len(spread) < 2 or not spread[0]:
         return {}
     is_known = np.isin(rows[drawn], federation.rows("labeled"))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from fedkin.core import Key, Method, Weights
+from fedkin.core.threads import on_free_cores
 from fedkin.data import Federation, SiteRows
 from fedkin.data.dataset import Rows
 from fedkin.data.federation import Part
@@ -25,6 +26,7 @@ from fedkin.site.stage_data import StageData
 LONGEST_TRIAL_ROUND, ENOUGH_SECONDS = 3.0, 0.5
 
 
+@on_free_cores()
 def training_seconds(plan: RunPlan) -> dict[str, float]:
     """For "embed", "pretrain", "personalize", "folds" and "alone"; not loading or scoring."""
     config, federation, seconds = plan.config, plan.federation, {}

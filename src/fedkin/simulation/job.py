@@ -9,6 +9,7 @@ from torch import nn
 from fedkin.config import Config
 from fedkin.core import Weights
 from fedkin.core.state import Values, digest, pack
+from fedkin.core.threads import on_free_cores
 from fedkin.data import Federation
 from fedkin.data.splits.inherited import StoredSplit
 from fedkin.errors import InputError
@@ -34,6 +35,7 @@ from fedkin.store.folder import RunFolder, claim
 from fedkin.store.splits import write_split
 
 
+@on_free_cores()
 def run_job(
     config: Config,
     federation: Federation,

@@ -10,6 +10,7 @@ from pathlib import Path
 from fedkin.config import Config
 from fedkin.core.calls import ENDING
 from fedkin.core.state import Values
+from fedkin.core.threads import on_free_cores
 from fedkin.data.names import in_order, name_key
 from fedkin.deploy.protocol import job_config
 from fedkin.deploy.server import secure_server
@@ -81,6 +82,7 @@ class Coordinator:
             evaluate=config.evaluate.model_copy(update={"every": 0}),
         )
 
+    @on_free_cores()
     def run(self, transport: Transport) -> Result:
         config, (token, members) = self.config, self._membership()
         quorum = len(members) if self.quorum is None else self.quorum

@@ -18,6 +18,7 @@ from fedkin.core.calls import CHECKING, DRAFTING, ENDING, NAMING, SCORING, Call
 from fedkin.core.releases import SiteFunction
 from fedkin.core.state import Values, pack, unpack
 from fedkin.core.text import printable
+from fedkin.core.threads import on_free_cores
 from fedkin.deploy.protocol.job_config import SiteConfig
 from fedkin.deploy.protocol.messages import (
     NOTICE,
@@ -90,6 +91,7 @@ class Worker:
         self._progress = Progress()
         self._wait: tuple[Wait, bytes] | None = None
 
+    @on_free_cores()
     def answer(self, raw: bytes) -> bytes:
         """The reply to a request. A failure's cause may name files, so it is told only here."""
         digest = None
