@@ -93,7 +93,7 @@ def trained(
 
 def grids(result: fedkin.Result, folder: Path, span: Span) -> tuple[np.ndarray, Tensor]:
     """Returns which of a folder's images are defects, and their grids."""
-    features, names, found = Features(result.encoder()), [], []
+    features, names, found = Features(result.encoder(), result._run.metadata.precision), [], []
     for own, inputs in result._run.metadata.spec.read_new(folder):
         names += own
         found.append(features.with_grids(inputs, np.arange(len(inputs)), [span])[1])

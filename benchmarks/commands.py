@@ -1,68 +1,56 @@
-"""Times whole commands, from start to end.
+"""Times whole commands on any folders of sites, from start to end.
 
-    python benchmarks/commands.py SITES [tables] [busy]
+    python benchmarks/commands.py estimate SITES... [--init OPTIONS]
+    python benchmarks/commands.py busy SITES-OR-RECIPE...
 
-SITES is a folder with a small table for each site. "tables" sets `run` and `predict` against
-importing PyTorch, and `check`'s estimate against the run. "busy" runs the demo beside five busy
-processes, with its own choice of threads and with one.
+"estimate" sets the time that `check` foresees against that of the run, first with empty caches and
+then again. "busy" runs beside five busy processes, with fedkin's choice of threads and with one.
 """
 
-import os
+import argparse
 import re
-import shutil
-import statistics
+import shlex
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from common import in_turn, ratio, seconds, show
+from common import Commands, show
 
-USUAL = {name: value for name, value in os.environ.items() if not name.endswith("NUM_THREADS")}
-
-
-def python(*arguments: object, environment: dict[str, str] = USUAL) -> str:
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(
-        command, env=environment, check=True, capture_output=True, text=True
-    ).stdout
+SECONDS_IN = {"second": 1, "minute": 60, "hour": 3600}
 
 
-def run_afresh(*arguments: object, **more: dict[str, str]) -> None:
-    shutil.rmtree("run", ignore_errors=True)
-    python("-m", "fedkin", *arguments, "--out", "run", **more)
+def estimate(commands: Commands, name: str, config: str) -> None:
+    for run in ("first", "again"):
+        said = re.search(
+            r"time: about (([\d.]+) (second|minute|hour)s?)", commands("check", config).out
+        )
+        taken = commands("run", config, "--out", run).seconds
+        share = float(said[2]) * SECONDS_IN[said[3]] / taken
+        show(f"{name}, {run}", f"{share:.2f} of the run's time", f"{said[1]} against {taken:.1f} s")
 
 
-def tables(sites: Path) -> None:
-    python("-m", "fedkin", "init", sites)
-    table = min(sites.iterdir())
-    importing, running, predicting = in_turn(
-        lambda: python("-c", "import torch"),
-        lambda: run_afresh("run", "fedkin.toml"),
-        lambda: python("-m", "fedkin", "predict", "run", table, "--site", table.stem),
-        repeats=3,
-    )
-    for work, times in (("A default run", running), ("predict", predicting)):
-        detail = f"{statistics.median(times):.1f} s against {statistics.median(importing):.1f}"
-        show(work, f"{ratio(times, importing):.1f} times importing torch", detail)
-    estimate = re.search("time: (.*)", python("-m", "fedkin", "check", "fedkin.toml"))
-    show("check's estimate of that run", estimate[1])
-
-
-def busy(sites: Path) -> None:
+def busy(commands: Commands, name: str, config: str) -> None:
     others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(5)]
     try:
-        usual = seconds(lambda: run_afresh("demo"))
-        single = seconds(lambda: run_afresh("demo", environment=USUAL | {"OMP_NUM_THREADS": "1"}))
+        usual, single = (
+            commands("run", config, "--out", run, FEDKIN_CACHE=f"{run}-cache", **threads).seconds
+            for run, threads in (("usual", {}), ("single", {"OMP_NUM_THREADS": "1"}))
+        )
     finally:
         for process in others:
             process.kill()
-    show("The demo beside five busy processes", f"{usual / single:.2f} times one thread's time")
+    show(name, f"{usual / single:.2f} times one thread", f"{usual:.0f} s against {single:.0f}")
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1]).resolve()
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        for name in sys.argv[2:] or ("tables", "busy"):
-            {"tables": tables, "busy": busy}[name](folder)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", choices=["estimate", "busy"])
+    parser.add_argument("sites", nargs="+")
+    parser.add_argument("--init", type=shlex.split, default=[], help='as in --init="--label y"')
+    asked = parser.parse_args()
+    for sites in asked.sites:
+        with Commands() as commands:
+            if is_folder := Path(sites).is_dir():
+                commands("init", Path(sites).resolve(), *asked.init)
+            work = estimate if asked.work == "estimate" else busy
+            work(commands, "/".join(Path(sites).parts[-2:]), "fedkin.toml" if is_folder else sites)

@@ -1,11 +1,15 @@
 """Setting up a recipe's simulation, and timing two things against each other."""
 
 import json
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -35,6 +39,32 @@ def simulation_of(recipe: str, sites: Federation, **overrides: Any) -> Simulatio
         runtime=config.runtime,
         augment=config.augment.completed(usual, modality.augments, modality.name),
     )
+
+
+class Commands(tempfile.TemporaryDirectory):
+    """Runs fedkin's commands in a scratch folder, which also holds their cache."""
+
+    class Done(NamedTuple):
+        out: str
+        seconds: float
+        megabytes: int
+
+    def __enter__(self) -> Self:
+        self.folder = Path(self.name)
+        return self
+
+    def __call__(self, *arguments: object, **variables: str) -> Done:
+        command = [sys.executable, "-m", "fedkin", *map(str, arguments)]
+        environment = os.environ | {"FEDKIN_CACHE": "cache"} | variables
+        started = time.perf_counter()
+        with subprocess.Popen(
+            command, cwd=self.folder, env=environment, stdout=subprocess.PIPE, text=True
+        ) as process:
+            out, (_, status, used) = process.stdout.read(), os.wait4(process.pid, 0)
+        if status:
+            raise SystemExit(f"{' '.join(command)} failed.")
+        kilobytes = used.ru_maxrss >> (10 if sys.platform == "darwin" else 0)
+        return self.Done(out, time.perf_counter() - started, kilobytes >> 10)
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -9,6 +9,7 @@ loop takes one image at a time, as the model's card does. fedkin's caches start 
 import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -24,9 +25,11 @@ from fedkin.data.readers.options import ReadOptions
 from fedkin.models.trained import Trained
 from fedkin.runs.features import Features
 
+PRECISIONS = ("float32", "bfloat16", "int8")
 
-def write_photos(folder: Path, count: int) -> list[Path]:
-    rng, paths = np.random.default_rng(0), [folder / f"{n:04}.jpg" for n in range(count)]
+
+def write_photos(folder: Path, count: int, rng: np.random.Generator) -> list[Path]:
+    paths = [folder / f"{n:04}.jpg" for n in range(count)]
     folder.mkdir()
     for path in paths:
         blotches = Image.fromarray(rng.integers(256, size=(12, 16, 3), dtype=np.uint8))
@@ -60,14 +63,14 @@ def compare(name: str, device: str, count: int, repeats: int = 3) -> None:
             mock.patch.dict(os.environ, FEDKIN_CACHE=cache),
         ):
             images = fedkin.load(paths[0].parent, **reading).inputs
-            features = Features(module, bfloat16=precision == "bfloat16")
+            features = Features(module, precision)
             found[precision] = features.of(images, np.arange(len(images)))
 
     with tempfile.TemporaryDirectory() as folder:
-        paths = write_photos(Path(folder, "photos"), count)
-        works = loop, lambda: own("float32"), lambda: own("bfloat16")
-        slow, *fast = in_turn(*works, repeats=repeats)
-    for precision, times in zip(("float32", "bfloat16"), fast, strict=True):
+        paths = write_photos(Path(folder, "photos"), count, np.random.default_rng(0))
+        precisions = [each for each in PRECISIONS if Features(module, each).precision == each]
+        slow, *fast = in_turn(loop, *(partial(own, each) for each in precisions), repeats=repeats)
+    for precision, times in zip(precisions, fast, strict=True):
         # fedkin orders a folder's images by their content.
         cosines = torch.cosine_similarity(found[precision][:, None], found["loop"], dim=2).amax(1)
         detail = f"{count / min(times):.1f} images/s; least cosine {cosines.min():.4f}"

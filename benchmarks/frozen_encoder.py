@@ -1,85 +1,91 @@
-"""Times `fedkin init` and `fedkin run` on a folder of images, against embedding alone.
+"""Times default runs on images or texts, against one float32 pass of transformers over the same.
 
     python benchmarks/frozen_encoder.py SITES
 
-SITES has a folder of images for each site. The first run starts with empty caches, and the second
-follows it on the same images. The baseline is the encoder in plain transformers, on tensors that
-are ready in memory. It is timed on a sample before and after the first run, and scaled to the
-number of views that this run left in its cache. All times are processor times, and include starting
-Python.
+SITES has a folder of images, or a table with a column `text`, for each site. A run is timed from
+the command to its report, and the first starts with empty caches. The pass is timed before and
+after it. That is only the network's work, on tensors ready in memory, with texts sorted by length.
+
+To see a processor without bfloat16 on one that has it, set ATEN_CPU_CAPABILITY=avx2,
+ONEDNN_MAX_CPU_ISA=AVX2 and MKL_ENABLE_INSTRUCTIONS=AVX2, which hold both sides to AVX2.
 """
 
 import argparse
-import os
+import csv
 import sqlite3
-import subprocess
-import sys
-import tempfile
-import time
 import tomllib
 from contextlib import closing
 from pathlib import Path
 
 import torch
-from transformers import AutoModel
+from transformers import AutoModel, AutoTokenizer
 
-from common import show
+from common import Commands, seconds, show
 
-BATCH, BATCHES = 8, 8
-
-
-def fedkin(folder: Path, *arguments: object) -> tuple[float, float]:
-    """Runs a command, and returns its processor seconds and its greatest memory in GB."""
-    environment = os.environ | {"FEDKIN_CACHE": str(folder / "cache")}
-    command = [sys.executable, "-m", "fedkin", *map(str, arguments)]
-    process = subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise SystemExit(f"fedkin {arguments[0]} failed")
-    unit = 1 if sys.platform == "darwin" else 1024
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * unit / 1e9
+IMAGES_AT_ONCE, TEXTS_AT_ONCE = 8, 32
 
 
-@torch.inference_mode()
-def seconds_a_view(name: str, side: int) -> float:
-    network, images = AutoModel.from_pretrained(name).eval(), torch.randn(BATCH, 3, side, side)
-    network(images)
-    started = time.process_time()
-    for _ in range(BATCHES):
-        network(images)
-    return (time.process_time() - started) / (BATCH * BATCHES)
+def batches_of(sites: Path, config: dict) -> list[dict]:
+    if side := config["data"].get("size"):
+        images = torch.randn(IMAGES_AT_ONCE, 3, side, side)
+        count = sum(path.is_file() for path in sites.rglob("*"))
+        return [{"pixel_values": images}] * (count // IMAGES_AT_ONCE)
+    tokenizer, texts = AutoTokenizer.from_pretrained(config["model"]["weights"]), []
+    for path in sites.glob("*.csv"):
+        with path.open(encoding="utf-8", newline="") as file:
+            texts += [row["text"] for row in csv.DictReader(file)]
+    texts.sort(key=lambda text: len(tokenizer.tokenize(text)))
+    batches = (texts[at : at + TEXTS_AT_ONCE] for at in range(0, len(texts), TEXTS_AT_ONCE))
+    return [tokenizer(own, padding=True, truncation=True, return_tensors="pt") for own in batches]
 
 
-def views_kept(cache: Path) -> int:
-    [file] = (cache / "features").glob("*.sqlite")
-    with closing(sqlite3.connect(file)) as database:
-        return database.execute("SELECT count(*) FROM features").fetchone()[0]
+def vectors_in(cache: Path) -> int:
+    counts = []
+    for file in cache.glob("features/*.sqlite"):
+        with closing(sqlite3.connect(file)) as database:
+            counts += database.execute("SELECT count(*) FROM features").fetchone()
+    return sum(counts)
 
 
-def main(sites: Path, folder: Path) -> None:
-    init, _ = fedkin(folder, "init", sites)
-    config = tomllib.loads((folder / "fedkin.toml").read_text("utf-8"))
-    name, side = config["model"]["weights"], config["data"]["size"]
-    before = seconds_a_view(name, side)
-    first, memory = fedkin(folder, "run", "fedkin.toml", "--out", "first")
-    views = views_kept(folder / "cache")
-    embedding = views * (before + seconds_a_view(name, side)) / 2
-    second, _ = fedkin(folder, "run", "fedkin.toml", "--out", "second")
-    child, _ = fedkin(folder, "run", "fedkin.toml", "--out", "child", "--from", "first")
+def main(sites: Path, commands: Commands) -> None:
+    init = commands("init", sites, FEDKIN_CACHE="of-init")
+    config = tomllib.loads((commands.folder / "fedkin.toml").read_text("utf-8"))
+    name, batches = config["model"]["weights"], batches_of(sites, config)
+    network = AutoModel.from_pretrained(name, dtype=torch.float32).eval()
 
-    print(f"{name} at {side} pixels, {views:,} views, {torch.get_num_threads()} threads")
-    show("embedding alone", f"{embedding:.0f} s")
-    show("init", f"{init:.0f} s")
-    show(
-        "the first run", f"{first:.0f} s, {memory:.2f} GB", f"{first / embedding:.2f} of embedding"
-    )
-    show("the second run", f"{second:.0f} s", f"{second / first:.2f} of the first")
-    show("a child run", f"{child:.0f} s", f"{child / first:.2f} of the first")
+    @torch.inference_mode()
+    def one_pass() -> None:
+        for batch in batches:
+            network(**batch)
+
+    def run(out: str, *options: str, **environment: str) -> Commands.Done:
+        return commands("run", "fedkin.toml", "--out", out, *options, **environment)
+
+    before, first, after = seconds(one_pass), run("first"), seconds(one_pass)
+    cached, a_pass = run("cached"), (before + after) / 2
+    full_views = ["--set", "augment.resolution=1"] if "augment" in config else []
+    plain = run("plain", "--set", "precision=float32", *full_views, FEDKIN_CACHE="of-plain")
+
+    print(f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
+    show("One pass", f"{a_pass:.1f} s", f"{before:.1f} and {after:.1f}")
+    show("init", f"{init.seconds:.1f} s")
+    for work, done in (
+        ("The first run", first),
+        ("In float32, with any views at full size", plain),
+    ):
+        detail = f"{done.seconds:.1f} s, {done.megabytes:,} MB"
+        show(work, f"{done.seconds / a_pass:.2f} passes", detail)
+    show("A cached run", f"{cached.seconds / plain.seconds:.3f} of that", f"{cached.seconds:.1f} s")
+
+    own, kept = min(sites.iterdir()), vectors_in(commands.folder / "cache")
+    for command in ("predict", "suggest"):
+        taken = commands(command, "first", own, "--site", own.stem).seconds
+        more = vectors_in(commands.folder / "cache") - kept
+        show(f"{command} on {own.stem}", f"adds {more} vectors", f"{taken:.1f} s")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sites", type=Path)
-    with tempfile.TemporaryDirectory() as scratch:
-        main(parser.parse_args().sites.resolve(), Path(scratch))
+    with Commands() as scratch:
+        main(parser.parse_args().sites.resolve(), scratch)

@@ -1,4 +1,4 @@
-"""Checks and times the GPU path, and then runs as much of the FedSC paper as fits.
+"""Checks and times the GPU path, tuning and texts, and then runs as much of the FedSC paper as fits.
 
     python benchmarks/gpu.py OUT [--minutes 10] [--wheels DIR] [--source cifar10] [--encoder NAME]
     python benchmarks/gpu.py OUT --tiny       the same steps on any machine, to try the script
@@ -31,6 +31,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--wheels", type=Path)
     parser.add_argument("--source", default="cifar10")
     parser.add_argument("--encoder", default="facebook/dinov2-small", help="a name or a folder")
+    parser.add_argument("--text-encoder", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--tiny", action="store_true")
     asked = parser.parse_args(arguments)

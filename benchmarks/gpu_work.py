@@ -2,11 +2,15 @@
 
 import argparse
 import contextlib
+import itertools
+import os
 import statistics
 import tempfile
+import time
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 
 import common
@@ -15,9 +19,11 @@ import fedkin
 from common import in_turn, ratio, require_same, seconds, show, simulation_of
 from fedkin.config import read_config
 from fedkin.config.sections import Runtime
+from fedkin.runs.features import Features
 from fedkin.server.rounds import Rounds
 from fedkin.simulation.loading import federation_for
 from pipelines import UsualPipeline, bare_round, noise_images
+from text_sets import write
 
 PUBLISHED = {"fedsc": 80.06, "fedavg": 77.82, "fedema": 68.78}
 SMALL_NETWORK = {"name": "small-conv", "width": 4, "norm": "batch"}
@@ -105,6 +111,46 @@ def speed(device: str, settings: dict, steps: int, batch_size: int) -> None:
         show("Local training", "never waits for the GPU")
 
 
+def defaults(device: str, encoder: str, text_encoder: str, count: int) -> None:
+    """Runs what `init` writes for texts, for images, and for images with `--tune`."""
+    rng = np.random.default_rng(0)
+    words = ["valve", "pump", "leak", "fever", "cough", "rash", "the", "of", "and", "is"]
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        for site, label in itertools.product(("north", "south", "west"), ("dark", "light")):
+            (root / "images" / site).mkdir(parents=True, exist_ok=True)
+            embedding.write_photos(root / "images" / site / label, count, rng)
+        for site in ("north", "south", "west"):
+            texts = [" ".join(rng.choice(words, rng.integers(5, 200))) for _ in range(2 * count)]
+            write(root / f"texts/{site}.csv", text=texts, label=["bug", "wish"] * count)
+        for work, sites, choices in (
+            ("The default on texts", "texts", {"encoder": text_encoder}),
+            ("The default on images", "images", {"encoder": encoder}),
+            ("Tuning", "images", {"encoder": encoder, "tune": True}),
+        ):
+            try:
+                config = fedkin.init(root / sites, root / f"{work}.toml", **choices)
+            except fedkin.InputError as error:  # such as an encoder that is not on this machine
+                show(work, "not run", str(error))
+                continue
+            compared(work, config, device, root / sites / min(os.listdir(root / sites)))
+
+
+def compared(work: str, config: Path, device: str, examples: Path) -> None:
+    """Times a run, and sets its encoder's features on the device against those on the CPU."""
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, FEDKIN_CACHE=cache):
+        started = time.perf_counter()
+        run = fedkin.run(config, overrides={"device": device}, progress=False)
+        taken, metadata = time.perf_counter() - started, run._run.metadata
+        inputs = next(metadata.spec.read_new(examples))[1][:16]
+        on_cpu, on_device = (
+            Features(run.encoder().to(where), precision).of_base(inputs, np.arange(len(inputs)))
+            for where, precision in (("cpu", "float32"), (device, metadata.precision))
+        )
+    gap = require_same(work, on_device, on_cpu, 0.2)
+    show(work, f"{taken:.0f} s", f"its features differ from the CPU's by {gap:.0e}")
+
+
 def paper(device: str, settings: dict, source: str, minutes: float, out: Path) -> None:
     """Runs FedSC and its baselines, for as many rounds as FedSC can do in the minutes."""
     settings = settings | {"data__source": source}
@@ -149,6 +195,7 @@ def measure(asked: argparse.Namespace) -> None:
         embedding.compare(asked.encoder, device, *((2, 1) if asked.tiny else (1024, 3)))
     except fedkin.InputError as error:  # the rest does not need the encoder
         show("Embedding", "not run", str(error))
+    defaults(device, asked.encoder, asked.text_encoder, 6 if asked.tiny else 200)
 
     settings = {name: value for name, value in settings.items() if name != "model__name"}
     if asked.tiny:

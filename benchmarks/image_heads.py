@@ -4,10 +4,11 @@
 
 It has real_images.py's sets and draws, in under half the time. Unlike a run, it does not look for
 images that are alike, so its folds differ. Each draw's figures are kept in FOLDER, so the command
-resumes. `--against` names such a folder of other code or `--pooling`, for paired differences.
+resumes. `--against` names such a folder of other code or options, for paired differences.
 """
 
 import argparse
+import itertools
 import json
 import logging
 import tempfile
@@ -39,25 +40,28 @@ from fedkin.simulation.loading import federation_for
 from fedkin.simulation.stage import Simulation
 from image_sets import ImageSet, mean_balanced, site_of
 
-LABELS = (4, 16)
 COLUMNS = {"alone": "Staying out", "default": "Default", "exact": "Exact"}
 
 
 class Embedded:
     """A set's features, and one view of each of its sites' images."""
 
-    def __init__(self, images: ImageSet, pooling: str | None) -> None:
+    def __init__(self, images: ImageSet, asked: argparse.Namespace) -> None:
+        given = {"model.pooling": asked.pooling, "augment.resolution": asked.resolution}
         with tempfile.TemporaryDirectory() as folder:
             fedkin.init(images.root / "sites", path := Path(folder) / "job.toml")
-            config = decided(read_config(path, {"model.pooling": pooling} if pooling else {}))
+            config = decided(read_config(path, {n: own for n, own in given.items() if own}))
             model = config.model.completed()
             federation = in_form_for(model, federation_for(config))
-        self.images, self.shape = images, federation.shape
+        self.images, self.shape, self.validates = images, federation.shape, asked.validate
         self.encoder = model.build(self.shape)
         frozen = Trained(self.encoder, Weights.of(self.encoder), model.scaling(self.shape))
-        features, augment = Features(frozen.module()), augment_for(config, federation, self.encoder)
+        augment = augment_for(config, federation, self.encoder)
+        precisions = dict(zip(images.sites, itertools.cycle(asked.precision)))
         self.paths, plain, views = [], [], []
-        for folder in (images.root / p / site for p in ("sites", "test") for site in images.sites):
+        parts = ["sites"] if asked.validate else ["sites", "test"]
+        for folder in (images.root / part / site for part in parts for site in images.sites):
+            features = Features(frozen.module(), precisions[folder.name])
             for names, pixels in federation.spec.read_new(folder):
                 self.paths += [folder / name for name in names]
                 plain.append(features.of(pixels, rows := np.arange(len(pixels))))
@@ -73,6 +77,7 @@ class Embedded:
             rows = np.flatnonzero([site_of(path) == name for path in self.paths])
             train, test = rows[rows < len(self.views)], rows[rows >= len(self.views)]
             drawn = train[[self.paths[row] in labeled for row in train]]
+            test = np.setdiff1d(train, drawn) if self.validates else test
             sites.append(SiteRows(name, train, drawn, test[:0], test))
         return Federation(features, self.labels, tuple(self.images.classes), tuple(sites))
 
@@ -149,12 +154,12 @@ def main(arguments: argparse.Namespace) -> None:
     folder, seeds, rows = arguments.folder, range(arguments.draws), []
     folder.mkdir(parents=True, exist_ok=True)
     for images in map(ImageSet, arguments.sets):
-        embedded, cells = None, {labels: f"{images.name}-{labels}" for labels in LABELS}
+        embedded, cells = None, {labels: f"{images.name}-{labels}" for labels in arguments.labels}
         for seed in seeds:
             for labels, cell in cells.items():
                 draw = read(folder, cell, seed)
                 for run in (run for run in arguments.only if run not in draw):
-                    embedded = embedded or Embedded(images, arguments.pooling)
+                    embedded = embedded or Embedded(images, arguments)
                     draw |= embedded.measure(images.draw(labels, seed), run)
                     (folder / f"{cell}-{seed}.json").write_text(json.dumps(draw))
         for labels, cell in cells.items():
@@ -170,8 +175,12 @@ if __name__ == "__main__":
     parser.add_argument("sets", type=Path, nargs="+")
     runs = ["default", "exact"]
     parser.add_argument("--only", nargs="+", choices=runs, default=runs, metavar="RUN")
+    parser.add_argument("--labels", type=int, nargs="+", default=[4, 16], help="a class")
     parser.add_argument("--draws", type=int, default=10)
     parser.add_argument("--pooling", help="in place of the one that init writes")
+    parser.add_argument("--resolution", type=float, help="the same, for the views")
+    parser.add_argument("--precision", nargs="+", default=["auto"], help="the sites take turns")
+    parser.add_argument("--validate", action="store_true", help="score the unlabeled images")
     parser.add_argument("--against", type=Path)
     logging.getLogger("fedkin").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="sklearn")

@@ -74,7 +74,11 @@ class ImageSet:
         """Returns a folder's images and the published encoder's features, which no run changes."""
         folder = self.root / part / site
         if folder not in self._features:
-            encoder, paths, found = Features(result.encoder()), [], []
+            encoder, paths, found = (
+                Features(result.encoder(), result._run.metadata.precision),
+                [],
+                [],
+            )
             for names, inputs in result._run.metadata.spec.read_new(folder):
                 paths += [folder / name for name in names]
                 found.append(encoder.of_base(inputs, np.arange(len(inputs))))

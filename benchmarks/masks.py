@@ -80,7 +80,8 @@ class MaskedSet(ImageSet):
 
     def embedded(self, result: fedkin.Result, paths: list[Path]) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the encoder's features, the grids that the run reads, and the last layer's."""
-        encoder, spans = Features(result.encoder()), result.model(self.sites[0]).patches.spans
+        encoder = Features(result.encoder(), result._run.metadata.precision)
+        spans = result.model(self.sites[0]).patches.spans
         if new := [path for path in paths if path not in self._embedded]:
             spec = result._run.metadata.spec
             pixels = torch.cat([own for path in new for _, own in spec.read_new(path)])

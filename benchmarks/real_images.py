@@ -1,6 +1,6 @@
 """Sets `init` and `run`, as they come, against staying out, other privacy settings, and pooling.
 
-    python benchmarks/real_images.py FOLDER SET... [--only RUN...]
+    python benchmarks/real_images.py FOLDER SET... [--labels N...] [--only RUN...]
 
 image_sets.py says what a set holds. Each draw's figures are kept in FOLDER, so the command resumes.
 Pooled logistic regression reads the centred class token at unit length, and weighs classes alike.
@@ -24,7 +24,7 @@ import fedkin
 from fedkin.report.text import as_markdown
 from image_sets import ImageSet, mean_balanced
 
-LABELS, DRAWS, TOKEN = (1, 4, 16), 10, 384
+DRAWS, TOKEN = 10, 384
 INVERSE_PENALTIES = (1, 10, 100)
 COLUMNS = {
     "alone": "Staying out",
@@ -107,11 +107,13 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("sets", type=Path, nargs="+")
     parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS), metavar="RUN")
+    parser.add_argument("--labels", type=int, nargs="+", default=[1, 4, 16], help="a class")
+    parser.add_argument("--without", type=int, default=0, help="classes that a site leaves out")
     arguments = parser.parse_args()
     logging.getLogger("fedkin").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="sklearn")
     rows = []
     for images in map(ImageSet, arguments.sets):
-        cells = [(per_class, 0) for per_class in LABELS] + [(4, 3)] * (images.name == "pacs")
-        rows += [row(arguments.folder, images, *cell, arguments.only) for cell in cells]
+        for per_class in arguments.labels:
+            rows.append(row(arguments.folder, images, per_class, arguments.without, arguments.only))
     print(as_markdown(["Set", "Labels a class at a site", *COLUMNS.values()], rows))

@@ -8,6 +8,7 @@ import torch
 import fedkin
 from encoders import save_encoder
 from helpers import toy_federation
+from notes import save_sentence_encoder
 from pretend_gpu import pretend_gpu
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
@@ -53,12 +54,15 @@ def test_the_usual_pipeline_takes_the_same_steps_on_the_same_views():
 def test_the_gpu_script_runs_at_a_tiny_size_on_the_pretend_gpu(tmp_path, monkeypatch):
     import gpu
 
-    save_encoder(tmp_path / "encoder")
+    save_encoder(tmp_path / "encoder", num_hidden_layers=3)
+    save_sentence_encoder(tmp_path / "sentences")
     monkeypatch.setattr("common.saved_to", None)
     for name in ("synchronize", "set_sync_debug_mode", "get_device_name"):
         monkeypatch.setattr(torch.cuda, name, lambda *arguments: "a pretend GPU")
+    encoders = ["--encoder", tmp_path / "encoder", "--text-encoder", tmp_path / "sentences"]
     with pretend_gpu():
-        gpu.main([str(tmp_path / "out"), "--tiny", "--encoder", str(tmp_path / "encoder")])
+        gpu.main(list(map(str, [tmp_path / "out", "--tiny", *encoders])))
     saved = (tmp_path / "out/figures.jsonl").read_text()
     for words in ("a pretend GPU", "Resumed after round 2", "Embedding in bfloat16", "fedema on"):
         assert words in saved
+    assert saved.count("its features differ from the CPU's") == 3

@@ -14,6 +14,8 @@ LEFT_ALONE = 1 / 12
 """The share of the layers, from the first, that stay as they are. In DINOv2 the first block alone
 would bring as much error as the other eleven."""
 LEAST_STEP = 1e-12
+TRIED = ("bert", "dinov2", "mpnet", "t5", "vit")
+"""Kinds of network whose published weights were seen to bear it. Others may have wilder values."""
 
 
 class Int8Linear:

@@ -1,8 +1,10 @@
 """What a config would read, cost and send. No model is kept, and no run folder is written."""
 
 import math
+import time
 from collections.abc import Iterator
 
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -35,7 +37,10 @@ LIBRARIES = 400_000_000  # bytes that Python and PyTorch take before any work
 ENCODER_COPIES, FROZEN_COPIES, FEATURE_COPIES = 10, 4, 3  # alive at once, at the worst moment
 EVERY_LAYER = 150_000_000  # bytes that a batch's tokens take while a grid is computed
 SUMS_ONLY = "After the handshake, the server sees only sums over the sites."
+REPORT_SECONDS = 1.5
 TIMES = {
+    "start": "starting, and reading the data",
+    "end": "scores and the report",
     "embed": "embedding what is not yet cached",
     "folds": "the same without some labels, to score and calibrate",
     "alone": "training alone, to compare (evaluate.baselines)",
@@ -46,11 +51,13 @@ def check(config: Config) -> Iterator[str]:
     """The text, a part at a time, so that the data shows even if the plan is refused."""
     config = decided(config)
     assert config.model
+    started = time.perf_counter()
     federation = loading.federation_for(config)
+    decoding = (time.perf_counter() - started) * bool(federation.spec.size)  # a run finds it cached
     yield from _data(federation)
     loading.require_two_classes(config, federation)
     start = RunPlan.of(config, federation, config.model)
-    yield from _plan(start)
+    yield from _plan(start, time.time() - psutil.Process().create_time() - decoding)
     yield from _releases(start)
 
 
@@ -133,8 +140,10 @@ def _account(federation: Federation) -> Iterator[str]:
         yield from (f"  also {name}" for name in finding.others)
 
 
-def _plan(start: RunPlan) -> Iterator[str]:
-    config, seconds = start.config, training_seconds(start)
+def _plan(start: RunPlan, starting: float) -> Iterator[str]:
+    """``starting`` is how long this command took to get here, as the run's will."""
+    config, seconds = start.config, {"start": starting} | training_seconds(start)
+    seconds["end"] = REPORT_SECONDS
     yield f"\nPlan, on {config.runtime.find_device()}"
     for name, own in seconds.items():
         stage = getattr(config, name, None)
@@ -143,7 +152,7 @@ def _plan(start: RunPlan) -> Iterator[str]:
             rounds = stage.method.rounds_needed(stage.rounds)
             title += f": {stage.method.name}, {rounds} round{'s' * (rounds != 1)}"
         yield f"  {title}: about {in_words(own)}"
-    yield f"  time: about {in_words(sum(seconds.values()))}, and then scoring"
+    yield f"  time: about {in_words(sum(seconds.values()))}"
     federation = start.federation
     stored = math.prod(federation.inputs.shape) * federation.inputs.element_size()
     is_on_disk = federation.load_info.fingerprint is not None

@@ -22,7 +22,7 @@ from fedkin.models.adapted import without_adapter
 from fedkin.models.catalog import count_features
 from fedkin.models.embedding import as_input, embed, is_costly, outputs_of
 from fedkin.models.huggingface import TransformersEncoder
-from fedkin.models.int8 import InInt8
+from fedkin.models.int8 import TRIED, InInt8
 from fedkin.models.patches import Span, features_and_grid
 from fedkin.models.pooling import joined
 from fedkin.models.sentences import SentenceEncoder
@@ -67,10 +67,10 @@ class Features:
             return "float32"
         if asked in ("auto", "bfloat16") and devices.has_bfloat16(device):
             return "bfloat16"
-        is_transformer = isinstance(self._network, TransformersEncoder)
-        if asked in ("auto", "int8") and is_transformer and devices.has_int8(device):
-            return "int8"
-        return "float32"
+        if not (isinstance(self._network, TransformersEncoder) and devices.has_int8(device)):
+            return "float32"
+        is_tried = self._network.network.config.model_type in TRIED
+        return "int8" if asked == "int8" or (asked == "auto" and is_tried) else "float32"
 
     def of(self, inputs: Tensor, *parts: Rows) -> Tensor:
         """Returns the features of the rows of all parts, in order: [rows, features].
@@ -167,14 +167,15 @@ class Features:
         keys = {_key(inputs[row], augment, view) for row in rows}
         return len(keys) - len(self._cache.read(keys)) if self.is_cached else len(rows)
 
-    def seconds_an_example(self, inputs: Tensor) -> float:
-        """Times a batch, and keeps nothing of it."""
+    def seconds_an_example(self, inputs: Tensor, resolution: float = 1) -> float:
+        """Times a batch, or its views at that resolution, and keeps nothing of it."""
         if isinstance(self._network, SentenceEncoder):
             return self._seconds_a_text(self._network, inputs)
         size = self._batch_size(inputs)
-        self._padded_outputs(inputs[:1], 1)  # the first call has one-off work
+        batch = _smaller(inputs[:size], resolution)
+        self._padded_outputs(batch[:1], 1)  # the first call has one-off work
         started = time.perf_counter()
-        self._padded_outputs(inputs[:size], size)
+        self._padded_outputs(batch, size)
         return (time.perf_counter() - started) / size
 
     @torch.no_grad()
@@ -302,7 +303,7 @@ def _smaller(views: Tensor, resolution: float) -> Tensor:
     if resolution == 1:
         return views
     sides = [min(side, max(LEAST_VIEW, round(resolution * side))) for side in views.shape[2:]]
-    return nn.functional.interpolate(views, sides, mode="bilinear", antialias=True)
+    return nn.functional.interpolate(views.float(), sides, mode="bilinear", antialias=True)
 
 
 def _padded(batch: Tensor, size: int) -> Tensor:

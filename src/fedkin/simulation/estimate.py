@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from fedkin.core import Key, Method, Weights
+from fedkin.core.sum_method import SumMethod
 from fedkin.core.threads import on_free_cores
 from fedkin.data import Federation, SiteRows
 from fedkin.data.dataset import Rows
@@ -28,7 +29,7 @@ LONGEST_TRIAL_ROUND, ENOUGH_SECONDS = 3.0, 0.5
 
 @on_free_cores()
 def training_seconds(plan: RunPlan) -> dict[str, float]:
-    """For "embed", "pretrain", "personalize", "folds" and "alone"; not loading or scoring."""
+    """For "embed", "pretrain", "personalize", "folds" and "alone"; not loading or the report."""
     config, federation, seconds = plan.config, plan.federation, {}
     encoders = frozen_encoder(plan)
     if plan.features:
@@ -106,25 +107,27 @@ def _embedding_seconds(plan: RunPlan, encoders: Trained, needed: Rows, with_grid
     """Times one batch, and counts the images and views that are not in the cache. No grid is."""
     config, inputs, train = plan.config, plan.federation.inputs, plan.federation.rows("train")
     features = Features(encoders.module(), plan.metadata.precision)
-    needed, count = np.setdiff1d(needed, with_grids), len(with_grids)
+    needed, count, views = np.setdiff1d(needed, with_grids), len(with_grids), 0
     if config.pretrain and plan.features:
         count += features.count_missing(inputs, np.union1d(needed, train), None, 0)
         for view in range(1, 1 + config.pretrain.method.feature_views):
-            count += features.count_missing(inputs, train, config.augment, view)
+            views += features.count_missing(inputs, train, config.augment, view)
     elif config.pretrain:  # the encoder will have changed
         count += len(needed)
     else:
         count += features.count_missing(inputs, needed, None, 0)
-    return count * features.seconds_an_example(inputs) if count else 0.0
+    work = (count, 1.0), (views, config.augment.resolution)
+    return sum(n * features.seconds_an_example(inputs, side) for n, side in work if n)
 
 
 def _time(stage: StagePlan, federation: Federation, patches: Patches | None = None) -> float:
     method, views = stage.method, None
     if stage.inputs.kind == "features":  # any numbers take as long as the real ones
-        shape = (len(federation.inputs), 1 + method.feature_views, *stage.inputs.shape)
+        count = max(method.feature_views, stage.has_views)
+        shape = (len(federation.inputs), 1 + count, *stage.inputs.shape)
         made_up = torch.from_numpy(Key("estimate").generator().standard_normal(shape, np.float32))
         federation = replace(federation, inputs=made_up[:, 0], public=None)
-        views = made_up[:, 1:] if method.feature_views else None
+        views = made_up[:, 1:] if count else None
     part = "labeled" if method.objective.uses_labels else "train"
     by_site = [getattr(site, part) for site in federation.sites]
 
@@ -153,7 +156,7 @@ def _time(stage: StagePlan, federation: Federation, patches: Patches | None = No
                 break
         return min(times)  # the first round has one-off work
 
-    if not method.reads_features:  # most of its work, and of its reading, follows the rounds
+    if isinstance(method, SumMethod):  # most of its work is the sites' fits, after the rounds
         simulation = start(method, federation)
         seconds, started = round_seconds(simulation) * stage.rounds, time.perf_counter()
         simulation.trained()
