@@ -1,4 +1,4 @@
-"""Checks and times the GPU path, tuning and texts, and then runs as much of the FedSC paper as fits.
+"""Checks and times the GPU path, with tuning and texts, and runs what fits of the FedSC paper.
 
     python benchmarks/gpu.py OUT [--minutes 10] [--wheels DIR] [--source cifar10] [--encoder NAME]
     python benchmarks/gpu.py OUT --tiny       the same steps on any machine, to try the script

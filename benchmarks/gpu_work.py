@@ -133,7 +133,7 @@ def defaults(device: str, encoder: str, text_encoder: str, count: int) -> None:
             except fedkin.InputError as error:  # such as an encoder that is not on this machine
                 show(work, "not run", str(error))
                 continue
-            compared(work, config, device, root / sites / min(os.listdir(root / sites)))
+            compared(work, config, device, min((root / sites).iterdir()))
 
 
 def compared(work: str, config: Path, device: str, examples: Path) -> None:

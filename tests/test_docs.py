@@ -13,6 +13,7 @@ import fedkin
 from fedkin.comparison.plan import choices, plan
 from fedkin.config import read_config
 from fedkin.models import hub
+from fedkin.runs.features import Features
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted(ROOT.glob("docs/**/*.md"))
@@ -116,8 +117,8 @@ def test_the_tutorial_finds_defects(command, tmp_path, monkeypatch):
     images = sorted(map(str, tmp_path.glob("new/*/*.png")))[::8]
     script = [sys.executable, "line-1-model/predict.py", *images]
     exported = subprocess.run(script, capture_output=True, text=True, check=True).stdout
-    # The export computes in float32, and `init` chooses bfloat16 where the processor has it.
-    monkeypatch.setattr("fedkin.core.devices.cpu_has_bfloat16", lambda: False)
+    # The export computes in float32, and so long a run embeds in something quicker.
+    monkeypatch.setattr(Features, "_available", lambda self, asked: "float32")
     answers = fedkin.predict("runs/second", "new", site="line-1", progress=False)[::8]
     for own, row in zip(csv.DictReader(exported.splitlines()), answers, strict=True):
         assert own["label"] == row["label"]

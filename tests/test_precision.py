@@ -6,12 +6,22 @@ import pytest
 import torch
 
 import fedkin
-from encoders import FROZEN_JOB, save_encoder
+from encoders import FROZEN_JOB, TUNED_JOB, save_encoder
+from fedkin.config import read_config
 from fedkin.config.sections import Runtime
 from fedkin.core import Key, devices
 from fedkin.runs import processes
+from fedkin.runs.deciding import decided
+from fedkin.runs.plan import RunPlan
+from fedkin.simulation.loading import federation_for
 from files import FOLDERS_JOB, run_on, write_clinics
 from pretend_gpu import pretend_gpu
+
+ANOMALY_JOB = """\
+data = { sites = "sites", task = "anomaly", normal = "dark" }
+model.weights = "encoder"
+personalize.method = "auto"
+"""
 
 
 def test_training_takes_bfloat16_only_where_the_processor_has_it(tmp_path, monkeypatch):
@@ -32,18 +42,45 @@ def test_a_gpu_that_only_emulates_bfloat16_does_without(has_it):
 
 
 @pytest.mark.parametrize("first", ["", 'pretrain = { method = "fedsc-linear", rounds = 1 }\n'])
-def test_after_a_bfloat16_run_no_image_is_embedded_twice(
-    tmp_path, monkeypatch, embedded_images, first
+@pytest.mark.parametrize("has_bfloat16", [True, False])
+def test_after_a_long_run_no_image_is_embedded_twice(
+    tmp_path, monkeypatch, embedded_images, first, has_bfloat16
 ):
-    monkeypatch.setattr(devices, "cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr(devices, "cpu_has_bfloat16", lambda: has_bfloat16)
+    monkeypatch.setattr("fedkin.models.embedding.LONG_PRODUCTS", 0)
     monkeypatch.setenv("FEDKIN_CACHE", str(tmp_path / "cache"))
     write_clinics(tmp_path / "sites")
     save_encoder(tmp_path / "encoder")
-    site = run_on(tmp_path, FROZEN_JOB + first, precision="bfloat16").sites[0]
-    for use in (fedkin.predict, fedkin.embed):
+    site = run_on(tmp_path, FROZEN_JOB + first).sites[0]
+    for use in (fedkin.predict, fedkin.suggest, fedkin.embed):
         use(tmp_path / "run", tmp_path / "sites" / site, site=site)
     seen = [image.numpy().tobytes() for image in embedded_images]
     assert len(seen) == len(set(seen)) > 0
+
+
+@pytest.mark.parametrize(
+    ("is_long", "job", "settings", "expected"),
+    [
+        (False, FROZEN_JOB, {}, "float32"),
+        (True, FROZEN_JOB, {}, "auto"),
+        (True, FROZEN_JOB, {"precision": "float32"}, "float32"),
+        (False, FROZEN_JOB, {"precision": "int8"}, "int8"),
+        (True, FOLDERS_JOB, {}, "float32"),
+        (True, TUNED_JOB, {}, "bfloat16"),
+        (True, ANOMALY_JOB, {}, "bfloat16"),
+    ],
+    ids=["brief", "long", "stated", "forced", "from scratch", "tuning", "anomalies"],
+)
+def test_only_a_long_job_of_embedding_is_rounded(
+    tmp_path, monkeypatch, is_long, job, settings, expected
+):
+    if is_long:
+        monkeypatch.setattr("fedkin.models.embedding.LONG_PRODUCTS", 0)
+    write_clinics(tmp_path / "sites")
+    save_encoder(tmp_path / "encoder", num_hidden_layers=3)
+    (tmp_path / "job.toml").write_text(job)
+    config = decided(read_config(tmp_path / "job.toml", settings))
+    assert RunPlan.of(config, federation_for(config), config.model).metadata.precision == expected
 
 
 @pytest.mark.parametrize("setting", ["ieee", "tf32"])

@@ -30,6 +30,24 @@ def test_real_sites_end_as_the_simulation_does(folder, exact, method):
     assert expected.report["personalize"]["method"] == method
 
 
+def test_each_real_site_embeds_in_its_own_precision(folder, monkeypatch):
+    class Differing(Wire):
+        def worker(self, site):
+            self.conditions = {"precision": chosen[site]}
+            return super().worker(site)
+
+    monkeypatch.setattr("fedkin.core.devices.cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr("fedkin.models.embedding.LONG_PRODUCTS", 0)
+    chosen = {"east": "int8", "north": "auto", "south": "float32"}
+    wire = Differing(folder)
+    wire.run({"precision": "float32"})
+    expected = simulated(folder, {"precision": "float32"})
+    for site, out in wire.outs.items():
+        own, images = fedkin.open_run(out), folder / "sites" / site
+        assert own._run.metadata.precision == chosen[site]
+        assert own.predict(images).tolist() == expected.predict(images, site=site).tolist()
+
+
 def test_a_late_site_gets_a_model_and_predicts(folder):
     fedkin.run(folder / "job.toml", folder / "run", progress=False)
     late = fedkin.join(folder / "run", folder / "sites/north", site="late", progress=False)

@@ -61,13 +61,13 @@ def test_another_encoder_has_other_features(tmp_path, change):
 
 def test_a_processor_without_bfloat16_embeds_in_float32(tmp_path, monkeypatch):
     monkeypatch.setattr("fedkin.core.devices.cpu_has_bfloat16", lambda: False)
-    asked = Features(tiny(tmp_path), bfloat16=True).of(IMAGES, ROWS)
+    asked = Features(tiny(tmp_path), "bfloat16").of(IMAGES, ROWS)
     assert torch.equal(asked, Features(tiny(tmp_path)).of(IMAGES, ROWS))
 
 
 def test_bfloat16_is_near_and_is_kept_apart(tmp_path, monkeypatch):
     monkeypatch.setattr("fedkin.core.devices.cpu_has_bfloat16", lambda: True)
-    rough = Features(tiny(tmp_path), bfloat16=True).of(IMAGES, ROWS)
+    rough = Features(tiny(tmp_path), "bfloat16").of(IMAGES, ROWS)
     exact = Features(tiny(tmp_path)).of(IMAGES, ROWS)
     assert rough.dtype == torch.float32 and 1e-4 < (rough - exact).abs().max() < 0.2
 

@@ -45,7 +45,7 @@ def test_photographs_get_the_default_with_a_reason_and_the_config_works(command,
         (100, 1000, 1, 224),
         (100, 160, 1, 168),
         (100, 32, 1, 112),
-        (3000, 1000, 1, 140),
+        (3000, 1000, 1, 168),
         (3000, 1000, 8, 224),
         (100_000, 1000, 2, 84),
         (100_000, 1000, "gpu", 224),
@@ -58,18 +58,21 @@ def test_the_size_suits_the_images_their_number_and_the_machine(
     assert choose_encoder(None, Images(count, side, True), has_gpu=cores == "gpu").size == expected
 
 
-@pytest.mark.parametrize(
-    ("has_it", "is_long", "expected"),
-    [(True, True, "bfloat16"), (True, False, None), (False, True, None)],
-)
-def test_long_embedding_takes_bfloat16_where_the_processor_has_it(
-    command, tmp_path, default, monkeypatch, has_it, is_long, expected
+def test_views_are_smaller_only_for_an_encoder_that_takes_any_size(
+    command, tmp_path, default, embedded_images, monkeypatch
 ):
-    monkeypatch.setattr("fedkin.core.devices.cpu_has_bfloat16", lambda: has_it)
-    monkeypatch.setattr("fedkin.planning.encoder.BRIEF_SECONDS", 0 if is_long else 1e9)
+    def sides(*options):
+        embedded_images.clear()
+        quick = ("--set", "report.html=false", "--out", f"run{len(options)}")
+        assert command("run", "fedkin.toml", *quick, *options)[0] == 0
+        return {image.shape[-1] for image in embedded_images}
+
+    monkeypatch.setenv("FEDKIN_CACHE", str(tmp_path / "cache"))
     write_photographs(tmp_path / "sites")
+    save_encoder(tmp_path / "vit", "vit")
     assert command("init", "sites")[0] == 0
-    assert written(tmp_path / "fedkin.toml").get("precision") == expected
+    assert sides() == {112, 56}
+    assert sides("--set", "model.weights=vit") == {112}
 
 
 def test_digits_start_from_scratch_without_asking_the_hub(monkeypatch):
