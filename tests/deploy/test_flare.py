@@ -133,7 +133,7 @@ def test_a_killed_job_resumes_and_has_a_late_site_and_a_child(
         entries = Ledgers.open(system.at(site, "default")).read(site)
         assert {entry["protection"] for entry in entries} == {"public", "noise"}
         assert LastingAccount(home, home / "nowhere").epsilon() == pytest.approx(8, abs=0.1)
-        add_to_policy(home, "exact = true")
+        add_to_policy(home, "exact = true\napprove = false")
     strict = homes[sites[0]] / "site.toml"
     add_to_policy(strict.parent, "secure = true")
 

@@ -67,7 +67,7 @@ class Federation:
             )[0]
             == 0
         )
-        add_to_policy(self.folder / site, "exact = true\nsecure = false")
+        add_to_policy(self.folder / site, "exact = true\nsecure = false\napprove = false")
         if is_registered:
             assert self.command("server", "add-site", site, f"{site}/site.pub")[0] == 0
 

@@ -401,3 +401,26 @@ def test_the_systemd_unit_is_valid(tmp_path, command):
     assert complaints(text.replace("Restart=", "Restrat="))[1]
     arguments[arguments.index("--dir") + 1] = "nowhere"
     assert "There is no nowhere/site.toml" in command(*arguments)[2]
+
+
+def test_each_exact_run_needs_its_own_approval_unless_the_site_says_otherwise(tables, caplog):
+    sites, exact = Standing(tables, policy="exact = true"), {"personalize.method": "glm"}
+    for name in THREE[1:]:
+        add_to_policy(sites.homes[name], "approve = false")
+
+    def stop_in_round_1(site, header):
+        return "kill-before" if header.round else None
+
+    sites.fault = stop_in_round_1
+    with pytest.raises(Killed):
+        sites.serve("with noise")
+    sent = len(sites.released("east"))
+    for name in ("first", "second"):
+        with pytest.raises(Unattended, match="approval"):
+            sites.serve(name, exact | {"policy.approve": False})  # the server has no say
+        assert len(sites.released("east")) == sent
+        sites.consent("east", "approval")
+        with pytest.raises(Killed):
+            sites.serve(name, exact | {"policy.approve": False})
+        assert sent < (sent := len(sites.released("east")))
+    assert "records can be read from what an exact run sends" in caplog.text

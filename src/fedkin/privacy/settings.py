@@ -101,7 +101,8 @@ class Policy(Settings):
     not_ids: tuple[str, ...] = ()
     """Columns that look as if they identified records, and do not. Others that do are not used."""
     approve: bool = False
-    """Whether a real site sends nothing until its operator has approved the run's plan."""
+    """Whether a real site sends nothing until its operator has approved the run's plan. A site
+    that keeps serving asks before each exact run, unless its own policy states false."""
 
     @field_validator("forbid", "columns", "not_ids", mode="before")
     @classmethod

@@ -44,6 +44,11 @@ class SiteConfig:
     is_standing: bool = False
     """Whether it takes runs without its operator starting each one."""
 
+    @property
+    def asks_before_exact_runs(self) -> bool:
+        """No account limits those, so a standing site asks unless it states `approve = false`."""
+        return self.is_standing and "approve" not in self.policy.model_fields_set
+
 
 def offer(config: Config) -> Table:
     """Published weights are described here, and sent later, so that no site downloads them."""

@@ -113,8 +113,17 @@ class RealSite:
         spent = max((entry["mechanism"]["epsilon"] for entry in earlier), default=0)
         if config.is_fully_private and config.privacy.epsilon and spent > config.privacy.spent:
             raise Refusal(f"the parent run cost it epsilon {spent:.3g}, which this one leaves out")
-        if self.config.policy[EVERY_SITE].approve:
-            self._approvals.require(self.own, self._job, self.store.folder.name, self.plan.id)
+        if self._needs_approval:
+            cause = "records can be read from what an exact run sends, and " * config.is_exact
+            self._approvals.require(
+                self.own, self._job, self.store.folder.name, self.plan.id, cause
+            )
+
+    @property
+    def _needs_approval(self) -> bool:
+        return self.config.policy[EVERY_SITE].approve or (
+            self.own.asks_before_exact_runs and self._as_it_would_run.is_exact
+        )
 
     def count_run(self) -> None:
         """Comes before the data is read, since even a refusal can tell something of it."""
@@ -136,7 +145,7 @@ class RealSite:
 
         So a start that fails for another site's sake needs no second one.
         """
-        if self.own.is_standing and self.config.policy[EVERY_SITE].approve:
+        if self.own.is_standing and self._needs_approval:
             self._approvals.use_up(self.plan.id, self.store.folder.name)
 
     def reserve_budget(self) -> None:

@@ -30,10 +30,11 @@ def standing_worker(folder: Path, data: Path | None = None) -> Worker:
         own = data or home.folder / Path(home.settings.path or "").expanduser()
         return replace(home.conditions(own), is_standing=True)
 
-    if (policy := settings().policy).exact and not policy.approve:
+    own = settings()
+    if own.policy.exact and not (own.policy.approve or own.asks_before_exact_runs):
         log.warning(
             "This site allows exact sums, from which records can be read, in every run to come. "
-            "With `approve = true` under [policy], it asks before each."
+            "Without `approve = false` under [policy], it asks before each."
         )
     home = SiteDirectory(folder)
     return Worker(settings, RunFolders(home.folder), home.private)
