@@ -102,7 +102,7 @@ def test_subgroups_join_spellings_and_keep_empty_cells(folder):
 def test_training_rows_are_not_scored_in_silence(folder, caplog):
     fedkin.score(folder / "run", folder / "new")
     assert "training examples" not in caplog.text
-    fedkin.score(folder / "run", folder / "sites")
+    fedkin.score(folder / "run", folder / "sites", with_training=True)
     assert "120 of the 120 examples in north.csv are among the run's own" in caplog.text
     marked = NEW["north"].assign(split=["train", ""] * 50 + ["test"] * 20)
     assert fedkin.score(folder / "run", marked, site="north")["test"] == 20
@@ -140,3 +140,30 @@ def test_images_are_grouped_by_a_labels_file_without_labels_or_by_folder(tmp_pat
     assert found(per="folder") == pytest.approx(by_folder, abs=1e-5)
     by_lesion = dict(zip(("HAM_1", "HAM_2"), each.mean(0), strict=True))
     assert found(per="lesion") == pytest.approx(by_lesion, abs=1e-5)
+
+
+def test_training_rows_are_left_out_of_a_score_and_refused_by_themselves(folder, command):
+    new = NEW["north"].assign(level=NEW["north"].level + 1e-4)  # none is equal by chance
+    grown = pd.concat([visits(0)[:30], new, visits(1)[:9]])  # with rows of both sites
+    found, expected = (fedkin.score(folder / "run", own, site="north") for own in (grown, new))
+    assert (found["test"], found["log_loss"]) == (120, pytest.approx(expected["log_loss"]))
+    assert "39 of the 159 examples" in found["warnings"][0]
+    status, _, error = command("score", folder / "run", folder / "sites")
+    assert status == 2 and "--with-training" in error
+    assert command("score", folder / "run", folder / "sites", "--with-training")[0] == 0
+
+
+def test_rows_that_were_unlabeled_in_training_or_are_equal_by_chance_are_scored(tmp_path):
+    frames = {site: visits(at).drop(columns="Patient") for at, site in enumerate(SITES)}
+    choices = {"label": "ill", "overrides": QUICK, "progress": False}
+    few = {site: own.assign(ill=own.ill[:50]) for site, own in frames.items()}
+    run = fedkin.fit(few, tmp_path / "few", **choices)
+    assert fedkin.score(run, frames["north"], site="north")["test"] == 70
+
+    coarse = {
+        site: own.assign(level=own.level > 0.5)
+        for site, own in (frames | {"new": NEW["north"]}).items()
+    }
+    new = coarse.pop("new").drop(columns="Patient")
+    found = fedkin.score(fedkin.fit(coarse, tmp_path / "coarse", **choices), new, site="north")
+    assert found["test"] == 120 and "by chance" in found["warnings"][0]

@@ -65,7 +65,8 @@ def test_a_new_sites_masks_are_found_among_the_runs(tmp_path):
     spots.add("sites/late", 2)
     (tmp_path / "masks/sites").rename(tmp_path / "truth")
     simulated(tmp_path, {"data.masks": str(tmp_path / "truth")})
-    assert fedkin.score(tmp_path / "simulated", tmp_path / "sites/late", site="east")["masks"] == 4
+    late = tmp_path / "sites/late"
+    assert fedkin.score(tmp_path / "simulated", late, site="east", with_training=True)["masks"] == 4
 
 
 def test_the_evidence_of_a_model_without_masks_is_scored_if_that_is_asked_for(spots):

@@ -101,9 +101,9 @@ def test_a_tables_refit_learns_a_corrected_rule(tmp_path):
         wire.out("north"), north, wire.out("north").with_name("again"), progress=False
     )
     assert (
-        fedkin.score(refit, north)["accuracy"]
+        fedkin.score(refit, north, with_training=True)["accuracy"]
         > 70
-        > fedkin.score(wire.out("north"), north)["accuracy"]
+        > fedkin.score(wire.out("north"), north, with_training=True)["accuracy"]
     )
 
 

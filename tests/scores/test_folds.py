@@ -67,7 +67,8 @@ def test_a_model_that_memorises_noise_scores_at_chance(tmp_path, method):
     write_job(tmp_path, (30, 30), columns=150, signal=0)
     longer = {"personalize.method": method, "personalize.lr": 0.2, "personalize.local_steps": 10}
     scores = simulated(tmp_path, longer).report["personalize"]
-    assert fedkin.score(tmp_path / "simulated", tmp_path / "sites/s0.csv", site="s0")["auc"] > 0.9
+    own = tmp_path / "sites/s0.csv"
+    assert fedkin.score(tmp_path / "simulated", own, site="s0", with_training=True)["auc"] > 0.9
     assert scores["accuracy"] < 66 and scores["alone"] < 66
     assert scores["log_loss"] < 0.8
 

@@ -268,10 +268,15 @@ def score(
         str | None, typer.Option(metavar="COLUMN", help="Add a row for each of its values.")
     ] = None,
     per: Per = None,
+    with_training: Annotated[
+        bool, typer.Option("--with-training", help="Score the run's training examples too.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Score the sites' models on labeled examples, and their heat maps on any masks."""
     from fedkin.runs import summary
 
-    scores = fedkin.score(run, data, site=site, model=model, masks=masks, by=by, per=per)
+    scores = fedkin.score(
+        run, data, site=site, model=model, masks=masks, by=by, per=per, with_training=with_training
+    )
     print(json.dumps(scores, indent=2) if as_json else summary.of_new_labels(scores))

@@ -13,7 +13,7 @@ from torch import Tensor
 from fedkin.core.state import Values
 from fedkin.core.text import printable, some
 from fedkin.data.classes import class_indices
-from fedkin.data.dataset import UNLABELED, numbered
+from fedkin.data.dataset import UNLABELED, Rows, numbered
 from fedkin.data.inputs import InputSpec
 from fedkin.data.masks import Mask
 from fedkin.data.modalities import modality_in
@@ -22,13 +22,13 @@ from fedkin.data.readers.frames import Examples, as_path
 from fedkin.data.readers.images.mask_files import whole_mask
 from fedkin.data.readers.paths import site_paths
 from fedkin.data.readers.tables.table import Table
-from fedkin.data.splits.inherited import example_ids
 from fedkin.errors import InputError, suggest
 from fedkin.inference.decisions import offsets_of
 from fedkin.inference.heatmaps import HeatMap, HeatMaps
 from fedkin.inference.mappers import OF_PROBABILITIES
 from fedkin.inference.new_examples import NewExamples, of_groups
 from fedkin.inference.outputs import SiteModel
+from fedkin.inference.trained_on import trained_on
 from fedkin.metrics.base import Metrics, Sums
 from fedkin.metrics.pixels import PixelCounts
 from fedkin.report.headline import metrics_in
@@ -38,7 +38,6 @@ from fedkin.runs.result import Result
 from fedkin.scoring.sums import Predictions
 from fedkin.site.likeness import equal_rows, joined
 from fedkin.store import files
-from fedkin.store.splits import read_split
 from fedkin.tasks import TASKS
 from fedkin.tasks.base import Task
 
@@ -54,6 +53,9 @@ class LabeledData(NamedTuple):
     targets: Tensor
     units: Tensor
     """Equal numbers for examples that belong together."""
+
+    def take(self, positions: Rows) -> "LabeledData":
+        return LabeledData(self.examples.take(positions), *(own[positions] for own in self[1:]))
 
 
 class Scored(NamedTuple):
@@ -96,6 +98,7 @@ def score(
     masks: PathLike | None = None,
     by: str | None = None,
     per: str | None = None,
+    with_training: bool = False,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Returns what ``fedkin score --json`` prints: the metrics of sites' models on labeled data.
@@ -108,6 +111,8 @@ def score(
         masks: A folder that mirrors ``data`` with masks, against which the heat maps are scored.
             After a run with masks or for anomalies, it is looked for in and beside ``data``.
         by: A column, such as the sex. "subgroups" then has the scores for each of its values.
+        with_training: Whether to score the run's own training examples too, which are otherwise
+            left out. Their scores are too good.
 
     The other arguments are those of `predict`.
 
@@ -122,6 +127,7 @@ def score(
     """
     opened = open_folder(run, model)
     options, pixels, scored = opened._run.metadata.spec.options, PixelScores(), dict[str, Scored]()
+    warnings: list[str] = []
     with as_path(data, options.label, options.text) as root:
         paths = _all_sites(opened, root, masks) if site is None else None
         for name, path in paths.items() if paths else [(site, root)]:
@@ -131,13 +137,15 @@ def score(
             mirror = masks and Path(masks).expanduser() / path.relative_to(root)
             reading = reading_with_masks(options, opened._run.folder, path, mirror)
             new = NewExamples.read(path, result._run.metadata.spec, per, reading, are_labeled=True)
-            scored[name] = _scored(result, name, new, pixels, by, bool(per), progress)
+            labeled, warning = _unseen(result, new, with_training)
+            warnings += filter(None, [warning])
+            scored[name] = _scored(result, name, labeled, pixels, by, bool(per), progress)
     if masks and not pixels.scores():
         raise InputError(f"{masks} has no mask of a labeled image in {root}. It must mirror that.")
 
     metrics, total = _total(scored.values())
     scores = _summary(scored.values()) | metrics.curves(total) | pixels.scores()
-    warnings = list(metrics.warnings(scores))
+    warnings += metrics.warnings(scores)
     for warning in warnings:
         log.warning("%s", printable(warning))
     about: Values = {"format": files.FORMAT, "site": None if paths else name, "task": options.task}
@@ -154,15 +162,13 @@ def score(
 def _scored(
     result: Result,
     site: str,
-    new: NewExamples,
+    labeled: LabeledData,
     pixels: PixelScores,
     by: str | None,
     is_by_group: bool,
     progress: bool,
 ) -> Scored:
     spec, offsets = result._run.metadata.spec, offsets_of(result, site)
-    labeled = read_labeled(new, spec)
-    _warn_if_trained_on(result, labeled.examples)
     subgroups = labeled.examples.values(by) if by else []
     outputs = _outputs(result, site, labeled, pixels, progress)
     metrics = metrics_in(result.report["data"]).with_offsets(offsets)
@@ -171,16 +177,27 @@ def _scored(
     return _by_group(own, labeled.examples, task, offsets) if is_by_group else own
 
 
-def _warn_if_trained_on(result: Result, new: NewExamples) -> None:
-    """A few rows of a table may equal training rows by chance, so only a majority counts."""
-    split = read_split(result._run.folder) if result._run.folder else None
-    known = np.isin(example_ids(new.records), split.trained).sum() if split and split.sites else 0
-    if known > len(new.records) / 2:
-        log.warning(
-            "%d of the %d examples in %s are among the run's own training examples, so these "
-            "scores are too good. The run's report has scores on held-out ones.",
-            *(known, len(new.records), printable(new.path.name)),
+def _unseen(result: Result, new: NewExamples, with_training: bool) -> tuple[LabeledData, str]:
+    """Returns the labeled examples that the run has not learnt from, and any warning."""
+    labeled = read_labeled(new, result._run.metadata.spec)
+    is_equal, is_clear = trained_on(result, labeled.examples.records, labeled.inputs)
+    if not is_equal.any() or not (is_clear or is_equal.mean() > 0.5):
+        return labeled, ""
+    some_of = f"{is_equal.sum()} of the {len(is_equal)} examples in {printable(new.path.name)}"
+    if not is_clear:
+        return labeled, (
+            f"{some_of} equal training examples, as such rows also do by chance. If they are the "
+            "run's own, these scores are too good."
         )
+    found = f"{some_of} are among the run's own training examples"
+    if with_training:
+        return labeled, f"{found}, so these scores are too good."
+    if is_equal.all():
+        raise InputError(
+            f"{found}, so their scores would be too good. The run's report has scores on held-out "
+            "ones. Give new examples, or score these all the same with --with-training."
+        )
+    return labeled.take(np.flatnonzero(~is_equal)), f"{found}, and are not scored."
 
 
 def _all_sites(result: Result, root: Path, masks: PathLike | None) -> dict[str, Path] | None:

@@ -46,16 +46,21 @@ def equal_rows(values: NDArray[np.floating], columns: Sequence[ColumnLayout]) ->
     """
     count = len(values)
     rows, chance = np.zeros(count, dtype=np.int64), 1.0
-    for span in [each.span for each in columns] or [
-        slice(at, at + 1) for at in range(len(values.T))
-    ]:
-        codes = _numbered(values[:, span])
+    for codes in _codes_by_column(values, columns):
         chance *= _pairs(codes) / max(1, count * (count - 1))
         rows = np.unique(rows * count + codes, return_inverse=True)[1]
     by_chance = chance * count * (count - 1)
     is_copied = by_chance <= count and _pairs(rows) > 3 * by_chance + 6 * by_chance**0.5
     is_small = np.bincount(rows)[rows] <= max(FEW, MOST_OF_A_SITE * count)
     return np.where(is_copied & is_small, rows, count + np.arange(count))
+
+
+def chance_of_equal_rows(values: NDArray[np.floating], columns: Sequence[ColumnLayout]) -> float:
+    """That of two unrelated rows. Each column counts one equal pair more, since few rows may show
+    none."""
+    pairs = len(values) * (len(values) - 1)
+    each = _codes_by_column(values, columns)
+    return float(np.prod([(_pairs(codes) + 1) / (pairs + 1) for codes in each]))
 
 
 def near_copies(points: Tensor, classes: Rows, ratio: float, may_be_large: bool) -> Rows:
@@ -222,6 +227,13 @@ def joined(count: int, *numberings: Rows | None) -> Rows:
     """Returns `linked`, or numbers that are all different."""
     units = linked(*numberings)
     return np.arange(count) if units is None else units
+
+
+def _codes_by_column(
+    values: NDArray[np.floating], columns: Sequence[ColumnLayout]
+) -> Iterator[Rows]:
+    spans = [each.span for each in columns] or [slice(at, at + 1) for at in range(len(values.T))]
+    return (_numbered(values[:, span]) for span in spans)
 
 
 def _numbered(values: NDArray[np.floating]) -> Rows:
