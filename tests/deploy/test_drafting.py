@@ -408,3 +408,22 @@ def test_signals_get_inits_config_and_a_site_settles_its_own_axes(tmp_path, labe
     sites = Consortium(tmp_path)
     assert drafted(sites) == expected
     assert [mends_at(sites, name) for name in NAMES] == [{}, {}, {"channels_last": True}]
+
+
+def test_a_lone_site_reads_a_0_as_written_unless_the_column_cannot_be_0(tmp_path, caplog):
+    def change(name, columns):
+        with_cholesterol(name, columns)
+        columns["basement"], columns["floors"] = columns["chol"], [1, 2, 3] * 20
+
+    sites = hospitals(tmp_path, change)
+    drafted(sites)
+    for name in ("east", "south"):  # with some zeros, and with nothing else
+        assert mends_at(sites, name) == {"recode": {"chol": {"0": ""}}}
+    [line] = set(re.findall(r'recode."basement".*', caplog.text))
+    add_to_data(sites, "east", line)
+    drafted(sites)
+    assert [("basement" in (sites.homes[name] / "mends.toml").read_text()) for name in NAMES] == [
+        False,
+        False,
+        True,
+    ]

@@ -37,6 +37,12 @@ OUTCOME = re.compile(
     r"|response|failure|fraud|churn|malignant|readmitted)"
 )
 COUNT_OR_FLAG = re.compile(r"^(n|nr|is|has|num|number)\b.|\b(flag|ind|indicator)$")
+NEVER_ZERO = re.compile(
+    r"\b(chol|cholesterol|hdl|ldl|glucose|creatinine|albumin|ha?emoglobin|sodium|potassium|bmi"
+    r"|height|weight|pulse|heart ?rate|blood ?pressure|[sd]?bp|systolic|diastolic|trestbps)\b"
+)
+"""Measurements of a body."""
+RELATIVE = re.compile(r"\b(change|delta|diff|difference|gain|loss|high|low|z|score|code|group)\b")
 MOST_GUESSED_CLASSES = 30
 SAMPLE = 5000
 LEAST_ALIKE = 10
@@ -78,6 +84,16 @@ def guess_missing(
             recode[at_sites[0].name] = dict.fromkeys(codes, "")
             log.info("Took %s in '%s' for no value, in data.recode.", some(codes), at_sites[0].name)
     return recode
+
+
+def is_never_zero(heading: str) -> bool:
+    """Whether a heading names a measurement in which a 0 can only be a code.
+
+    >>> [is_never_zero(name) for name in ("Blood_Pressure", "weight loss", "has_bp", "basement")]
+    [True, False, False, False]
+    """
+    key = column_key(heading)
+    return bool(NEVER_ZERO.search(key) and not (RELATIVE.search(key) or COUNT_OR_FLAG.search(key)))
 
 
 def _codes_throughout(features: Mapping[str, list[Cells]]) -> dict[str, list[str]]:

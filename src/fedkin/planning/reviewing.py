@@ -9,7 +9,12 @@ from fedkin.data.names import column_key, value_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.local.federating import Terms, federate
 from fedkin.planning.advice import Question
-from fedkin.planning.columns import guess_missing, guess_missing_words, merged_recodes
+from fedkin.planning.columns import (
+    guess_missing,
+    guess_missing_words,
+    is_never_zero,
+    merged_recodes,
+)
 from fedkin.planning.guessing import HERE, Reading, guessed, quietly, reader_of
 from fedkin.planning.outlines import first_reading
 from fedkin.planning.writing import as_toml
@@ -46,6 +51,7 @@ def reviewed(path: Path, own: Table, given: Table, policy: Policy) -> tuple[Tabl
         doubts = [f"{question.question} Ask the coordinator to draft with one of these:{lines}"]
     except Exception as error:
         doubts = [f"A run may stop at this: {error}"]
+    doubts += _leave_doubtful_zeros(mends.get("recode", {}))
     mends = {name: mend for name, mend in mends.items() if mend not in ({}, [])}
     for name in sorted(mends.keys() & own.keys() - {"recode", "ignore"}):
         doubts.append(
@@ -53,6 +59,24 @@ def reviewed(path: Path, own: Table, given: Table, policy: Policy) -> tuple[Tabl
             "Add that there, if it is right."
         )
     return mends, doubts
+
+
+def _leave_doubtful_zeros(recode: dict[str, dict[str, str]]) -> list[str]:
+    """Takes back each guess that a 0 is a code, unless the column cannot be 0.
+
+    A few houses without a basement look like a few patients without a cholesterol. `init` tells
+    them apart by the other sites' values, which one site lacks.
+    """
+    doubts = []
+    for column in [name for name in recode if "0" in recode[name] and not is_never_zero(name)]:
+        del recode[column]["0"]
+        if not recode[column]:
+            del recode[column]
+        doubts.append(
+            f"The 0 in '{column}' is read as a number. If it stands for no value, put this under "
+            f'[data] in site.toml:\nrecode.{as_toml(column)} = {{ 0 = "" }}'
+        )
+    return doubts
 
 
 def about_features(mends: Table, data: Table) -> Table:
