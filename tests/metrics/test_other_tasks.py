@@ -75,3 +75,11 @@ def test_the_c_index_takes_memory_in_proportion_to_the_rows():
 def test_no_examples_give_no_score(task):
     metrics = TASKS[task].metrics(())
     assert metrics.summary(metrics.sums(*metrics.nothing()))[metrics.main.name] is None
+
+
+def test_the_interval_of_an_rmse_stays_above_0_and_holds_the_truth_with_long_tails():
+    metrics, outputs = TASKS["number"].metrics(()), np.tile([0.0, 1.0], (20, 1))
+    draws = np.random.default_rng(0).laplace(scale=0.5**0.5, size=(1000, 20))  # an RMSE of 1
+    lows, highs = np.array([total(metrics, (outputs, own))["rmse_interval"] for own in draws]).T
+    assert lows.min() > 0 and ((lows <= 1) & (highs >= 1)).mean() > 0.82
+    assert total(metrics, (outputs, np.zeros(20)))["rmse_interval"] == [0, 0]

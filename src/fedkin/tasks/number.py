@@ -32,6 +32,7 @@ ANSWERS = {
 }
 """Each as a sum of the outputs that `restored` gives."""
 DIGITS_OF_A_DEVIATION = 5
+WIDEST = 50  # keeps the exponential finite, whatever sums a site sends
 
 
 class Regression(Task):
@@ -136,9 +137,14 @@ class NumberMetrics(Metrics):
         mean = {name: float(total) / (examples or 1) for name, total in sums.items()}
         variance = design_effect(sums) * max(0, mean["fourths"] - mean["squares"] ** 2)
         reach = Z * math.sqrt(variance / (examples or 1))
+        # A mean of squares is skewed, so the interval is even around its logarithm.
+        error, factor = (
+            math.sqrt(mean["squares"]),
+            math.exp(min(WIDEST, reach / (2 * mean["squares"] or 1))),
+        )
         scores = {
-            "rmse": math.sqrt(mean["squares"]),
-            "rmse_interval": [math.sqrt(max(0, mean["squares"] + end)) for end in (-reach, reach)],
+            "rmse": error,
+            "rmse_interval": [error / factor, error * factor],
             "mae": mean["errors"],
             "site_mean_rmse": math.sqrt(mean["around_mean"]),
             "coverage": 100 * mean["covered"],
