@@ -20,7 +20,7 @@ from fedkin.store.ledgers import Ledgers
 from files import as_text, picture, save
 from hospitals import NAMES, renamed, write_hospitals
 from notes import notes, save_sentence_encoder, write_rows
-from wired import Consortium, add_to_policy
+from wired import Consortium, Killed, add_to_policy
 
 
 def drafted(sites, overrides=None, encoder=None, tune=False, quorum=None, **data):
@@ -427,3 +427,19 @@ def test_a_lone_site_reads_a_0_as_written_unless_the_column_cannot_be_0(tmp_path
         False,
         True,
     ]
+
+
+def test_noise_hides_a_recurring_id_that_the_draft_does_not_name(tmp_path, caplog):
+    def with_visits(name, columns):
+        for key, cells in columns.items():
+            columns[key] = [cells[at // 3] for at in range(60)]
+        columns["pulse"] = np.random.default_rng(len(name)).normal(70, 9, 60).round(1).tolist()
+
+    sites = hospitals(tmp_path, with_visits)
+    assert "group" not in drafted(sites)["data"] and "--group MRN" not in caplog.text
+    sites.fault = lambda site, header: "kill-before" if header.round else None
+    with pytest.raises(Killed):
+        sites.run()
+    assert {own["mechanism"]["unit"] for own in sites.ledger("east") if own["mechanism"]} == {
+        "group"
+    }

@@ -113,8 +113,8 @@ def described(asking: Asks, asked: Asked) -> Description:
         task.announce()
     if isinstance(modality, Tables) and settings.group is None:
         log.info(
-            "Noise will hide each row. If a patient or a part has several, name its column with "
-            "--group, to hide them together. No site names such a column."
+            "Noise will hide each row, or all rows of an id that a site finds to recur. To be sure "
+            "of that for a patient or a part, name its column with --group."
         )
     examples = sum(own.examples for own in held)
     forms = [own.form for own in held if own.form and not isinstance(own.form, str)]

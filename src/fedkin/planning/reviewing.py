@@ -1,6 +1,5 @@
 """What `init` would mend, or warn of, in one real site's files. None of it leaves the site."""
 
-import shlex
 from pathlib import Path
 
 from fedkin.config.checking import Table
@@ -45,7 +44,7 @@ def reviewed(path: Path, own: Table, given: Table, policy: Policy) -> tuple[Tabl
             given["ignore"] = list(dict.fromkeys([*given["ignore"], *plain.settings.ignore]))
             data, _ = guessed([path], reader_of(path), given, is_alone=True)
             mends = _joined(mends, _added(ReadOptions(**given), data.settings))
-            doubts = _doubts(path, data, policy, given)
+            doubts = _doubts(path, data, policy)
     except Question as question:
         lines = "".join(f"\n{option}    # {when}" for option, when in question.answers.items())
         doubts = [f"{question.question} Ask the coordinator to draft with one of these:{lines}"]
@@ -129,7 +128,7 @@ def _added(before: ReadOptions, after: ReadOptions) -> Table:
     return added
 
 
-def _doubts(path: Path, data: Reading, policy: Policy, given: Table) -> list[str]:
+def _doubts(path: Path, data: Reading, policy: Policy) -> list[str]:
     settings, records = data.settings, data.sites[HERE]
     hold_out = resolve_split({}, Data(sites=str(path), task="classes"))
     terms = Terms({HERE: policy}, rule="crowd")
@@ -140,9 +139,4 @@ def _doubts(path: Path, data: Reading, policy: Policy, given: Table) -> list[str
     doubts += skipped[:MOST_FINDINGS]
     if more := len(findings[MOST_FINDINGS:]) + len(skipped[MOST_FINDINGS:]):
         doubts.append(f"There are {more:,} more such findings.")
-    if records.headers and settings.group and "group" not in given:
-        doubts.append(
-            f"Rows with the same '{settings.group}' stay together in the split. Noise hides all of "
-            f"them only if the coordinator drafts with --group {shlex.quote(settings.group)}."
-        )
     return doubts
