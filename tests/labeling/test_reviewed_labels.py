@@ -220,3 +220,39 @@ def test_a_damaged_file_is_refused(tmp_path, change, cause):
     file_for(path).write_text(change(file_for(path).read_text()))
     with pytest.raises(InputError, match=cause):
         read(path, task="number")
+
+
+def patients(count=40, extra=0):
+    rng = np.random.default_rng(0)
+    names = ("weight", "pulse", "sugar", *(f"gene {at}" for at in range(extra)))
+    rows = [{name: round(rng.normal(80, 9), 3) for name in names} for _ in range(count)]
+    return [row | {"label": "a" if at < 5 else ""} for at, row in enumerate(rows)]
+
+
+@pytest.mark.parametrize("extra", [0, 30])
+def test_a_row_keeps_its_label_when_a_cell_is_corrected_or_a_column_converted(tmp_path, extra):
+    rows = patients(extra=extra)
+    give(path := write_rows(tmp_path / "a.csv", rows), {"2": "b", "9": "b", "20": "c"})
+    expected = read(path).labels
+    write_rows(path, [row | {"pulse": 60} if at == 1 else row for at, row in enumerate(rows)])
+    assert read(path).labels == expected
+    write_rows(path, [row | {"weight": 1000 * row["weight"]} for row in rows][::-1])
+    assert read(path).labels == expected[::-1] and "changed or is gone" not in said(path)
+
+
+@pytest.mark.parametrize(
+    ("row", "settings"),
+    [
+        (lambda at: {"ward": f"w{at // 7}", "bed": f"b{at % 7}"}, {}),
+        (lambda at: {"note": f"the note numbered {at}", "ward": "renal"}, {"text": "note"}),
+    ],
+)
+def test_a_deleted_rows_label_goes_to_no_row_that_is_like_it(tmp_path, row, settings):
+    def numbered(kept):
+        rows = [{"n": n} | row(at) | {"label": ""} for n, at in enumerate(kept)]
+        return write_rows(tmp_path / "a.csv", rows)
+
+    give(path := numbered(range(42)), {"3": "gone", "30": "kept"}, **settings)
+    labels = read(numbered([0, 1, *range(3, 42)]), **settings).labels
+    assert {at: own for at, own in enumerate(labels) if own} == {28: "kept"}
+    assert "changed or is gone" in said(path, **settings)

@@ -24,10 +24,11 @@ from fedkin.data.classes import class_indices
 from fedkin.data.findings import Action, Finding, Unit
 from fedkin.data.identities import content_digests
 from fedkin.data.label_sets import label_sets
-from fedkin.data.names import EMPTY, value_key
+from fedkin.data.names import EMPTY, column_key, value_key
 from fedkin.data.readers.locations import REVIEWED, reading
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
+from fedkin.data.readers.tables.edited_rows import edited_rows, signatures
 from fedkin.data.readers.tables.grid import Floats, as_text
 from fedkin.data.readers.tables.labels import LARGEST, event_key, label_keys
 from fedkin.data.readers.tables.sheets import read_sheet
@@ -60,6 +61,8 @@ class Entry:
     content: str
     is_recoded: bool = False
     """Whether the two labels are already as data.recode makes them."""
+    signature: str = ""
+    """For a row of a table, by which it is known once a cell has been edited."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +186,10 @@ class Written:
     def entry(self, at: int, label: str | None) -> Entry:
         [content] = self._contents([at])
         was, is_recoded = self.labels[at], bool(self._recoding)
-        return Entry(self.items[at], label, was, self.column, content, is_recoded)
+        signature = (
+            signatures(row, _as_saved).tobytes().hex() if (row := self._known_by([at])) else ""
+        )
+        return Entry(self.items[at], label, was, self.column, content, is_recoded, signature)
 
     def places(self, entries: Sequence[Entry]) -> list[int | None]:
         """Finds each entry's example: where it was, or else wherever its content now is."""
@@ -201,7 +207,9 @@ class Written:
                 if copies := having.get(own[1]):
                     found[own] = next((at for at in copies if at not in taken), copies[0])
                     taken.add(found[own])
-        return [found.get((entry.item, entry.content)) for entry in entries]
+        lost = {e.signature for e in entries if e.signature and (e.item, e.content) not in found}
+        edited = self._edited(lost) if lost and self._cells and self.items else {}
+        return [found.get((e.item, e.content), edited.get(e.signature)) for e in entries]
 
     def stands(self, entry: Entry, at: int) -> bool:
         """Whether the files still say of an example what they did when the entry was made."""
@@ -289,8 +297,18 @@ class Written:
         if not self._cells:
             store = records.store if records.unframed is None else records.unframed
             return [digest.hex() for digest in content_digests(store, rows)]
-        columns = (map(_as_saved, self._cells[key].take(rows).to_pylist()) for key in self.columns)
+        columns = (map(_as_saved, own.to_pylist()) for own in self._known_by(positions))
         return [_digest("\0".join(row).encode()) for row in zip(*columns, strict=True)]
+
+    def _known_by(self, positions: Sequence[int]) -> list[pa.Array]:
+        """The cells by which some rows of a table are known, a column at a time."""
+        rows = self.records.rows[list(positions)]
+        return [self._cells[key].take(rows) for key in self.columns if self._cells]
+
+    def _edited(self, wanted: set[str]) -> dict[str, int]:
+        key = column_key(self.settings.text or "")
+        text = self.columns.index(key) if key in self.columns else None
+        return edited_rows(wanted, self._known_by(range(len(self.items))), _as_saved, text)
 
     def _having(self, contents: set[str]) -> dict[str, list[int]]:
         candidates = list(range(len(self.items)))
