@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fedkin
@@ -10,6 +11,7 @@ from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import read_paths
 from fedkin.data.readers.reviewed import file_for
 from fedkin.errors import InputError
+from files import encoded, picture
 from notes import write_files, write_rows
 from pages import give, write_colours
 
@@ -256,3 +258,12 @@ def test_a_deleted_rows_label_goes_to_no_row_that_is_like_it(tmp_path, row, sett
     labels = read(numbered([0, 1, *range(3, 42)]), **settings).labels
     assert {at: own for at, own in enumerate(labels) if own} == {28: "kept"}
     assert "changed or is gone" in said(path, **settings)
+
+
+def test_images_in_parquet_keep_their_labels_at_another_size(tmp_path):
+    images = pd.DataFrame({"image": [encoded(picture(seed)) for seed in range(5)]})
+    images[:3].to_parquet(tmp_path / "train.parquet", index=False)
+    images[3:].to_parquet(tmp_path / "test.parquet", index=False)
+    give(tmp_path, {"1": "cat", "5": "dog"}, size=16)
+    images[2::-1].to_parquet(tmp_path / "train.parquet", index=False)
+    assert read(tmp_path, size=8, crop=0.5).labels == [None, None, "cat", None, "dog"]

@@ -306,7 +306,7 @@ def _parquet(path: Path, settings: ReadOptions, size: tuple[int, int] | None) ->
         settings = settings.model_copy(update={"size": size[0] if size[0] == size[1] else None})
     data, findings = read_parquet(path, settings)
     framed = data if settings.size else in_frame(data, settings, size)
-    return replace(records_of(framed), findings=findings)
+    return replace(records_of(framed), findings=findings, parquet=path)
 
 
 def _part(file: Path, folder: Path) -> str | None:

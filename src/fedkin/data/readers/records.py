@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -93,6 +94,8 @@ class Records:
     """For anomaly: the classes that the files name, before they became its targets."""
     unframed: Tensor | None = None
     """For a file of arrays: the store before any images in it were cropped and scaled."""
+    parquet: Path | None = None
+    """For image Parquet: the file or the folder, which has the images as they were saved."""
 
     def __len__(self) -> int:
         return len(self.rows)

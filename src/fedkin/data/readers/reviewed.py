@@ -25,6 +25,7 @@ from fedkin.data.findings import Action, Finding, Unit
 from fedkin.data.identities import content_digests
 from fedkin.data.label_sets import label_sets
 from fedkin.data.names import EMPTY, column_key, value_key
+from fedkin.data.readers.images.parquet import encoded_digests
 from fedkin.data.readers.locations import REVIEWED, reading
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
@@ -294,11 +295,18 @@ class Written:
         if records.files:
             return [_content_of(self.path / records.files[at]) for at in positions]
         rows = records.rows[list(positions)]
+        if records.parquet:
+            return [self._encoded[row] for row in rows]
         if not self._cells:
             store = records.store if records.unframed is None else records.unframed
             return [digest.hex() for digest in content_digests(store, rows)]
         columns = (map(_as_saved, own.to_pylist()) for own in self._known_by(positions))
         return [_digest("\0".join(row).encode()) for row in zip(*columns, strict=True)]
+
+    @cached_property
+    def _encoded(self) -> list[str]:
+        assert self.records.parquet
+        return encoded_digests(self.records.parquet, self.settings)
 
     def _known_by(self, positions: Sequence[int]) -> list[pa.Array]:
         """The cells by which some rows of a table are known, a column at a time."""

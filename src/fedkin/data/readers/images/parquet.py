@@ -1,5 +1,7 @@
 """Image Parquet in the Hugging Face layout: encoded images in one column, labels in another."""
 
+import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -52,7 +54,7 @@ def is_image_parquet(path: Path, ignore: Sequence[str] = ()) -> bool:
 
 def read_parquet(path: Path, settings: ReadOptions) -> tuple[Dataset, list[Finding]]:
     """Reads one file, or a folder whose files or sub-folders are named train and perhaps test."""
-    train, test = (_files(path, "train"), _files(path, "test")) if path.is_dir() else ([path], [])
+    train, test = _train_and_test(path)
     if not train:
         raise InputError(f"{path} holds no train.parquet, train-*.parquet or train/*.parquet.")
     shards: list[Shard] = []
@@ -87,6 +89,21 @@ def unframed(path: Path, settings: ReadOptions) -> Iterator[Picture]:
                 with quiet_decoders():
                     picture = decode(encoded, settings, None)
                 yield picture
+
+
+def encoded_digests(path: Path, settings: ReadOptions) -> list[str]:
+    """Names each image that `read_parquet` gave by its bytes, which no size or crop changes."""
+    digests = []
+    for file in itertools.chain(*_train_and_test(path)):
+        with reading(file, "image Parquet"), pq.ParquetFile(file) as parquet:
+            [column] = _image_columns(parquet, settings.ignore if settings.infers_layout else ())
+            for batch in parquet.iter_batches(FILES_AT_ONCE, columns=[column]):
+                digests += [hashlib.sha256(own).hexdigest()[:32] for own in _bytes_in(batch)]
+    return digests
+
+
+def _train_and_test(path: Path) -> tuple[list[Path], list[Path]]:
+    return (_files(path, "train"), _files(path, "test")) if path.is_dir() else ([path], [])
 
 
 def _files(folder: Path, part: str) -> list[Path]:
