@@ -204,8 +204,8 @@ def test_the_file_is_no_site_follows_a_link_and_is_missed_once_its_table_is_rena
     (tmp_path / "link.csv").symlink_to(path)
     assert read(tmp_path / "link.csv").labels[4] == "x"
     path.rename(path.with_name("d.csv"))
-    [finding] = fedkin.load_sites(tmp_path / "sites").load_info.findings["."]
-    assert finding.action == "warning" and "c.csv.fedkin-labels.json" in str(finding)
+    with pytest.raises(InputError, match=r"c.csv.fedkin-labels.json has .* for no site"):
+        fedkin.load_sites(tmp_path / "sites")
 
 
 @pytest.mark.parametrize(
@@ -267,3 +267,13 @@ def test_images_in_parquet_keep_their_labels_at_another_size(tmp_path):
     give(tmp_path, {"1": "cat", "5": "dog"}, size=16)
     images[2::-1].to_parquet(tmp_path / "train.parquet", index=False)
     assert read(tmp_path, size=8, crop=0.5).labels == [None, None, "cat", None, "dog"]
+
+
+def test_a_change_that_would_lose_most_labels_stops_the_reading(tmp_path):
+    rows = patients()
+    give(path := write_rows(tmp_path / "a.csv", rows), dict.fromkeys(map(str, range(9, 17)), "b"))
+    write_rows(path, [row | {"weight": at / 7, "pulse": at / 3} for at, row in enumerate(rows)])
+    with pytest.raises(InputError, match="labels of 8 examples that have changed"):
+        read(path)
+    write_rows(path, rows[:8] + rows[11:])  # a few may go
+    assert read(path).labels.count("b") == 5

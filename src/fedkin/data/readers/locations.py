@@ -119,10 +119,12 @@ def about_sites(root: Path, sites: Mapping[str, Path]) -> list[Finding]:
 
 
 def _about_no_site(path: Path) -> Finding:
-    if not path.name.endswith(REVIEWED):
-        return Finding("left out", "file", _why_no_site(path), path.name)
-    reason = "it has the labeling page's labels for no site. If a file was renamed, rename this too"
-    return Finding("warning", "file", reason, path.name)
+    if path.name.endswith(f".{REVIEWED}"):
+        raise InputError(
+            f"{path} has the labeling page's labels for no site. If the site's file was renamed, "
+            "rename this one too. To do without those labels, move it away."
+        )
+    return Finding("left out", "file", _why_no_site(path), path.name)
 
 
 def _why_no_site(path: Path) -> str:

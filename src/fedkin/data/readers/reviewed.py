@@ -45,6 +45,8 @@ DATE = re.compile(r"\d{1,4}([-/.])\w{1,3}\1\d{1,4}\b|\d\d?:\d\d")
 GROUPED = re.compile(r"(?P<whole>-?\d{1,3}([\s']\d{3}|[.,]\d{3}(?=[.,]))+)(?P<fraction>[.,]\d+)?")
 """A number with marks between its thousands. A lone point or comma may be a decimal mark."""
 ROWS_SAMPLED, ROWS_AT_ONCE = 100, 4096
+UNPLACED = "the page's label is of an example that has changed or is gone"
+FEW_LOST = 5
 
 
 @dataclass(frozen=True)
@@ -118,14 +120,13 @@ def with_reviewed(
         if entry.column != written.column:
             unused["left out", "the page's label is of another column"].add(entry.item)
         elif at is None:
-            unused["warning", "the page's label is of an example that has changed or is gone"].add(
-                entry.item
-            )
+            unused["warning", UNPLACED].add(entry.item)
         elif written.stands(entry, at):
             latest[at] = written.recoded(entry.label, entry)
         elif not written.has(at, written.recoded(entry.label, entry)):
             reason = "the files' label has changed since the page's was given, and outranks it"
             unused["left out", reason].add(entry.item)
+    _refuse_to_lose_most(file, written, unused.get(("warning", UNPLACED), set()), len(latest))
     unit: Unit = "file" if records.files else "row"
     findings = [
         Finding(action, unit, reason, f"{file.name}: {some(sorted(items))}", len(items))
@@ -136,6 +137,18 @@ def with_reviewed(
         findings.append(Finding("changed", unit, reason, file.name, len(latest)))
     with reading(file, "the labeling page's labels"):
         return replace(written.with_labels(latest), findings=records.findings + findings)
+
+
+def _refuse_to_lose_most(file: Path, written: "Written", unplaced: set[str], kept: int) -> None:
+    """Examples get deleted. But if most are still there with other contents, all were rewritten."""
+    changed = unplaced.intersection(written.items)
+    if len(changed) > max(FEW_LOST, kept):
+        raise InputError(
+            f"{file} has the labeling page's labels of {len(changed):,} examples that have changed "
+            f"since ({some(sorted(changed))}), so they would be lost. Put the examples back as "
+            "they were, take the labels from the page's tab Model into your own files, and then "
+            "change them. To do without the labels, move that file away."
+        )
 
 
 class Written:
