@@ -165,6 +165,19 @@ def guesses(result: Result, site: str, outputs: Tensor) -> dict[str, list[Any]]:
     return {"guess" if name == "label" else name: column for name, column in columns.items()}
 
 
+def require_a_choice(result: Result, site: str) -> None:
+    """Refuses a model of one class. A run may end with one, since no site knows what others have.
+
+    Such a run still serves to choose examples to label.
+    """
+    if TASKS[result._run.metadata.spec.options.task].has_classes and len(result.classes) == 1:
+        raise InputError(
+            f"The model of {site} knows only the class '{printable(result.classes[0])}', and would "
+            "give it to every example. Label examples of another class, and train again. For "
+            'images that are all good, set data.task = "anomaly".'
+        )
+
+
 def offsets_of(result: Result, site: str) -> Tensor | None:
     held = result._run.held_out.get(site)
     return held.offsets if held else None

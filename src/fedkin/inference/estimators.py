@@ -14,7 +14,7 @@ from fedkin.core.text import some
 from fedkin.data.names import PLAIN_NUMBER
 from fedkin.data.readers.frames import Examples, as_path
 from fedkin.errors import InputError
-from fedkin.inference.decisions import Decisions
+from fedkin.inference.decisions import Decisions, require_a_choice
 from fedkin.inference.outputs import SiteModel
 from fedkin.runs.result import Result
 from fedkin.tasks import TASKS
@@ -70,6 +70,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
     def __init__(self, run: Result, site: str, as_text: bool = False) -> None:
         super().__init__(run, site)
+        require_a_choice(run, site)
         self.as_text, self._decisions = as_text, Decisions.for_site(run, site)
         self._values = np.array(run.classes if as_text else _as_values(run.classes))
         self.classes_ = np.sort(self._values)

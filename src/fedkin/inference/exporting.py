@@ -20,7 +20,7 @@ from fedkin.core.state import Values
 from fedkin.data.modalities.tables import Tables
 from fedkin.errors import InputError, RunError, needing_extra
 from fedkin.inference import text_export
-from fedkin.inference.decisions import Decisions, offsets_of
+from fedkin.inference.decisions import Decisions, offsets_of, require_a_choice
 from fedkin.inference.mappers import Mapper, mapper_of, scale_of
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.opening import OwnModel, PathLike, classifier, open_site
@@ -69,6 +69,7 @@ def export(
     with needing_extra("onnx", "Exporting"):
         import onnxscript  # noqa: F401 - torch's exporter needs it
     result, site = open_site(run, site, model)
+    require_a_choice(result, site)
     module, metadata, folder = (
         classifier(result, site).float(),
         result._run.metadata,

@@ -13,7 +13,7 @@ from fedkin.data.names import column_key
 from fedkin.data.readers.frames import Examples, as_path
 from fedkin.data.readers.tables.sheets import read_sheet
 from fedkin.errors import InputError, suggest
-from fedkin.inference.decisions import Decisions, offsets_of
+from fedkin.inference.decisions import Decisions, offsets_of, require_a_choice
 from fedkin.inference.flags import flags_of, unfamiliar
 from fedkin.inference.heatmaps import HeatMaps
 from fedkin.inference.new_examples import NewExamples, of_groups
@@ -69,6 +69,7 @@ def predict(
     """
     result, site = open_site(run, site, model)
     result._run.personalized()  # a run without models is refused before anything is read
+    require_a_choice(result, site)
     spec = result._run.metadata.spec
     task, decisions = TASKS[spec.options.task], None
     if task.names_classes:

@@ -23,7 +23,7 @@ from fedkin.data.readers.images.mask_files import whole_mask
 from fedkin.data.readers.paths import site_paths
 from fedkin.data.readers.tables.table import Table
 from fedkin.errors import InputError, suggest
-from fedkin.inference.decisions import offsets_of
+from fedkin.inference.decisions import offsets_of, require_a_choice
 from fedkin.inference.heatmaps import HeatMap, HeatMaps
 from fedkin.inference.mappers import OF_PROBABILITIES
 from fedkin.inference.new_examples import NewExamples, of_groups
@@ -132,6 +132,7 @@ def score(
         paths = _all_sites(opened, root, masks) if site is None else None
         for name, path in paths.items() if paths else [(site, root)]:
             result, name = open_site(opened, name, model)
+            require_a_choice(result, name)
             if paths and len(paths) > 1 and result.classes != opened.classes:
                 raise InputError(f"{name} has classes of its own. Score it alone, with --site.")
             mirror = masks and Path(masks).expanduser() / path.relative_to(root)
