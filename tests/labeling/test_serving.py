@@ -225,7 +225,11 @@ def test_a_model_that_agrees_offers_no_other_word_for_a_defect(tmp_path, reviewi
     fedkin.run(config, tmp_path / "run", **QUIET)
     with reviewing(tmp_path / "run", tmp_path / "sites/north", "north") as tab:
         listed = tab.step(view="check")["listed"]
-    assert {own["guess"] for own in listed if own["label"] == "red"} == {"red"}
+    defects = {(own["guess"], own["agrees"]) for own in listed if own["label"] == "red"}
+    assert defects == {("anomaly", True)}
+    assert all(
+        own["agrees"] == (own["guess"] == "blue") for own in listed if own["label"] == "blue"
+    )
 
 
 def test_a_label_from_the_first_look_at_a_large_folder_is_kept(folder, monkeypatch):

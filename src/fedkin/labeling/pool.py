@@ -119,8 +119,9 @@ class Pool:
     def guess(self, at: int) -> Values:
         """The columns that `suggest` writes. For a label, that of a model that never saw it."""
         if answer := self.answers.get(at):
-            # An answer that agrees keeps the site's word, such as "crack" for "anomaly".
-            return {"guess": self.labels[at] if answer.guess == answer.label else answer.guess}
+            # An answer that agrees keeps the site's spelling. But "anomaly" never names a kind.
+            is_same = answer.guess == answer.label and self.advisor.task.needs_labels
+            return {"guess": self.labels[at] if is_same else answer.guess}
         if not (self.advisor.has_model and at in self.places):
             return {}
         outputs = self.found.outputs[self.places[at]][None]

@@ -222,8 +222,17 @@ class Review:
         examples, guess = self._pool.examples, self._pool.guess(at)
         if "guess" in guess and examples.task.reads_names:
             guess["guess"] = self._as_the_site_says(guess["guess"])
+            guess["agrees"] = self._agrees(guess["guess"], self._labels.today[at])
         named = {"key": examples.keys[at], "item": examples.name(at)}
         return named | {"label": self._labels.today[at]} | guess
+
+    def _agrees(self, guess: str, label: str | None) -> bool:
+        """The answer "anomaly" agrees with any kind of defect, and must not replace its name."""
+        advisor = self._pool.advisor
+        if advisor.task.needs_labels or not label:
+            return guess == label
+        normal = advisor.spec.options.normal
+        return is_normal(guess, normal) == is_normal(label, normal)
 
     def _card(self, at: int) -> Values:
         return self._brief(at) | self._pool.examples.content(at)

@@ -227,7 +227,7 @@ function drawAnswer() {
   const isTyped = !["one", "several"].includes(status.asks_for);
   const isSeveral = status.asks_for === "several";
   show("#guess", card && guessInWords(card));
-  $("#accept").hidden = !card || isTyped || !(isSeveral || (card.guess && card.guess !== card.label));
+  $("#accept").hidden = !card || isTyped || !(isSeveral || (card.guess && !card.agrees));
   $("#accept span").textContent = isSeveral ? `Save: ${[...page.ticked].join(", ") || "none applies"}` : `${card?.label ? "Change to" : "Label it"} “${card?.guess}”`;
   $("#keep").hidden = !card?.label;
   $("#keep span").textContent = `Keep “${card?.label}”`;
@@ -269,10 +269,10 @@ function drawList() {
   $("#list").hidden = !listed.length;
   const doubted = status.doubtful ? `The first ${status.doubtful === 1 ? "is" : `${count(status.doubtful)} are`} worth a second look.` : "None stands out as wrong.";
   $("#list-title").textContent = name ? `Labeled ${name}, and missed by the model` : `The labels that are likeliest to be wrong. ${doubted}`;
-  $("#listed").replaceChildren(...listed.map(({ key, item, label, guess }) => {
+  $("#listed").replaceChildren(...listed.map(({ key, item, label, guess, agrees }) => {
     const button = element("button", "", { ariaPressed: key === card?.key, onclick: () => step("look", { key }).then(() => scrollTo(0, 0)) });
     if (status.has_images) button.append(element("img", "", { src: address(`examples/${key}/small.png`), alt: "", loading: "lazy" }));
-    const words = element("span", label === guess ? label : `${label}, or ${guess}?`);
+    const words = element("span", agrees || label === guess ? label : `${label}, or ${guess}?`);
     words.append(element("span", item, { className: "quiet" }));
     button.append(words);
     return button;
