@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -105,3 +106,17 @@ def test_labels_may_be_32_bit():
     sites = replace(sites, labels=sites.labels.to(torch.int32))
     result = fedkin.train(fedkin.CGPFL(), sites, model="linear", rounds=1, **QUIET)
     assert result.sites == sites.names
+
+
+def test_a_run_is_refused_if_a_site_is_an_earlier_copy_of_another(tmp_path):
+    inputs, labels = np.random.default_rng(0).normal(size=(60, 4)), np.arange(60) % 2
+
+    def run_with(second):
+        for name, rows in (("north", slice(30)), ("north - Copy", second)):
+            np.savez(tmp_path / f"{name}.npz", x=inputs[rows], y=labels[rows])
+        sites = fedkin.load_sites(tmp_path)
+        return fedkin.train(fedkin.FedAvg(), sites, model="linear", rounds=1, progress=False)
+
+    with pytest.raises(fedkin.InputError, match="copy of 'north', with 24 of the same"):
+        run_with(slice(24))
+    assert len(run_with(slice(28, 60)).sites) == 2

@@ -13,8 +13,10 @@ from fedkin.config import Config
 from fedkin.core.ledger import Ledger
 from fedkin.data import Federation
 from fedkin.data.dataset import Dataset, records_of
+from fedkin.data.identities import content_digests
 from fedkin.data.modalities import modality_in
 from fedkin.data.normal import one_class
+from fedkin.data.readers.locations import named_as_copies
 from fedkin.data.readers.sources import read_sites, read_source
 from fedkin.data.splits.inherited import UNKNOWN_SPLIT, StoredSplit
 from fedkin.data.splits.splitting import Split
@@ -64,6 +66,21 @@ def require_two_classes(config: Config, federation: Federation) -> None:
         trained = federation.labels[federation.rows("labeled")].unique()
         if len(trained) == 1:
             raise one_class(federation.classes[int(trained)])
+
+
+def refuse_a_copied_site(config: Config, federation: Federation) -> None:
+    """Each of the two would be scored on examples that the shared model learnt from the other."""
+    read = {rows.name: records for records, rows in federation.load_info.files}
+    for names in named_as_copies(read) if config.personalize and not config.stored else ():
+        pair = [read[name] for name in names]
+        first, second = (set(own.digests or content_digests(own.store, own.rows)) for own in pair)
+        # Equal rows count once, or two tables of a few categories would pass for copies.
+        if (shared := len(first & second)) > min(map(len, pair)) / 2:
+            raise InputError(
+                f"The site '{names[1]}' is a copy of '{names[0]}', with {shared:,} of the same "
+                "examples, so the scores of both would be too good. Move it out of the sites' "
+                "folder."
+            )
 
 
 def child_federation(config: Config, parent: Parent) -> Federation:

@@ -4,7 +4,7 @@ import filecmp
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -149,14 +149,19 @@ def about_files_beside(folder: Path, read: Collection[Path]) -> list[Finding]:
     return [Finding("left out", "file", reason, name) for name in names + hidden]
 
 
-def _copies(sites: Mapping[str, Path]) -> list[tuple[Path, Path]]:
-    """Finds names such as "north - Copy" beside "north", and files with the same bytes."""
-    by_key = {name_key(name): path for name, path in sites.items()}
-    pairs = [
-        (by_key[stem], path)
-        for key, path in by_key.items()
+def named_as_copies(names: Iterable[str]) -> list[tuple[str, str]]:
+    """Finds names such as "north - Copy" beside "north". The original comes first."""
+    by_key = {name_key(name): name for name in names}
+    return [
+        (by_key[stem], name)
+        for key, name in by_key.items()
         if (stem := COPY.sub("", key)) != key and stem in by_key
     ]
+
+
+def _copies(sites: Mapping[str, Path]) -> list[tuple[Path, Path]]:
+    """Finds sites that are named as copies, and files with the same bytes."""
+    pairs = [(sites[original], sites[copy]) for original, copy in named_as_copies(sites)]
     files = sorted((path.stat().st_size, path) for path in sites.values() if path.is_file())
     for _, group in itertools.groupby(files, key=lambda each: each[0]):
         for (_, first), (_, second) in itertools.combinations(group, 2):
