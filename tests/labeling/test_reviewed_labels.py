@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import fedkin
@@ -10,6 +11,7 @@ from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import read_paths
 from fedkin.data.readers.reviewed import file_for
 from fedkin.errors import InputError
+from files import encoded, picture
 from notes import write_files, write_rows
 from pages import give, write_colours
 
@@ -202,8 +204,8 @@ def test_the_file_is_no_site_follows_a_link_and_is_missed_once_its_table_is_rena
     (tmp_path / "link.csv").symlink_to(path)
     assert read(tmp_path / "link.csv").labels[4] == "x"
     path.rename(path.with_name("d.csv"))
-    [finding] = fedkin.load_sites(tmp_path / "sites").load_info.findings["."]
-    assert finding.action == "warning" and "c.csv.fedkin-labels.json" in str(finding)
+    with pytest.raises(InputError, match=r"c.csv.fedkin-labels.json has .* for no site"):
+        fedkin.load_sites(tmp_path / "sites")
 
 
 @pytest.mark.parametrize(
@@ -220,3 +222,58 @@ def test_a_damaged_file_is_refused(tmp_path, change, cause):
     file_for(path).write_text(change(file_for(path).read_text()))
     with pytest.raises(InputError, match=cause):
         read(path, task="number")
+
+
+def patients(count=40, extra=0):
+    rng = np.random.default_rng(0)
+    names = ("weight", "pulse", "sugar", *(f"gene {at}" for at in range(extra)))
+    rows = [{name: round(rng.normal(80, 9), 3) for name in names} for _ in range(count)]
+    return [row | {"label": "a" if at < 5 else ""} for at, row in enumerate(rows)]
+
+
+@pytest.mark.parametrize("extra", [0, 30])
+def test_a_row_keeps_its_label_when_a_cell_is_corrected_or_a_column_converted(tmp_path, extra):
+    rows = patients(extra=extra)
+    give(path := write_rows(tmp_path / "a.csv", rows), {"2": "b", "9": "b", "20": "c"})
+    expected = read(path).labels
+    write_rows(path, [row | {"pulse": 60} if at == 1 else row for at, row in enumerate(rows)])
+    assert read(path).labels == expected
+    write_rows(path, [row | {"weight": 1000 * row["weight"]} for row in rows][::-1])
+    assert read(path).labels == expected[::-1] and "changed or is gone" not in said(path)
+
+
+@pytest.mark.parametrize(
+    ("row", "settings"),
+    [
+        (lambda at: {"ward": f"w{at // 7}", "bed": f"b{at % 7}"}, {}),
+        (lambda at: {"note": f"the note numbered {at}", "ward": "renal"}, {"text": "note"}),
+    ],
+)
+def test_a_deleted_rows_label_goes_to_no_row_that_is_like_it(tmp_path, row, settings):
+    def numbered(kept):
+        rows = [{"n": n} | row(at) | {"label": ""} for n, at in enumerate(kept)]
+        return write_rows(tmp_path / "a.csv", rows)
+
+    give(path := numbered(range(42)), {"3": "gone", "30": "kept"}, **settings)
+    labels = read(numbered([0, 1, *range(3, 42)]), **settings).labels
+    assert {at: own for at, own in enumerate(labels) if own} == {28: "kept"}
+    assert "changed or is gone" in said(path, **settings)
+
+
+def test_images_in_parquet_keep_their_labels_at_another_size(tmp_path):
+    images = pd.DataFrame({"image": [encoded(picture(seed)) for seed in range(5)]})
+    images[:3].to_parquet(tmp_path / "train.parquet", index=False)
+    images[3:].to_parquet(tmp_path / "test.parquet", index=False)
+    give(tmp_path, {"1": "cat", "5": "dog"}, size=16)
+    images[2::-1].to_parquet(tmp_path / "train.parquet", index=False)
+    assert read(tmp_path, size=8, crop=0.5).labels == [None, None, "cat", None, "dog"]
+
+
+def test_a_change_that_would_lose_most_labels_stops_the_reading(tmp_path):
+    rows = patients()
+    give(path := write_rows(tmp_path / "a.csv", rows), dict.fromkeys(map(str, range(9, 17)), "b"))
+    write_rows(path, [row | {"weight": at / 7, "pulse": at / 3} for at, row in enumerate(rows)])
+    with pytest.raises(InputError, match="labels of 8 examples that have changed"):
+        read(path)
+    write_rows(path, rows[:8] + rows[11:])  # a few may go
+    assert read(path).labels.count("b") == 5

@@ -1,6 +1,5 @@
 """What `init` would mend, or warn of, in one real site's files. None of it leaves the site."""
 
-import shlex
 from pathlib import Path
 
 from fedkin.config.checking import Table
@@ -9,7 +8,12 @@ from fedkin.data.names import column_key, value_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.local.federating import Terms, federate
 from fedkin.planning.advice import Question
-from fedkin.planning.columns import guess_missing, guess_missing_words, merged_recodes
+from fedkin.planning.columns import (
+    guess_missing,
+    guess_missing_words,
+    is_never_zero,
+    merged_recodes,
+)
 from fedkin.planning.guessing import HERE, Reading, guessed, quietly, reader_of
 from fedkin.planning.outlines import first_reading
 from fedkin.planning.writing import as_toml
@@ -40,12 +44,13 @@ def reviewed(path: Path, own: Table, given: Table, policy: Policy) -> tuple[Tabl
             given["ignore"] = list(dict.fromkeys([*given["ignore"], *plain.settings.ignore]))
             data, _ = guessed([path], reader_of(path), given, is_alone=True)
             mends = _joined(mends, _added(ReadOptions(**given), data.settings))
-            doubts = _doubts(path, data, policy, given)
+            doubts = _doubts(path, data, policy)
     except Question as question:
         lines = "".join(f"\n{option}    # {when}" for option, when in question.answers.items())
         doubts = [f"{question.question} Ask the coordinator to draft with one of these:{lines}"]
     except Exception as error:
         doubts = [f"A run may stop at this: {error}"]
+    doubts += _leave_doubtful_zeros(mends.get("recode", {}))
     mends = {name: mend for name, mend in mends.items() if mend not in ({}, [])}
     for name in sorted(mends.keys() & own.keys() - {"recode", "ignore"}):
         doubts.append(
@@ -53,6 +58,24 @@ def reviewed(path: Path, own: Table, given: Table, policy: Policy) -> tuple[Tabl
             "Add that there, if it is right."
         )
     return mends, doubts
+
+
+def _leave_doubtful_zeros(recode: dict[str, dict[str, str]]) -> list[str]:
+    """Takes back each guess that a 0 is a code, unless the column cannot be 0.
+
+    A few houses without a basement look like a few patients without a cholesterol. `init` tells
+    them apart by the other sites' values, which one site lacks.
+    """
+    doubts = []
+    for column in [name for name in recode if "0" in recode[name] and not is_never_zero(name)]:
+        del recode[column]["0"]
+        if not recode[column]:
+            del recode[column]
+        doubts.append(
+            f"The 0 in '{column}' is read as a number. If it stands for no value, put this under "
+            f'[data] in site.toml:\nrecode.{as_toml(column)} = {{ 0 = "" }}'
+        )
+    return doubts
 
 
 def about_features(mends: Table, data: Table) -> Table:
@@ -105,7 +128,7 @@ def _added(before: ReadOptions, after: ReadOptions) -> Table:
     return added
 
 
-def _doubts(path: Path, data: Reading, policy: Policy, given: Table) -> list[str]:
+def _doubts(path: Path, data: Reading, policy: Policy) -> list[str]:
     settings, records = data.settings, data.sites[HERE]
     hold_out = resolve_split({}, Data(sites=str(path), task="classes"))
     terms = Terms({HERE: policy}, rule="crowd")
@@ -116,9 +139,4 @@ def _doubts(path: Path, data: Reading, policy: Policy, given: Table) -> list[str
     doubts += skipped[:MOST_FINDINGS]
     if more := len(findings[MOST_FINDINGS:]) + len(skipped[MOST_FINDINGS:]):
         doubts.append(f"There are {more:,} more such findings.")
-    if records.headers and settings.group and "group" not in given:
-        doubts.append(
-            f"Rows with the same '{settings.group}' stay together in the split. Noise hides all of "
-            f"them only if the coordinator drafts with --group {shlex.quote(settings.group)}."
-        )
     return doubts

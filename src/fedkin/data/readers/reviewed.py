@@ -24,10 +24,12 @@ from fedkin.data.classes import class_indices
 from fedkin.data.findings import Action, Finding, Unit
 from fedkin.data.identities import content_digests
 from fedkin.data.label_sets import label_sets
-from fedkin.data.names import EMPTY, value_key
+from fedkin.data.names import EMPTY, column_key, value_key
+from fedkin.data.readers.images.parquet import encoded_digests
 from fedkin.data.readers.locations import REVIEWED, reading
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
+from fedkin.data.readers.tables.edited_rows import edited_rows, signatures
 from fedkin.data.readers.tables.grid import Floats, as_text
 from fedkin.data.readers.tables.labels import LARGEST, event_key, label_keys
 from fedkin.data.readers.tables.sheets import read_sheet
@@ -43,6 +45,8 @@ DATE = re.compile(r"\d{1,4}([-/.])\w{1,3}\1\d{1,4}\b|\d\d?:\d\d")
 GROUPED = re.compile(r"(?P<whole>-?\d{1,3}([\s']\d{3}|[.,]\d{3}(?=[.,]))+)(?P<fraction>[.,]\d+)?")
 """A number with marks between its thousands. A lone point or comma may be a decimal mark."""
 ROWS_SAMPLED, ROWS_AT_ONCE = 100, 4096
+UNPLACED = "the page's label is of an example that has changed or is gone"
+FEW_LOST = 5
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,8 @@ class Entry:
     content: str
     is_recoded: bool = False
     """Whether the two labels are already as data.recode makes them."""
+    signature: str = ""
+    """For a row of a table, by which it is known once a cell has been edited."""
 
 
 @dataclass(frozen=True)
@@ -114,14 +120,13 @@ def with_reviewed(
         if entry.column != written.column:
             unused["left out", "the page's label is of another column"].add(entry.item)
         elif at is None:
-            unused["warning", "the page's label is of an example that has changed or is gone"].add(
-                entry.item
-            )
+            unused["warning", UNPLACED].add(entry.item)
         elif written.stands(entry, at):
             latest[at] = written.recoded(entry.label, entry)
         elif not written.has(at, written.recoded(entry.label, entry)):
             reason = "the files' label has changed since the page's was given, and outranks it"
             unused["left out", reason].add(entry.item)
+    _refuse_to_lose_most(file, written, unused.get(("warning", UNPLACED), set()), len(latest))
     unit: Unit = "file" if records.files else "row"
     findings = [
         Finding(action, unit, reason, f"{file.name}: {some(sorted(items))}", len(items))
@@ -132,6 +137,18 @@ def with_reviewed(
         findings.append(Finding("changed", unit, reason, file.name, len(latest)))
     with reading(file, "the labeling page's labels"):
         return replace(written.with_labels(latest), findings=records.findings + findings)
+
+
+def _refuse_to_lose_most(file: Path, written: "Written", unplaced: set[str], kept: int) -> None:
+    """Examples get deleted. But if most are still there with other contents, all were rewritten."""
+    changed = unplaced.intersection(written.items)
+    if len(changed) > max(FEW_LOST, kept):
+        raise InputError(
+            f"{file} has the labeling page's labels of {len(changed):,} examples that have changed "
+            f"since ({some(sorted(changed))}), so they would be lost. Put the examples back as "
+            "they were, take the labels from the page's tab Model into your own files, and then "
+            "change them. To do without the labels, move that file away."
+        )
 
 
 class Written:
@@ -183,7 +200,10 @@ class Written:
     def entry(self, at: int, label: str | None) -> Entry:
         [content] = self._contents([at])
         was, is_recoded = self.labels[at], bool(self._recoding)
-        return Entry(self.items[at], label, was, self.column, content, is_recoded)
+        signature = (
+            signatures(row, _as_saved).tobytes().hex() if (row := self._known_by([at])) else ""
+        )
+        return Entry(self.items[at], label, was, self.column, content, is_recoded, signature)
 
     def places(self, entries: Sequence[Entry]) -> list[int | None]:
         """Finds each entry's example: where it was, or else wherever its content now is."""
@@ -201,7 +221,9 @@ class Written:
                 if copies := having.get(own[1]):
                     found[own] = next((at for at in copies if at not in taken), copies[0])
                     taken.add(found[own])
-        return [found.get((entry.item, entry.content)) for entry in entries]
+        lost = {e.signature for e in entries if e.signature and (e.item, e.content) not in found}
+        edited = self._edited(lost) if lost and self._cells and self.items else {}
+        return [found.get((e.item, e.content), edited.get(e.signature)) for e in entries]
 
     def stands(self, entry: Entry, at: int) -> bool:
         """Whether the files still say of an example what they did when the entry was made."""
@@ -286,11 +308,28 @@ class Written:
         if records.files:
             return [_content_of(self.path / records.files[at]) for at in positions]
         rows = records.rows[list(positions)]
+        if records.parquet:
+            return [self._encoded[row] for row in rows]
         if not self._cells:
             store = records.store if records.unframed is None else records.unframed
             return [digest.hex() for digest in content_digests(store, rows)]
-        columns = (map(_as_saved, self._cells[key].take(rows).to_pylist()) for key in self.columns)
+        columns = (map(_as_saved, own.to_pylist()) for own in self._known_by(positions))
         return [_digest("\0".join(row).encode()) for row in zip(*columns, strict=True)]
+
+    @cached_property
+    def _encoded(self) -> list[str]:
+        assert self.records.parquet
+        return encoded_digests(self.records.parquet, self.settings)
+
+    def _known_by(self, positions: Sequence[int]) -> list[pa.Array]:
+        """The cells by which some rows of a table are known, a column at a time."""
+        rows = self.records.rows[list(positions)]
+        return [self._cells[key].take(rows) for key in self.columns if self._cells]
+
+    def _edited(self, wanted: set[str]) -> dict[str, int]:
+        key = column_key(self.settings.text or "")
+        text = self.columns.index(key) if key in self.columns else None
+        return edited_rows(wanted, self._known_by(range(len(self.items))), _as_saved, text)
 
     def _having(self, contents: set[str]) -> dict[str, list[int]]:
         candidates = list(range(len(self.items)))
