@@ -1,6 +1,5 @@
 """A site function declares what it releases; the gate holds it to that."""
 
-import inspect
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -288,8 +287,11 @@ def releases_of(method: "Method") -> list[tuple[str, Release]]:
     """Returns every field that the method's site functions declare, unless it is silent."""
     if method.is_silent:
         return []
-    functions = inspect.getmembers_static(type(method), lambda each: hasattr(each, "declaration"))
-    return [item for _, function in functions for item in function.declaration.releases.items()]
+    members: dict[str, Any] = {}
+    for base in reversed(type(method).__mro__):  # `inspect` is too slow for every request
+        members |= vars(base)
+    names = sorted(name for name, each in members.items() if hasattr(each, "declaration"))
+    return [item for name in names for item in members[name].declaration.releases.items()]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Numbers and dates as people write them, and the decimal mark that each column uses."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -98,7 +99,18 @@ class Readings:
 def matches(text: Any, pattern: str) -> Mask:
     if not len(text):  # compiling the pattern takes longer than reading a short column
         return np.zeros(0, dtype=bool)
+    if r"\pL" in pattern and pc.all(pc.string_is_ascii(text)).as_py():
+        pattern = _with_ascii_letters(pattern)
     return as_mask(pc.match_substring_regex(text, pattern))
+
+
+def _with_ascii_letters(pattern: str) -> str:
+    """Arrow compiles a pattern at every call, and all of Unicode's letters make that slow."""
+    return re.sub(
+        r"\\pL|\\.|\[(?:\\.|[^]])*]",  # the letters, another escape, or a class
+        lambda part: "[A-Za-z]" if part[0] == r"\pL" else part[0].replace(r"\pL", "A-Za-z"),
+        pattern,
+    )
 
 
 def is_among(text: Any, words: Any) -> Mask:
