@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -14,15 +15,41 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.register_profile("long", deadline=None, max_examples=20_000, derandomize=False)
 settings.load_profile("quick")
 
+# No test cuts the power, so none waits for the disk. Child processes still do.
+os.fsync = os.fstat
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # importing leaves little garbage, and much to search
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Keeps the collector off the objects of the libraries that a test has imported."""
+    modules = len(sys.modules)
+    result = yield
+    if len(sys.modules) > modules + 50:
+        gc.collect()
+        gc.freeze()
+    return result
+
 
 @pytest.fixture(autouse=True)
-def offline(monkeypatch, tmp_path_factory):
+def offline(monkeypatch, tmp_path_factory, request):
     """No test reads the user's cache, or downloads from a real address."""
     from dataclasses import replace
 
     from fedkin.data.readers import built_in
 
-    monkeypatch.setenv("FEDKIN_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+    # .ci/run has followed the tutorials already, and lends the features that it computed.
+    lent = "tutorial" in request.node.name and os.environ.get("TUTORIAL_CACHE")
+    monkeypatch.setenv("FEDKIN_CACHE", lent or str(tmp_path_factory.getbasetemp() / "cache"))
     for name, entry in built_in.CATALOG.items():
         monkeypatch.setitem(built_in.CATALOG, name, replace(entry, address="offline://"))
 
