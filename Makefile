@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: setup demo test test-slow lint
+.PHONY: setup demo bytecode test test-slow lint
 
 setup: .venv/.installed
 
@@ -13,11 +14,15 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/fedkin demo
 
-test: setup
-	$(BIN)/pytest --numprocesses 2 -m "not slow"
+# Where Python is told to keep no bytecode, each process that a test starts would compile fedkin.
+bytecode: setup
+	$(BIN)/python -m compileall -q src
 
-test-slow: setup
-	$(BIN)/pytest --numprocesses 2 -m slow
+test: bytecode
+	$(PYTEST) -m "not slow"
+
+test-slow: bytecode
+	$(PYTEST) -m slow
 
 lint: setup
 	$(BIN)/ruff check .
