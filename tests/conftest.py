@@ -3,6 +3,7 @@ import logging
 import os
 import shutil
 import sys
+from collections import Counter
 
 import pytest
 from hypothesis import settings
@@ -27,6 +28,16 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        if marker := item.get_closest_marker("mostly_slow"):
+            if cases[item.function] % marker.kwargs["every"]:
+                item.add_marker(pytest.mark.slow)
+            cases[item.function] += 1
 
 
 @pytest.hookimpl(wrapper=True)

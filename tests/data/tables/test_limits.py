@@ -60,6 +60,6 @@ def test_each_limit_is_named_under_a_memory_cap(tmp_path):
         file.truncate(5 << 30)  # sparse, so it takes no room
 
     command = [sys.executable, "-c", CAPPED, *map(str, folders)]
-    lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+    lines = subprocess.check_output(command, text=True, timeout=300).splitlines()
     for message, line in zip(tables, lines, strict=True):
         assert message.replace("Parquet rows", "20,000,001 rows, and the limit") in line
