@@ -91,16 +91,14 @@ def test_check_plans_what_init_wrote_for_small_grey_images(command, tmp_path):
     assert status == 0 and "grey images of 32 x 32" in out, err
 
 
-def test_without_the_default_it_warns_and_starts_from_scratch(command, tmp_path, default):
+def test_without_the_default_it_starts_from_scratch_only_if_asked(command, tmp_path, default):
     write_photographs(tmp_path / "sites")
-    assert (
-        "hf download" not in command("init", "sites", "--encoder", "none", "--out", "none.toml")[2]
-    )
     shutil.rmtree(default)
     status, _, err = command("init", "sites")
-    assert status == 0 and "far worse" in err and f"hf download {DEFAULT}" in err
+    assert status == 2 and "--encoder none" in err and f"hf download {DEFAULT}" in err
+    assert not (tmp_path / "fedkin.toml").exists()
+    assert command("init", "sites", "--encoder", "none")[0] == 0
     config = written(tmp_path / "fedkin.toml")
-    assert config == written(tmp_path / "none.toml")
     assert (config["model"], config["data"]["size"]) == ({"name": "small-conv"}, 32)
 
 

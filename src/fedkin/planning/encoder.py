@@ -1,7 +1,6 @@
 """Choosing the encoder for a folder of images, and the size at which it sees them."""
 
 import json
-import logging
 from dataclasses import dataclass
 
 import torch
@@ -39,7 +38,6 @@ FETCHING = (
     f"Try again with a connection. Or, on another machine, run `hf download {DEFAULT} "
     "--local-dir dinov2-small`, copy that folder here, and give `--encoder dinov2-small`."
 )
-log = logging.getLogger("fedkin")
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ class Choice:
 
 
 def choose_encoder(named: str | None, images: Images, has_gpu: bool) -> Choice:
-    """Takes the encoder that the user named, or else the default if it suits and can be had."""
+    """Takes the encoder that the user named, or else the default if it suits."""
     if images.grids:
         return _with_patches(named, images, has_gpu)
     if named == FROM_SCRATCH:
@@ -85,18 +83,12 @@ def choose_encoder(named: str | None, images: Images, has_gpu: bool) -> Choice:
     if images.are_tiny:
         reason = f"At {images.side} pixels the images are tiny, so a new encoder is trained."
         return _new(images, has_gpu, reason)
-    try:
-        if hub.is_within_reach(DEFAULT):
-            return _published(Model(weights=DEFAULT).completed(), images, has_gpu, is_named=False)
-    except InputError as error:
-        log.warning("%s", error)
-    log.warning(
-        "%s A new encoder is far worse on real images with few labels: on photographs it can get "
-        "under half as many right. %s",
-        OUT_OF_REACH,
-        FETCHING,
-    )
-    return _new(images, has_gpu, f"A new encoder is trained, since {DEFAULT} could not be had.")
+    if not hub.is_within_reach(DEFAULT):
+        raise InputError(
+            f"{OUT_OF_REACH} {FETCHING} `--encoder none` trains a new one, which sends weights "
+            "and is far worse with few labels: on photographs it can get under half as many right."
+        )
+    return _published(Model(weights=DEFAULT).completed(), images, has_gpu, is_named=False)
 
 
 def _with_patches(named: str | None, images: Images, has_gpu: bool) -> Choice:
