@@ -152,3 +152,13 @@ def test_a_shard_that_is_not_read_is_listed(tmp_path):
         "left out",
         "'validation.parquet'",
     )
+
+
+def test_no_other_column_stands_in_for_the_named_label(tmp_path):
+    path = write(tmp_path / "a.parquet", PIXELS, species=[0, 0, 1], label=[1, 0, 0])
+    misspelt = ReadOptions(label="specis")
+    with pytest.raises(fedkin.InputError, match=r"data\.label is 'specis'.*'species'"):
+        read_parquet(path, misspelt)
+    bare = write(tmp_path / "b.parquet", PIXELS)
+    for data, _ in (read_parquet(path, misspelt.for_new_examples()), read_parquet(bare, misspelt)):
+        assert data.labels.tolist() == [-1] * 3

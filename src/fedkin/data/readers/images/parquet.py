@@ -128,7 +128,7 @@ def _read_shard(parquet: Any, name: str, settings: ReadOptions) -> Shard:
             "List any others in data.ignore"
         )
     class_names = _class_names(schema)
-    label = _column(schema, asked.label) or _likely_label(schema, class_names)
+    label = _label(schema, class_names, asked)
     group = _column(schema, asked.group)
     if asked.group and label and not group:
         raise ValueError(f"data.group is '{asked.group}', and it has {some(schema.names)}")
@@ -143,9 +143,8 @@ def _read_shard(parquet: Any, name: str, settings: ReadOptions) -> Shard:
         findings.append(
             Finding("left out", "column", reason, f"{name}: {some(unused)}", len(unused))
         )
-    if asked.label and not _column(schema, asked.label):
-        instead = f"'{label}' is the label" if label else "no image has a label"
-        reason = f"it has no column '{asked.label}', so {instead}"
+    if asked.label and not label:
+        reason = f"it has no column '{asked.label}', so no image has a label"
         findings.append(Finding("warning", "file", reason, name))
     if label not in class_names and (unlabeled := labels.count(UNLABELED)):
         findings.append(
@@ -227,8 +226,13 @@ def _column(schema: Any, asked: str | None) -> str | None:
     return names.get(column_key(asked)) if asked else None
 
 
-def _likely_label(schema: Any, class_names: dict[str | None, list[str]]) -> str | None:
+def _label(schema: Any, class_names: dict[str | None, list[str]], asked: ReadOptions) -> str | None:
+    """Returns the column of labels. No other stands in for one that data.label names."""
     columns = [name for name in schema.names if column_key(name) in LABEL_NAMES] or [*class_names]
+    if asked.label:
+        if not (named := _column(schema, asked.label)) and columns and asked.expects_labels:
+            raise ValueError(f"data.label is '{asked.label}', and it has {some(schema.names)}")
+        return named
     if len(columns) > 1:
         raise ValueError(f"any of {some(columns)} could be the label. Name one in data.label")
     return columns[0] if columns else None
