@@ -140,3 +140,18 @@ def test_sites_are_added_by_fingerprint_all_or_none(command, key):
 def test_site_run_refuses_options_that_it_could_not_honour(command, key, options, words):
     status, _, message = command("site", "run", "--data", ".", *options.split())
     assert (status, words in message) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["resources.json", "resources.json.default"])
+def test_a_flare_site_is_set_up_to_stream_no_log(tmp_path, command, name):
+    (local := tmp_path / "kit/local").mkdir(parents=True)
+    setting_up = "flare", "site", tmp_path / "kit", "--data", tmp_path
+    (local / "resources.json.default").write_text('{"class_allow_list": []}')
+    (local / name).write_text("[")
+    status, _, error = command(*setting_up)
+    assert status == 2 and "not a JSON object" in error
+
+    (local / name).write_text('{"allow_log_streaming": true, "class_allow_list": ["own."]}')
+    assert command(*setting_up)[0] == 0
+    expected = {"allow_log_streaming": False, "class_allow_list": ["own."]}
+    assert json.loads((local / "resources.json").read_text()) == expected

@@ -69,8 +69,8 @@ def site(
 
     folder = SiteDirectory.create_for_flare(kit, data)
     print(f"Wrote {folder / 'site.toml'}. Read its [policy].")
-    print('Then, in local/resources.json, add "fedkin.deploy.flare." to class_allow_list,')
-    print("and set allow_log_streaming to false.")
+    print("Turned off the streaming of FLARE's logs to the server, in local/resources.json.")
+    print('Add "fedkin.deploy.flare." to class_allow_list there, and start the client anew.')
     print(f"When a job needs you, {folder / 'site.log'} says so.")
 
 

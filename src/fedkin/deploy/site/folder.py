@@ -1,5 +1,6 @@
 """The folder of `fedkin site init`: a site's settings and its key."""
 
+import json
 import ssl
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -107,6 +108,7 @@ class SiteDirectory(Directory):
             raise InputError(f"{kit} has no folder local, so it is not a FLARE site's startup kit.")
         if not data.exists():
             raise InputError(f"There is no data at {data}.")
+        _keep_flares_logs_here(kit / "local")
         SiteDirectory._write(kit / "local/fedkin", SiteSettings(path=str(data.resolve())))
         return kit / "local/fedkin"
 
@@ -179,6 +181,20 @@ class SiteDirectory(Directory):
 
     def private_key(self) -> Any:
         return certificates.read_private_key(self.folder / "site.key")
+
+
+def _keep_flares_logs_here(local: Path) -> None:
+    """A new kit streams logs to the server, past the gate and the ledger."""
+    own = local / "resources.json"
+    # FLARE reads the first of these, and a new kit has only the second.
+    path = own if own.exists() else local / "resources.json.default"
+    if not path.exists():
+        return
+    try:
+        resources = json.loads(read_text(path)) | {"allow_log_streaming": False}
+    except (json.JSONDecodeError, TypeError) as error:
+        raise InputError(f"{path} is not a JSON object, as FLARE needs: {error}.") from error
+    files.replace_privately(own, f"{json.dumps(resources, indent=2)}\n".encode())
 
 
 def _authority_in(given: str | Path) -> tuple[str, bytes | None]:
