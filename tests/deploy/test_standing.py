@@ -424,3 +424,20 @@ def test_each_exact_run_needs_its_own_approval_unless_the_site_says_otherwise(ta
             sites.serve(name, exact | {"policy.approve": False})
         assert sent < (sent := len(sites.released("east")))
     assert "records can be read from what an exact run sends" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("data", "lost"), [("vectors", ["account"]), ("tables", ["account", "state"])]
+)
+def test_a_site_that_has_lost_its_account_sends_nothing_more(request, caplog, data, lost):
+    sites, quick = Standing(request.getfixturevalue(data)), QUICK if data == "tables" else {}
+    sites.serve("first", quick)
+    home, before = sites.homes["east"], sites.released("east")
+    for name in lost:
+        (home / name).rename(sites.folder / name)
+    with pytest.raises(fedkin.InputError, match="east"):
+        sites.serve("second", quick)
+    assert "account is gone" in caplog.text and sites.released("east") == before
+
+    (sites.folder / "account").rename(home / "account")
+    assert len(sites.serve("third", quick).sites) == 3

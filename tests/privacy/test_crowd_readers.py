@@ -79,7 +79,8 @@ def sent(run, site="east"):
 
 def forget(folder):
     for site in SITES:
-        shutil.rmtree(folder / site / "local/fedkin/account")
+        shutil.rmtree(account := folder / site / "local/fedkin/account")
+        account.mkdir()
 
 
 @pytest.fixture

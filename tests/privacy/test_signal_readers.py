@@ -90,7 +90,8 @@ def test_other_units_make_no_new_records(tmp_path):
     torch.testing.assert_close(totals(consortium(tmp_path, "again")), first)
 
     for site in "abc":
-        shutil.rmtree(tmp_path / site / "local/fedkin/account")
+        shutil.rmtree(account := tmp_path / site / "local/fedkin/account")
+        account.mkdir()
     assert (totals(consortium(tmp_path, "forgetful")) - first).abs().max() > 0.01
 
 

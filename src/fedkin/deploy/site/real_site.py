@@ -31,6 +31,7 @@ from fedkin.deploy.site.own_files import (
     require_allowed_plan,
     screened_files,
 )
+from fedkin.deploy.site.run_folders import all_run_folders
 from fedkin.deploy.site.secure_site import SecureSite
 from fedkin.deploy.site.state_store import SiteStateStore
 from fedkin.errors import InputError, Refusal
@@ -105,6 +106,7 @@ class RealSite:
 
     def require_consent(self) -> None:
         """Refuses a run that breaks the site's policy or lacks approval, before anything leaves."""
+        self._account.open(all_run_folders(self.own.folder, self.store.folder.parent))
         config = self._as_it_would_run
         require_allowed_plan(self.name, config)
         if self.own.policy.secure is not False:

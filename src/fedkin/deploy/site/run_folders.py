@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,6 +44,13 @@ class RunFolders:
             link.replace(self._latest)
         except OSError as error:  # the run itself is whole
             log.warning("Cannot point %s at %s: %s.", self._latest, run, error.strerror)
+
+
+def all_run_folders(site_folder: Path, state: Path) -> Iterator[Path]:
+    """Yields those in a site's folder, and any elsewhere that its state knows. Some come twice."""
+    for pattern in ("*/ledgers", f"{RUNS}/*/ledgers"):
+        yield from (path.parent for path in sorted(site_folder.glob(pattern)))
+    yield from filter(None, (SiteStateStore(path).run_folder() for path in state.glob("*/")))
 
 
 def _finished_at(run: Path) -> int:
