@@ -245,3 +245,15 @@ def test_a_rate_that_is_no_share_is_refused(tmp_path, rate):
     Parts(tmp_path, good=2)
     with pytest.raises(fedkin.InputError, match="false_alarms"):
         simulated(tmp_path, {"personalize.false_alarms": rate})
+
+
+@pytest.mark.parametrize(("count", "images"), [(20, 1), (100, 4), (400, 30)])
+def test_the_highest_of_a_groups_scores_passes_its_threshold_at_the_rate(count, images):
+    rng, rates = np.random.default_rng(0), []
+    for _ in range(200):
+        good = torch.from_numpy(rng.lognormal(0, 0.1, count))
+        rise = thresholds.rise_for_a_group(good, count, 0.05, images)
+        highest = rng.lognormal(0, 0.1, (200, images)).max(1)
+        rates.append(np.mean(highest > rise * thresholds.from_good(good, count, 0.05)))
+    assert np.mean(rates) == pytest.approx(0.05, abs=0.015)
+    assert (thresholds.rise_for_a_group(good[:0], 0, 0.05, images) > 1) == (images > 1)

@@ -92,3 +92,19 @@ def test_pretraining_that_changes_no_patch_is_refused(tmp_path):
     Parts(tmp_path, good=4)
     with pytest.raises(fedkin.InputError, match=r"Remove \[pretrain\]"):
         simulated(tmp_path, {"pretrain.method": "fedsc-linear"})
+
+
+def test_a_part_with_many_images_keeps_the_rate_of_false_alarms(tmp_path):
+    parts = Parts(tmp_path, good=60, sites=SITES[:2])
+    run = simulated(tmp_path, {"personalize.false_alarms": 0.2})
+    for part in range(30):
+        parts.add(f"new/good/part-{part}", 8)
+    for part in range(30, 35):
+        parts.add(f"new/defect/part-{part}", 7)
+        parts.add(f"new/defect/part-{part}", 1, is_defect=True)
+    rows = fedkin.predict(run, tmp_path / "new", site="east", per="folder")
+    found = [row["item"].partition("/")[0] for row in rows if row["label"] == "anomaly"]
+    # The threshold for one image would flag 1 - 0.8**8 of the good parts, which is 25.
+    assert 1 <= found.count("good") <= 11 and found.count("defect") >= 4
+    scores = fedkin.score(run, tmp_path / "new", site="east", per="folder")
+    assert scores["false_alarms"] == pytest.approx(100 * found.count("good") / 30)

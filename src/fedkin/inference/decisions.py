@@ -13,6 +13,7 @@ from torch import Tensor
 from fedkin.core.text import printable, some
 from fedkin.data.names import name_key
 from fedkin.errors import InputError, suggest
+from fedkin.methods.sums.patches.thresholds import rise_for_a_group
 from fedkin.metrics.base import crowding
 from fedkin.runs.result import Result
 from fedkin.scoring.sums import HeldOut
@@ -181,6 +182,28 @@ def require_a_choice(result: Result, site: str) -> None:
 def offsets_of(result: Result, site: str) -> Tensor | None:
     held = result._run.held_out.get(site)
     return held.offsets if held else None
+
+
+def of_groups(result: Result, site: str, outputs: Tensor, groups: Sequence[list[int]]) -> Tensor:
+    """Returns one row of outputs for each group, from the rows of its examples."""
+    task, offsets = TASKS[result._run.metadata.spec.options.task], offsets_of(result, site)
+    shift = 0 if offsets is None else offsets.to(outputs)
+    pooled = torch.stack([task.of_group(outputs[rows] + shift) for rows in groups]) - shift
+    return pooled / pooled.new_tensor(_rises(result, site, list(map(len, groups))))[:, None]
+
+
+def _rises(result: Result, site: str, sizes: Sequence[int]) -> list[float]:
+    """Where a run has set a rate of false alarms, a larger group needs a higher threshold."""
+    method = result._run.metadata.method
+    if not (rate := method and method["settings"].get("false_alarms")):
+        return [1.0] * len(sizes)
+    good, count = torch.zeros(0), 0
+    if held := result._run.held_out.get(site):
+        is_good = held.labels == 0
+        good = held.outputs[is_good, 0]
+        count = len(good if held.groups is None else held.groups[is_good].unique())
+    rises = {size: rise_for_a_group(good, count, rate, size) for size in set(sizes)}
+    return [rises[size] for size in sizes]
 
 
 def _position(name: str, classes: Sequence[str]) -> int:

@@ -1,12 +1,10 @@
 """What the files say of new examples beside their inputs: labels, groups and other columns."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fedkin.data.dataset import Rows
 from fedkin.data.inputs import InputSpec
@@ -16,7 +14,6 @@ from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.paths import kind_of, read_paths
 from fedkin.data.readers.records import Records
 from fedkin.errors import InputError, suggest
-from fedkin.tasks.base import Task
 
 GROUP = "group"
 EMPTY = "(empty)"
@@ -108,11 +105,3 @@ class NewExamples:
         written, first = cells.text, np.unique(codes, return_index=True)
         shown = {code: tidy(written[at].as_py()) for code, at in zip(*first, strict=True)}
         return [shown[code] if code >= 0 else EMPTY for code in codes]
-
-
-def of_groups(
-    task: Task, outputs: Tensor, groups: Iterable[list[int]], offsets: Tensor | None
-) -> Tensor:
-    """Returns one row of outputs for each group. With ``offsets`` they give probabilities."""
-    shift = 0 if offsets is None else offsets.to(outputs)
-    return torch.stack([task.of_group(outputs[rows] + shift) for rows in groups]) - shift

@@ -14,10 +14,10 @@ from fedkin.data.names import column_key
 from fedkin.data.readers.frames import Examples, as_path
 from fedkin.data.readers.tables.sheets import read_sheet
 from fedkin.errors import InputError, suggest
-from fedkin.inference.decisions import Decisions, offsets_of, require_a_choice
+from fedkin.inference.decisions import Decisions, of_groups, require_a_choice
 from fedkin.inference.flags import flags_of, unfamiliar
 from fedkin.inference.heatmaps import HeatMaps
-from fedkin.inference.new_examples import NewExamples, of_groups
+from fedkin.inference.new_examples import NewExamples
 from fedkin.inference.outputs import SiteModel, embedded
 from fedkin.runs.opening import OwnModel, PathLike, open_folder, open_site
 from fedkin.runs.result import Result
@@ -95,7 +95,7 @@ def predict(
         groups = new.in_order_of(items).groups()
         items, members = list(groups), groups.values()
         voters = [[row for row in rows if not is_empty[row]] or rows for rows in members]
-        outputs = of_groups(task, outputs, voters, offsets_of(result, site))
+        outputs = of_groups(result, site, outputs, voters)
         is_unfamiliar = torch.stack([is_unfamiliar[rows].float().mean() > 0.5 for rows in voters])
         is_empty = [is_empty[rows[0]] for rows in voters]
         kept = {name: [_shared(own, rows) for rows in members] for name, own in kept.items()}

@@ -24,10 +24,10 @@ from fedkin.data.readers.images.mask_files import whole_mask
 from fedkin.data.readers.paths import site_paths
 from fedkin.data.readers.tables.table import Table
 from fedkin.errors import InputError, suggest
-from fedkin.inference.decisions import offsets_of, require_a_choice
+from fedkin.inference.decisions import of_groups, offsets_of, require_a_choice
 from fedkin.inference.heatmaps import HeatMap, HeatMaps
 from fedkin.inference.mappers import OF_PROBABILITIES
-from fedkin.inference.new_examples import NewExamples, of_groups
+from fedkin.inference.new_examples import NewExamples
 from fedkin.inference.outputs import SiteModel
 from fedkin.inference.trained_on import trained_on
 from fedkin.metrics.base import Metrics, Sums
@@ -40,7 +40,6 @@ from fedkin.scoring.sums import Predictions
 from fedkin.site.likeness import equal_rows, joined
 from fedkin.store import files
 from fedkin.tasks import TASKS
-from fedkin.tasks.base import Task
 
 MOST_SUBGROUPS = 1000
 log = logging.getLogger("fedkin")
@@ -171,13 +170,11 @@ def _scored(
     is_by_group: bool,
     progress: bool,
 ) -> Scored:
-    spec, offsets = result._run.metadata.spec, offsets_of(result, site)
     subgroups = labeled.examples.values(by) if by else []
     outputs = _outputs(result, site, labeled, pixels, progress)
-    metrics = metrics_in(result.report["data"]).with_offsets(offsets)
+    metrics = metrics_in(result.report["data"]).with_offsets(offsets_of(result, site))
     own = Scored(metrics, Predictions.of(outputs, labeled.targets, labeled.units), subgroups)
-    task = TASKS[spec.options.task]
-    return _by_group(own, labeled.examples, task, offsets) if is_by_group else own
+    return _by_group(result, site, own, labeled.examples) if is_by_group else own
 
 
 def _unseen(result: Result, new: NewExamples, with_training: bool) -> tuple[LabeledData, str]:
@@ -242,8 +239,9 @@ def _by_subgroup(sites: Collection[Scored], column: str) -> dict[str, Values]:
     return {spelling[key]: _summary(sites, key) for key in in_order(spelling)}
 
 
-def _by_group(scored: Scored, examples: NewExamples, task: Task, offsets: Tensor | None) -> Scored:
+def _by_group(result: Result, site: str, scored: Scored, examples: NewExamples) -> Scored:
     """Makes each group one example. It is in the subgroup that most of its examples are in."""
+    task = TASKS[result._run.metadata.spec.options.task]
     (outputs, targets, units), groups = scored.predictions, examples.groups()
     truth = {name: task.target_of_group(targets[rows]) for name, rows in groups.items()}
     known = {name: target for name, target in truth.items() if target is not None}
@@ -254,7 +252,7 @@ def _by_group(scored: Scored, examples: NewExamples, task: Task, offsets: Tensor
         log.warning("%d of %d groups are not scored: %s.", len(mixed), len(groups), problem)
     kept = [groups[name] for name in known]
     predictions = Predictions(
-        of_groups(task, outputs, kept, offsets),
+        of_groups(result, site, outputs, kept),
         torch.stack(list(known.values())),
         units[[rows[0] for rows in kept]],
     )

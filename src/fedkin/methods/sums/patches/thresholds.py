@@ -55,6 +55,21 @@ def guessed(images: float, false_alarms: float) -> float:
     return (1.3 + 0.55 / images) * math.exp(SPREAD * scipy.stats.norm.isf(false_alarms))
 
 
+def rise_for_a_group(good: Tensor, groups: int, false_alarms: float, images: int) -> float:
+    """Returns the factor on the threshold that keeps the rate for the highest of several scores.
+
+    It takes the images to be independent (Sidak). Ones that are alike give fewer false alarms.
+
+    Args:
+        good: Held-out scores, of which ``groups`` are independent. There may be none.
+    """
+    raised, usual = (
+        from_good(good, groups, rate) if len(good) else guessed(1, rate)
+        for rate in (1 - (1 - false_alarms) ** (1 / images), false_alarms)
+    )
+    return max(1.0, raised / usual)
+
+
 def _reach(deviation: float, count: int, false_alarms: float) -> float:
     """Returns how far above a normal sample's mean the quantile of a new value's Student's t is."""
     freedom = SPREAD_WEIGHT + count - 1
