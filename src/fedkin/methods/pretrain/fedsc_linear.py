@@ -37,8 +37,8 @@ class LinearFedSC(SumMethod):
     Leaves a site: the means of s s' and t t', where s = (a + b) / 2 and t = (a - b) / 2. R is their
     sum and R+ their difference. Unlike R+ they are positive semi-definite, so `[privacy]` covers
     both at the cost of one matrix: a sensitivity of sqrt(2) / n, where R+ alone has 2 / n.
-    By default they leave only as a crowd total. If there are too few images for that, they stay
-    too, and the learnt part is all zeros.
+    Before `class-totals` nothing leaves, unless `shared` is true. Otherwise the default is a crowd
+    total. If there are too few images for that, they stay too, and the learnt part is all zeros.
 
     Departures: a ridge steadies R, and a higher power of w favours the directions that agree best.
     Each part of the encoder's last depth is scaled to unit length and has its own map. All features
