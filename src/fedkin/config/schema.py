@@ -209,6 +209,9 @@ class Config:
         """Returns a copy with the plan's value for each setting that was never stated."""
         now, own, changed = self.as_table(), self.as_table(stated_only=True), {}
         stated = self.stated.keys() | plan.stated.keys()
+        if sections == SECTIONS and "precision" in plan.settings.keys() - stated:
+            runtime = self.runtime.model_dump() | {"precision": plan.settings["precision"]}
+            changed["runtime"] = build(Runtime, runtime, "")
         for name in sections:
             if name != "policy" and name not in now:
                 continue

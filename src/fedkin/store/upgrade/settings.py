@@ -24,6 +24,7 @@ AUTOS_DEFAULTS = {
     "prior": "auto",
 }
 CHANGED_DEFAULTS = {
+    "precision": "float32",
     "split.folds": 0,
     "split.by_record": False,
     "model.pooling": "class",
