@@ -144,6 +144,7 @@ def test_personalized_methods_share_one_pretraining(command, tmp_path):
     assert (float(row["mean"]), row["contexts"]) == (whole["personalize"]["accuracy"], "3.0")
 
 
+@pytest.mark.slow
 def test_label_free_methods_are_scored_by_a_probe_also_side_by_side(command, tmp_path):
     arguments = "job.toml", "--methods", "fedsc,fedavg:simclr", "--seeds", 1, "--score", "knn"
     for out, jobs in (("one", 1), ("two", 2)):

@@ -91,6 +91,7 @@ def test_every_way_of_asking_gives_the_same_answers(folder, plain, new, tmp_path
         assert row["confidence"] == pytest.approx(max(chance, 1 - chance), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_an_export_takes_them_from_the_labels_file(folder, new, tmp_path):
     pytest.importorskip("onnxruntime")
     fedkin.export(folder / "run", tmp_path / "export", site="north")

@@ -48,6 +48,7 @@ def test_init_names_the_usable_columns_unless_it_is_told(tmp_path, given, expect
     assert (data.recode or {}) == ({"age": {"-999": ""}} if expected else {})
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize("label", ["tags", "stay"])
 def test_they_serve_several_labels_and_a_number_up_to_the_export(tmp_path, label):
     run = fedkin.run(started(tmp_path, label), progress=False)

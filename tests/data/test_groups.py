@@ -109,6 +109,7 @@ def test_of_several_ids_the_one_that_keeps_all_together_is_taken(tmp_path, form)
     assert guessed(write(tmp_path, frame.sample(frac=1, random_state=0))) == "home"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(TABLES is None, reason="set FEDKIN_DATA to a folder that holds tables")
 def test_among_the_real_tables_only_covid_has_a_group():
     labels = {"heart": "disease", "covid": "result", "hpc": "class", "contraception": "use"}

@@ -57,6 +57,7 @@ def releases(wire, site):
     ]
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize("kind", CRASHES)
 def test_a_crash_at_every_request_changes_no_weight_and_no_ledger(sites, kind):
     clean = Wire(shutil.copytree(sites, sites / "clean"))
@@ -75,6 +76,7 @@ def test_a_crash_at_every_request_changes_no_weight_and_no_ledger(sites, kind):
     assert all(releases(wire, site) == releases(clean, site) for site in wire.paths)
 
 
+@pytest.mark.mostly_slow(every=13)
 @pytest.mark.parametrize("second", CRASHES + ABSENCES)
 @pytest.mark.parametrize(
     ("first", "round"),
@@ -290,6 +292,7 @@ def test_another_version_is_refused(sites, monkeypatch):
         wire.run()
 
 
+@pytest.mark.mostly_slow(every=5)
 @pytest.mark.parametrize(
     ("field", "change", "words"),
     [

@@ -44,6 +44,7 @@ def agrees(folder, overrides=None):
     return served.report, expected.report
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize("method", sorted(PRETRAIN.keys() - {"central", "fedsc-linear"}))
 def test_every_first_stage(sites, method):
     more = {"pretrain.hidden": 8, "model.norm": "batch", "personalize.rounds": 1}
@@ -53,6 +54,7 @@ def test_every_first_stage(sites, method):
 ELSEWHERE = {"central", "class-totals", "dp-blend", "normal-patches", "label-totals", "label-blend"}
 
 
+@pytest.mark.mostly_slow(every=6)
 @pytest.mark.parametrize("method", sorted(PERSONALIZE.keys() - ELSEWHERE))
 def test_every_second_stage_with_the_same_scores(sites, method):
     (sites / "job.toml").write_text(SECOND_STAGE_ONLY)
@@ -114,6 +116,7 @@ def test_pretraining_alone_and_then_its_encoder_as_published_weights(sites):
     agrees(again, {"model.weights": str(again / "encoder.safetensors")})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("participation", [1.0, 0.5])
 @pytest.mark.parametrize(
     ("folder", "data"),

@@ -125,6 +125,7 @@ def test_real_sites_under_masks_equal_the_simulation(sites, overrides):
     assert unmasked <= {"counts", "classes", "form", "size", "scores"}
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize("kind", ["restart", "kill-before", "kill-after"])
 def test_a_crash_at_every_request_changes_no_weight(seven, kind):
     seen = set()

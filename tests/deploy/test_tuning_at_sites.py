@@ -14,6 +14,7 @@ def folder(offline, sites):
     return sites
 
 
+@pytest.mark.slow
 def test_sites_that_restart_end_as_the_simulation_does(folder):
     def fault(site, header):
         return "restart" if site == "north" and header.round == 1 else None
@@ -23,6 +24,7 @@ def test_sites_that_restart_end_as_the_simulation_does(folder):
     assert_same_models(simulated(folder, settings), wire.outs)
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize("blocks", [2, 0])
 def test_a_child_run_at_real_sites_has_its_parents_encoder(folder, blocks):
     (folder / "job.toml").write_text(TUNED_JOB)

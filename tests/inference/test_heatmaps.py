@@ -232,6 +232,7 @@ def exported(tmp_path, monkeypatch, capsys):
     sys.modules.pop("overlays", None)
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize("name", RUNS)
 def test_an_export_writes_the_same_rows_and_maps(runs, tmp_path, exported, name):
     main = exported(runs / name, runs / "new")

@@ -44,6 +44,7 @@ def write_table(site, seed, labeled=()):
     return f"sites/{site}.csv"
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize("write", [write_images, write_vectors, write_table])
 def test_predict_refuses_and_suggest_starts_the_labeling(command, write):
     Path("sites").mkdir()

@@ -88,6 +88,7 @@ def labels_at(path, **settings):
     return dict(zip(records.items, records.labels, strict=True))
 
 
+@pytest.mark.slow
 def test_label_undo_reload_kill_and_train(browser, tmp_path):
     north = write_colours(tmp_path) / "sites/north"
     fedkin.run(tmp_path / "job.toml", tmp_path / "run", **QUIET)

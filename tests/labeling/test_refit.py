@@ -38,6 +38,7 @@ def test_with_no_new_label_it_is_the_model_of_the_run(tmp_path):
     torch.testing.assert_close(*(own._run.held_out["north"].outputs for own in (again, served)))
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize("way", ["crowd", "exact", "exact, and not stored"])
 def test_no_label_is_scored_by_a_model_that_has_seen_it(tmp_path, way):
     for site in SITES:
@@ -56,6 +57,7 @@ def test_no_label_is_scored_by_a_model_that_has_seen_it(tmp_path, way):
         assert (scores["accuracy"] or 0) < 66
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize("is_real", [False, True])
 def test_a_child_with_its_parents_noisy_model_is_scored_as_the_parent_was(tmp_path, is_real):
     write_hospitals(tmp_path)
@@ -107,6 +109,7 @@ def test_a_tables_refit_learns_a_corrected_rule(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labeled", [4, 0])
 def test_the_button_at_a_real_site_sends_and_spends_nothing(tmp_path, reviewing, labeled):
     job = write_colours(tmp_path, labeled) / "job.toml"

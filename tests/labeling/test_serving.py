@@ -198,12 +198,14 @@ def test_training_that_would_miss_the_labels_says_so(folder, reviewing):
         assert tab.give("blue")["status"]["given"] == 2
 
 
+@pytest.mark.slow
 def test_training_that_fails_gives_its_cause_and_leaves_no_folder(tab, folder):
     (folder / "sites/south/labels.csv").write_text("file,label\ngone.png,blue\n")
     assert "'gone.png' is not among the images" in tab.train()["error"]
     assert not (folder / "run-2").exists()
 
 
+@pytest.mark.slow
 def test_a_run_without_labels_begins_with_each_kind(tmp_path, reviewing):
     write_colours(tmp_path, labeled=0, colours=("blue", "green", "red"))
     job = (tmp_path / "job.toml").read_text().replace('personalize.method = "auto"', "")

@@ -146,6 +146,7 @@ def run(folder, out, settings, **more):
     return fedkin.run(folder / "job.toml", folder / out, overrides=settings, progress=False, **more)
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize("is_exact", [False, True])
 @pytest.mark.parametrize(
     ("kind", "score", "sign"),
@@ -206,6 +207,7 @@ def test_one_site_that_swaps_its_labels_still_stops_the_run(tmp_path):
         run(tmp_path, "run", QUICK)
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize("is_exact", [False, True])
 @pytest.mark.parametrize("kind", ["vectors", "number"])
 def test_real_sites_end_in_their_contexts(tmp_path, kind, is_exact):

@@ -179,6 +179,7 @@ def sent(run):
     return {e["field"]: e["shape"] for e in entries if e["protection"] != "public"}
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize(("kind", "is_exact"), [("dinov2", False), ("convnext", True)])
 def test_depths_serve_predict_suggest_an_export_a_child_and_a_late_site(tmp_path, kind, is_exact):
     start(tmp_path, kind)

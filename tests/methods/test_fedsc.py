@@ -73,6 +73,7 @@ class OneMatrix(fedkin.Spectral):
         return nn.Sequential(OrderedDict(encoder=nn.Linear(features, self.embedding, bias=False)))
 
 
+@pytest.mark.slow
 def test_a_linear_encoder_reaches_the_closed_form_optimum_and_fedavg_does_not():
     noise = 0.25
     sites = toy_federation([64] * 4, shape=(12,), classes=1, test=0)

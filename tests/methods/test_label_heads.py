@@ -276,6 +276,7 @@ def test_under_an_epsilon_the_totals_still_serve_a_label_that_a_site_lacks(tmp_p
     assert_predicts(run, "west", 4, 0.88, labels=[2])
 
 
+@pytest.mark.mostly_slow(every=2)
 @either_rule
 def test_fifty_rare_labels_are_learnt_where_most_examples_have_none(tmp_path, exact):
     """A site has about four examples of each. Six sites also look for contexts."""

@@ -125,6 +125,7 @@ def test_the_shift_is_that_of_the_mean_and_not_of_each_image():
         assert shift == pytest.approx(moved**2, abs=3 * error) and error < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "expected"), [("skin", (0.5, 0.5, 0.5)), ("pacs", (0.5, 0, 0))])
 def test_real_images(tmp_path, name, expected):
     sites = Path(os.environ.get("FEDKIN_DATA", "")) / "images" / name / "sites"

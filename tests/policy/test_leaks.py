@@ -128,6 +128,7 @@ def test_a_site_does_not_train_on_ids_that_the_server_lists_as_categories(tmp_pa
     assert filled == {"north": 0, "south": 60}
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize("rest", ["", 0], ids=["empty", "zeros"])
 @pytest.mark.parametrize("policy", [fedkin.Policy(), OPEN], ids=["default", "open"])
 def test_a_column_that_one_patient_fills_stays(tmp_path, policy, rest):

@@ -95,6 +95,7 @@ def test_unusual_headers_are_believed(tmp_path, rows):
     assert fedkin.load_sites(tmp_path, label="kind", test=0.0).classes == ("a", "b")
 
 
+@pytest.mark.slow
 def test_sixty_districts_lose_no_column_and_no_label():
     root = next(filter(Path.exists, (each / "tables/contraception" for each in data_roots())), None)
     if root is None:

@@ -118,6 +118,7 @@ def add_one_and_save_all_anew(vectors):
         vectors.write(site, scale=3)
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize("change", [add_one, delete_one, correct_one, add_one_and_save_all_anew])
 def test_the_difference_of_two_runs_shows_a_record_only_to_sites_that_forget(vectors, change):
     first = vectors.run("first")

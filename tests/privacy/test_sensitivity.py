@@ -187,6 +187,7 @@ CASES = [
 ]
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_one_replacement_stays_within_the_bound(case, release_of):
     assert max(movements(case, release_of)) <= 1 + 1e-4

@@ -113,6 +113,7 @@ def test_real_sites_send_the_same_list_keep_their_scores_and_count_a_repeat_once
     assert listed[0] == listed[1]
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize("function", ["class_names", "measure", "score_sums", "finish"])
 def test_a_real_site_refuses_a_release_without_a_mechanism(hospitals, function, caplog):
     wire, stage = Wire(hospitals), {"class_names": "handshake", "measure": "personalize"}

@@ -34,6 +34,7 @@ def categories(columns, rows):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
 def test_each_limit_is_named_under_a_memory_cap(tmp_path):
     wide = ",".join(f"c{at}" for at in range(1000)) + "\n" + "1," * 999 + "1\n"

@@ -54,6 +54,7 @@ def test_cross_validated_scores_of_noise_are_at_chance(tmp_path):
     assert scores["cross_validated"] == 300 and 0.68 < scores["log_loss"] < 0.73
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_use_of_the_models_agrees(tmp_path, target):
     frame = cohort([70, 60, 50, 60], bend=1, gaps=0.1)

@@ -25,6 +25,7 @@ def test_ten_sites_grow_the_trees_of_their_pooled_rows(tmp_path, target):
     torch.testing.assert_close(apart, pooled, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_it_ranks_as_well_as_scikit_learns(tmp_path):
     frame, new = (cohort([400] * 10, seed, bend=1.5, gaps=0.1) for seed in (0, 1))
     fit(fedkin.Boosting(), tmp_path / "sites", frame, "binary", out=tmp_path / "run")

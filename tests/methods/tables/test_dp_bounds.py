@@ -118,6 +118,7 @@ def prepared(tmp_path, target, by_group=False):
     return frame, config
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize(
     ("target", "by_group"),
     [*((target, False) for target in TARGETS), ("grades", True), ("number", True)],

@@ -135,6 +135,7 @@ def test_a_column_of_sites_that_cannot_be_tested_has_no_p_value(tmp_path, sites,
     assert "no p-value for" in " ".join(result.report["warnings"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "design",
     [

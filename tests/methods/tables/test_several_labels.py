@@ -195,6 +195,7 @@ TRAINED = {"model.name": "small-conv", "model.width": 4, "model.features": 16}
 TRAINED |= {"pretrain.rounds": 1, "pretrain.local_steps": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "settings", "method"),
     [
