@@ -58,6 +58,7 @@ def write_images(folder):
         write_site(folder / f"sites/site-{site}", classes, site, each=8)
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize("rule", RULES)
 def test_images(tmp_path, rule):
     write_images(tmp_path)
@@ -72,6 +73,7 @@ def test_anomalies(tmp_path, rule):
     assert assert_devices_agree(RULES[rule]).products["cuda"]
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize("rule", ["default", "exact"])
 def test_masks(tmp_path, rule):
     Spots(tmp_path, each=4)
@@ -79,12 +81,14 @@ def test_masks(tmp_path, rule):
     assert assert_devices_agree(RULES[rule]).products["cuda"]
 
 
+@pytest.mark.slow
 def test_tuning_without_labels_and_then_with_them(tmp_path):
     write_images(tmp_path)
     (tmp_path / "fedkin.toml").write_text(TUNED_JOB + WITH_LABELS)
     assert assert_devices_agree({}).products["cuda"]
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize("rule", ["default", "exact"])
 @pytest.mark.parametrize("kind", ["table", "vectors"])
 def test_six_sites_in_two_contexts(tmp_path, kind, rule):

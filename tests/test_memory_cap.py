@@ -45,6 +45,7 @@ def bands(side, count):
     return tiff(np.zeros((2, 2, count), np.uint16), tags={256: [side], 257: [side], 278: [side]})
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
 def test_each_limit_is_named_under_a_memory_cap(tmp_path):
     (tmp_path / "job.toml").write_text('data.source = "digits"\npersonalize.method = "fedavg"')

@@ -105,6 +105,7 @@ def suiting(folder, stage, method):
     return chosen | (DENSE if stage == "personalize" else {})
 
 
+@pytest.mark.mostly_slow(every=3)
 @ways(PRETRAIN)
 def test_every_first_stage(folder, method, run):
     settings = suiting(folder, "pretrain", method)
@@ -112,6 +113,7 @@ def test_every_first_stage(folder, method, run):
         run(folder, FIRST, settings)
 
 
+@pytest.mark.mostly_slow(every=3)
 @ways(PERSONALIZE)
 def test_every_second_stage(folder, method, run):
     settings = suiting(folder, "personalize", method)

@@ -85,6 +85,7 @@ def test_the_default_on_tables_shares_the_same_model_but_for_its_noise(tmp_path,
     assert real == pytest.approx(simulation, abs=0.02)
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize(
     "overrides",
     [

@@ -140,6 +140,7 @@ def test_a_crash_at_every_request_changes_no_weight(seven, kind):
     assert_same_models(simulated(seven, CONTEXTS), wire.outs)
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize("kind", ["unheard", "lost", "late"])
 def test_a_missing_site_is_waited_for_and_the_others_are_not_asked_without_it(linear, kind):
     wire = Wire(linear, lambda site, header: kind if (site, header.round) == ("east", 2) else None)
@@ -299,6 +300,7 @@ def test_a_value_out_of_range_stops_the_run_and_stays_at_its_site(linear):
         Wire(linear).run({"personalize.lr": 1e12})
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize(
     ("overrides", "run", "words"),
     [

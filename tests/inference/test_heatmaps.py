@@ -242,6 +242,7 @@ def test_an_export_writes_the_same_rows_and_maps(runs, tmp_path, exported, name)
     assert len(list(tmp_path.glob("a/**/*.npy"))) == len(list(tmp_path.glob("a/b/**/*.npy"))) == 2
 
 
+@pytest.mark.slow
 def test_a_site_with_masks_shows_the_region_and_one_without_shows_evidence(tmp_path, exported):
     spots, run, new = (
         Spots(tmp_path, without_masks=["south"]),

@@ -19,6 +19,7 @@ QUICK = [
 ]
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize(
     ("write", "expected"),
     [(write_clinics, {"size": 10}), (write_plants, {"label": "fault"})],

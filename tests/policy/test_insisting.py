@@ -69,6 +69,7 @@ def test_with_that_line_the_same_run_goes_on(folder):
     } == {True}
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize(
     ("setup", "asked", "quorum"),
     [({"names": NAMES[:2]}, {}, None), ({}, {}, 2), ({}, {"privacy.secure": False}, None)],
@@ -163,6 +164,7 @@ def test_releases_from_before_the_account_count_too(folder):
     assert "max_epsilon is 3" in refusal(Consortium(folder, "again"), {"privacy.epsilon": 2})
 
 
+@pytest.mark.slow
 def test_past_sixteen_the_operator_is_asked_for_each_run(folder):
     asked, runs = {"privacy.epsilon": 12}, [Consortium(folder)]
     runs[0].run(asked)
@@ -200,6 +202,7 @@ def test_a_child_run_spends_again_only_once_the_labels_have_doubled(folder):
     assert spent == [True, False, True]
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize(
     "kept", [slice(4), slice(2, None), slice(None, None, 2), slice(0)], ids=str
 )

@@ -20,6 +20,7 @@ def sent(sites):
     return totals, [(e["field"], e["stage"] == "naming" or e["digest"]) for e in entries]
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize("is_exact", [False, True])
 def test_nothing_that_leaves_depends_on_them(tmp_path, is_exact):
     runs, overrides = [], {"privacy.exact": is_exact}

@@ -177,6 +177,7 @@ def two_patients_with_many_images(vectors):
         vectors.add(site, "lymphoma", group="one")
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize(
     "thin", [one_record, one_site, copies_at_every_site, two_patients_with_many_images]
 )

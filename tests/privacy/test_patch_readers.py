@@ -78,6 +78,7 @@ def with_more_pictures_of_each_part(parts):
     return {"data.group": "part"}
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize(
     "more",
     [

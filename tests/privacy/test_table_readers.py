@@ -186,6 +186,7 @@ def test_one_patients_diagnosis_and_ward_are_not_named(tmp_path, rule):
     assert [b"hiv clinic" in seen, b"lymphoma" in seen] == [rule == "unscreened"] * 2
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize("rule", RULES)
 def test_a_number_that_recurs_with_a_person_stays_under_any_heading(tmp_path, rule):
     frame = pd.concat([patients()] * 6).sort_index()

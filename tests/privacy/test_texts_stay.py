@@ -85,6 +85,7 @@ def test_noise_keeps_a_list_from_reading_the_words_that_a_crowd_total_shows(tmp_
     assert words_read(tmp_path / "as a crowd") == set(FILLERS[:9])
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize("is_exact", [False, True])
 def test_real_sites_learn_as_a_simulation_does_and_no_folder_holds_a_text(tmp_path, is_exact):
     write_job(tmp_path, with_secrets)

@@ -90,6 +90,7 @@ def test_only_public_values_leave_without_noise_and_the_total_is_epsilon(hospita
     assert "outside the guarantee" in str(result) and result.report["personalize"]["accuracy"] > 70
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize("secure", [False, True])
 def test_real_sites_send_the_same_list_keep_their_scores_and_count_a_repeat_once(hospitals, secure):
     settings = PRIVATE | {"privacy.secure": secure}
@@ -155,6 +156,7 @@ def write_images(folder, records):
     (folder / "sites/north/labels.csv").write_text(as_text(rows))
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize("unit", ["record", "group"])
 @pytest.mark.parametrize("write", [write_table, write_images], ids=["table", "images"])
 def test_one_replacement_moves_no_release_past_its_bound(tmp_path, monkeypatch, write, unit):

@@ -65,6 +65,7 @@ def test_a_dictionary_would_read_a_total_of_words():
     assert {word for word, size in found.items() if size} == {COMMON, RARE}
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize(
     ("overrides", "change"),
     [

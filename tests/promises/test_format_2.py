@@ -131,6 +131,7 @@ def test_finished_real_sites_predict_as_before_and_after_the_same_command(stored
     assert_predicts_as_expected(expected, at_real_sites)
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize("name", ["real-fedsc", "real-fedema"])
 def test_real_sites_end_as_under_the_release(stored, tmp_path, name):
     expected = stored(name)
@@ -138,6 +139,7 @@ def test_real_sites_end_as_under_the_release(stored, tmp_path, name):
     assert_predicts_as_expected(expected, at_real_sites)
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize("name", ["real-table-unfinished", "real-features"])
 def test_real_sites_fit_from_sums_again_once_they_allow_exact_ones(stored, tmp_path, name):
     expected = stored(name)
@@ -150,6 +152,7 @@ def test_real_sites_fit_from_sums_again_once_they_allow_exact_ones(stored, tmp_p
     assert_mostly_same_labels(expected, at_real_sites)
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize(
     ("name", "releases"), [("real-matrices", 3), ("real-features-private", 42)]
 )

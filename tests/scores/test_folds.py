@@ -109,6 +109,7 @@ def test_sites_of_one_or_two_labels_take_part(tmp_path):
     assert "s2" in str(result)
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize("fault", [None, "restart", "kill-after"])
 def test_real_sites_get_the_simulations_models_and_scores(tmp_path, fault):
     settings = {"personalize.method": "ditto"}

@@ -43,6 +43,7 @@ def write_images(folder, seed, items=40, copies=1, signal=12):
             save(folder / "ab"[item % 2] / f"{item}-{copy}.png", shaken.astype(np.uint8))
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize("job", [SCRATCH, PUBLISHED], ids=["scratch", "published"])
 @pytest.mark.parametrize("split", [{"split.folds": 2}, {"split.test": 0.5}], ids=str)
 def test_isolated_owes_nothing_to_the_other_sites(tmp_path, job, split):

@@ -27,6 +27,7 @@ def photograph(place, count, every, rng):
         save(path, pixels.clip(0, 255).astype(np.uint8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"privacy.exact": True}], ids=str)
 def test_probabilities_hold_at_each_site_and_the_rare_class_is_still_found(tmp_path, settings):
     rng, run = np.random.default_rng(0), tmp_path / "run"

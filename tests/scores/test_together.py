@@ -111,6 +111,7 @@ def unedited(root, overrides=None, **options):
     return fedkin.run(config, overrides=overrides, progress=False).report
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize("layout", OF_NUMBERS + OF_IMAGES, ids=lambda layout: layout.__name__)
 @settings(max_examples=2, phases=[Phase.generate])
 @given(

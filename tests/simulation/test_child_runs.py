@@ -163,6 +163,7 @@ def test_a_child_that_cannot_be_what_was_asked_is_refused(tmp_path, out, overrid
         run(tmp_path, out, "parent", **overrides)
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize("rounds", [2, 3])
 def test_real_sites_make_the_simulations_child(tmp_path, rounds):
     (tmp_path / "job.toml").write_text(JOB)

@@ -73,6 +73,7 @@ def test_both_stages_are_told_the_features_parts(folder, monkeypatch):
     assert told == {(8, 8, 8, 8), (8, 8, 8), (8,)}  # `isolated` lacks the learnt part
 
 
+@pytest.mark.slow
 def test_a_late_site_a_new_head_and_an_export_use_the_same_encoder(folder):
     import onnxruntime
 

@@ -121,6 +121,7 @@ def test_no_mask_reaches_the_prediction_of_its_own_image(tmp_path, monkeypatch, 
     assert before[2][1].equal(found[2][1]) == (rule != EXACT)
 
 
+@pytest.mark.mostly_slow(every=2)
 @RULES
 def test_real_sites_match_the_simulation_through_restarts(tmp_path, rule):
     Spots(tmp_path, each=4, without_masks=["south"])

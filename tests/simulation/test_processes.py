@@ -85,6 +85,7 @@ def assert_matches_one_process(folder, **overrides):
     return spread.report, whole.report
 
 
+@pytest.mark.slow
 @isolated
 def test_two_processes_give_one_processs_results(tmp_path):
     job = torchrun(tmp_path, 2, "privacy.epsilon=50", "privacy.scope=matrices")

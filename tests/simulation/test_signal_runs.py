@@ -65,6 +65,7 @@ def test_a_late_site_is_served(folder):
     assert fedkin.score(folder / "run", folder / "new.npz", site="late")["accuracy"] >= 90
 
 
+@pytest.mark.slow
 def test_an_export_agrees_with_predict(folder):
     pytest.importorskip("onnxruntime")
     fedkin.export(folder / "run", folder / "exported", site="a")

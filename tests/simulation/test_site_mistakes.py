@@ -206,6 +206,7 @@ def real_tables(name):
     return {path.stem: pd.read_csv(path) for path in sorted(folder.glob("*.csv"))}
 
 
+@pytest.mark.mostly_slow(every=3)
 @BOTH
 @pytest.mark.parametrize("name", ["heart", "wine", "hpc"])
 def test_real_sites_that_differ_run(tmp_path, assert_passes, settings, name):

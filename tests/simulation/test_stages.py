@@ -34,17 +34,20 @@ def assert_models_score_as_reported(result, sites):
         torch.testing.assert_close(result.model(site.name)(x / 255), logits, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.mostly_slow(every=4)
 @every_method
 def test_test_data_cannot_change_a_weight(method, tmp_path):
     sites = images()
     noisy = replace(sites, inputs=sites.inputs.clone(), labels=sites.labels.clone())
     test = sites.rows("test")
     noisy.inputs[test], noisy.labels[test] = 255 - sites.inputs[test], (sites.labels[test] + 1) % 3
-    clean, spoiled = both_stages(method, sites, out=tmp_path), both_stages(method, noisy)
+    clean = both_stages(method, sites, out=tmp_path, report=fedkin.Report(html=False))
+    spoiled = both_stages(method, noisy)
     assert clean.report["weights_digest"] == spoiled.report["weights_digest"]
     assert clean.scores() != spoiled.scores()
 
 
+@pytest.mark.mostly_slow(every=5)
 @every_method
 def test_a_reopened_run_gives_the_models_that_were_scored(method, tmp_path):
     both_stages(method, images(), out=tmp_path)

@@ -97,6 +97,7 @@ def test_the_features_from_cached_activations_are_those_of_the_whole_encoder(fol
     torch.testing.assert_close(features.of(images, rows), expected, atol=0.01, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_reopened_run_a_late_site_and_an_export_have_the_tuned_blocks(folder):
     import onnxruntime
 
@@ -127,6 +128,7 @@ def test_a_tuned_run_serves_as_the_weights_of_another(folder):
     torch.testing.assert_close(found, tuned, atol=0.02, rtol=0)
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize("stage", ["pretrain", "finetune"])
 def test_an_interrupted_run_resumes_to_the_same_weights(folder, monkeypatch, stage):
     job, step = TUNED_JOB + WITH_LABELS + "checkpoint_seconds = 0\n", Rounds.step

@@ -37,6 +37,7 @@ def ragged_run(method, model, **settings):
     return simulate(method, sites, encoder, augment=augment, participation=0.8, **settings)
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize("name", EVERY_METHOD | FROM_SUMS)
 def test_every_method_keeps_the_protocols_promises(name):
     check_method((EVERY_METHOD | FROM_SUMS)[name])

@@ -65,6 +65,7 @@ def test_what_a_finished_run_answers(run, tmp_path):
         file.write_bytes(whole)
 
 
+@pytest.mark.slow
 def test_the_same_command_computes_it_again(run, tmp_path):
     def outcome():
         report = run_on(tmp_path, TABLES_JOB).report

@@ -37,6 +37,7 @@ def assert_resumes_exactly(folder, **overrides):
     return resumed["resumed_from_round"]
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_stopped_command_resumes_to_the_same_weights(tmp_path, stop, status):
     (tmp_path / "job.toml").write_text(TINY_JOB)
@@ -67,6 +68,7 @@ def test_a_stopped_command_resumes_to_the_same_weights(tmp_path, stop, status):
     assert 0 < assert_resumes_exactly(tmp_path, pretrain__rounds=80) < 86
 
 
+@pytest.mark.slow
 def test_a_kill_while_saving_leaves_the_checkpoint_before(tmp_path):
     (tmp_path / "job.toml").write_text(TINY_JOB)
     script = """
@@ -85,6 +87,7 @@ fedkin.run("job.toml", "run")
     assert assert_resumes_exactly(tmp_path) == 6 + 3
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_loses_only_the_work_since_a_checkpoint(
     tmp_path, monkeypatch
 ):

@@ -150,6 +150,7 @@ def test_sites_of_one_and_two_rows_are_served(tmp_path, target):
     assert np.isfinite(result.report["personalize"][MAIN[target]])
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize("secure", [False, True])
 @pytest.mark.parametrize("slope", [0, 3])
 def test_a_number_without_error_is_fitted(tmp_path, slope, secure):

@@ -84,6 +84,7 @@ def test_a_site_without_labels_uses_the_shared_model(tmp_path):
     assert 0.82 < ((rows.low < truth) & (truth < rows.high)).mean() < 0.97
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize("unit", [1e-9, 1e12])
 def test_units_and_a_column_that_some_sites_lack_do_not_matter(tmp_path, unit):
     frame = cohort([40] * 20)
@@ -132,6 +133,7 @@ def test_every_use_of_the_models_agrees(tmp_path, target):
     )
 
 
+@pytest.mark.mostly_slow(every=2)
 @pytest.mark.parametrize("features", [6, 96])
 def test_narrow_vectors_are_rows_and_wide_ones_get_a_linear_model(tmp_path, features):
     rng = np.random.default_rng(0)

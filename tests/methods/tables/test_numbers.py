@@ -43,6 +43,7 @@ def predicted(folder, frame, site="site-0"):
     return pd.DataFrame(rows)[["value", "low", "high"]]
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize("method", METHODS)
 def test_neither_the_unit_nor_the_offset_matters(tmp_path, method):
     rng, found = np.random.default_rng(0), []

@@ -120,6 +120,7 @@ def test_one_label_gets_the_model_of_two_classes(tmp_path, method, settings):
     np.testing.assert_allclose(chances(as_label, "east", frame)["cough"], expected, atol=1e-4)
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize(
     ("method", "by_name"), [*((method, True) for method in METHODS), ("dp-blend", False)]
 )
