@@ -103,7 +103,6 @@ def test_a_family_exports(tmp_path, kind):
     assert_export_agrees(result, tmp_path / "export")
 
 
-@pytest.mark.slow
 def test_weights_past_the_limit_of_one_onnx_file_go_beside_it(tmp_path, monkeypatch):
     publish(tmp_path / "encoder", "resnet")
     result, out = run_with_its_framing(tmp_path), tmp_path / "export"
