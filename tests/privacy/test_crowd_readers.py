@@ -119,6 +119,7 @@ def add_one_and_save_all_anew(vectors):
         vectors.write(site, scale=3)
 
 
+@pytest.mark.mostly_slow(every=3)
 @pytest.mark.parametrize("change", [add_one, delete_one, correct_one, add_one_and_save_all_anew])
 def test_the_difference_of_two_runs_shows_a_record_only_to_sites_that_forget(vectors, change):
     first = vectors.run("first")
@@ -177,6 +178,7 @@ def two_patients_with_many_images(vectors):
         vectors.add(site, "lymphoma", group="one")
 
 
+@pytest.mark.mostly_slow(every=4)
 @pytest.mark.parametrize(
     "thin", [one_record, one_site, copies_at_every_site, two_patients_with_many_images]
 )
