@@ -78,7 +78,7 @@ def main(sites: Path, commands: Commands) -> None:
     show("A cached run", f"{cached.seconds / plain.seconds:.3f} of that", f"{cached.seconds:.1f} s")
 
     own, kept = min(sites.iterdir()), vectors_in(commands.folder / "cache")
-    for command in ("predict", "suggest"):
+    for command in ("predict", "suggest") if (own / "unlabeled").is_dir() else ("predict",):
         taken = commands(command, "first", own, "--site", own.stem).seconds
         more = vectors_in(commands.folder / "cache") - kept
         show(f"{command} on {own.stem}", f"adds {more} vectors", f"{taken:.1f} s")

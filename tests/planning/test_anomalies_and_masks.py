@@ -62,7 +62,7 @@ def test_the_estimates_count_the_images_that_a_run_embeds(command, tmp_path, mon
         return plain(self, inputs, rows, spans)
 
     monkeypatch.setattr(Features, "with_grids", counted)
-    monkeypatch.setattr(Features, "seconds_an_example", lambda self, inputs: 60)
+    monkeypatch.setattr(Features, "seconds_an_example", lambda *_: 60)
     monkeypatch.setattr("fedkin.site.patches.MOST_KEPT", kept)
     exact = ("--set", "privacy.exact=true")
     out = command("check", "fedkin.toml", *SMALL, *exact)[1]
