@@ -207,7 +207,8 @@ class Config:
 
     def following(self, plan: StoredPlan, sections: Sequence[str] = SECTIONS) -> "Config":
         """Returns a copy with the plan's value for each setting that was never stated."""
-        now, own, changed = self.as_table(), self.as_table(stated_only=True), {}
+        now, own = self.as_table(), self.as_table(stated_only=True)
+        changed: Values = {}
         stated = self.stated.keys() | plan.stated.keys()
         if sections == SECTIONS and "precision" in plan.settings.keys() - stated:
             runtime = self.runtime.model_dump() | {"precision": plan.settings["precision"]}
