@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedkin.core.text_rows import are_texts
+from fedkin.models.huggingface import PATCH
 from fedkin.models.layers import takes_channels_last, to_channels_last
 
 CHUNK_VALUES = 1 << 18
 COSTLY_PARAMETERS = 5_000_000
-LONG_PRODUCTS, PIXELS_A_TOKEN, BYTES_A_TOKEN = 750e9, 14 * 14, 4
+LONG_PRODUCTS, PIXELS_A_TOKEN, BYTES_A_TOKEN = 750e9, PATCH**2, 4
 KNOWN_PACKAGES = ("torch.nn.", "fedkin.", "transformers.")
 
 

@@ -27,6 +27,8 @@ IMAGE_HALF = "vision_model."
 UNUSED = ("id2label", "label2id", "architectures", "transformers_version", "_name_or_path")
 # Self-supervised BEiT has no such layer. transformers then leaves it a plain normalisation.
 OPTIONAL = ("pooler.layernorm.weight", "pooler.layernorm.bias")
+PATCH = 14
+"""The side of DINOv2's patches, in pixels."""
 RECIPE = "sentence_recipe"
 """The entry that a sentence encoder's architecture has beside its config."""
 
@@ -157,7 +159,7 @@ def is_for_text(architecture: str | None) -> bool:
 def takes_any_size(architecture: str | None) -> bool:
     """Whether it is DINOv2, which was trained to give small crops the features of their image."""
     config = json.loads(architecture or "{}")
-    return config.get("model_type", "").startswith("dinov2") and config.get("patch_size") == 14
+    return config.get("model_type", "").startswith("dinov2") and config.get("patch_size") == PATCH
 
 
 def untrained(

@@ -10,12 +10,11 @@ from fedkin.data.readers.images.folders import USUAL_SIZE
 from fedkin.errors import InputError
 from fedkin.models import Model, hub
 from fedkin.models.catalog import count_features
-from fedkin.models.huggingface import takes_any_size
+from fedkin.models.huggingface import PATCH, takes_any_size
 from fedkin.models.published import RunsEncoder
 
 DEFAULT, FROM_SCRATCH = "facebook/dinov2-small", "none"
 LARGEST_FROM_SCRATCH_ON_GPU = 64
-PATCH = 14
 SIDES = (84, 112, 140, 168, 196, 224)
 """The sizes on offer. DINOv2 was trained at several, and takes any whole number of patches."""
 LARGER_SIDES = (280, 336, 392, 448)

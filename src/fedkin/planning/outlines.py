@@ -19,8 +19,9 @@ from fedkin.core.state import Values
 from fedkin.data.names import column_key
 from fedkin.data.readers.paths import kind_of
 from fedkin.errors import InputError
+from fedkin.models.huggingface import PATCH
 from fedkin.planning.columns import LABEL_NAMES
-from fedkin.planning.encoder import LARGER_SIDES, LARGEST_FROM_SCRATCH_ON_GPU, PATCH
+from fedkin.planning.encoder import LARGER_SIDES, LARGEST_FROM_SCRATCH_ON_GPU
 from fedkin.planning.guessing import Reading, guessed, quietly, reader_of
 from fedkin.planning.signals import guess_layout
 from fedkin.planning.texts import guess_text

@@ -17,11 +17,11 @@ from fedkin.data.readers.locations import cache_folder
 from fedkin.errors import InputError
 from fedkin.models import Model
 from fedkin.models.catalog import TUNING
+from fedkin.models.huggingface import PATCH
 from fedkin.models.tuned import TUNABLE, Tuned
 from fedkin.planning.description import Description
 from fedkin.planning.encoder import (
     DEFAULT,
-    PATCH,
     SECONDS_A_PIXEL,
     Choice,
     cores,
