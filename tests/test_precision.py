@@ -83,6 +83,23 @@ def test_only_a_long_job_of_embedding_is_rounded(
     assert RunPlan.of(config, federation_for(config), config.model).metadata.precision == expected
 
 
+@pytest.mark.parametrize(
+    "job", [FROZEN_JOB, TUNED_JOB, ANOMALY_JOB], ids=["frozen", "tuned", "anomaly"]
+)
+@pytest.mark.parametrize("has_bfloat16", [True, False])
+def test_a_long_job_runs_and_answers_in_its_machines_precision(
+    tmp_path, monkeypatch, job, has_bfloat16
+):
+    monkeypatch.setattr(devices, "cpu_has_bfloat16", lambda: has_bfloat16)
+    monkeypatch.setattr("fedkin.models.embedding.LONG_PRODUCTS", 0)
+    write_clinics(tmp_path / "sites")
+    save_encoder(tmp_path / "encoder", num_hidden_layers=3)
+    site = run_on(tmp_path, job).sites[0]
+    arguments = tmp_path / "run", tmp_path / "sites" / site
+    answers = fedkin.predict(*arguments, site=site)
+    assert len(list(fedkin.heatmaps(*arguments, site=site))) == len(answers) > 0
+
+
 @pytest.mark.parametrize("setting", ["ieee", "tf32"])
 def test_per_fedavg_runs_whatever_a_program_set_for_tf32(setting):
     conv = torch.backends.cudnn.conv

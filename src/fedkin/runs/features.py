@@ -240,8 +240,9 @@ class Features:
         if isinstance(network, Tuned) and len(self.trunk._cache.read(keys)) == len(keys):
             # Tuning has left their activations, so only the last blocks need to run.
             tokens = self.trunk._computed(inputs, rows, augment, view).to(self._like.device)
+            tokens = _padded(tokens, size)  # before autocast, which cannot join float16
             with torch.no_grad(), self._in_precision():
-                tuned = network.tuned.depth(_padded(tokens, size).unflatten(1, network.tuned.shape))
+                tuned = network.tuned.depth(tokens.unflatten(1, network.tuned.shape))
             features = torch.cat(tuned, 1)[: len(rows)].to("cpu", self._dtype)
             return torch.cat([features, self.published._computed(inputs, rows, augment, view)], 1)
         images = torch.stack([inputs[row] for row in rows])
