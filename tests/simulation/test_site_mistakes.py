@@ -214,6 +214,16 @@ def test_real_sites_that_differ_run(tmp_path, assert_passes, settings, name):
     assert_passes(tmp_path, settings)
 
 
+@pytest.mark.mostly_slow(every=4)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_real_site_that_is_far_off_in_one_column_runs_under_much_noise(
+    tmp_path, assert_passes, seed
+):
+    """At the protocol L, jobs have some twenty times as many input fields as elsewhere."""
+    write_tables(tmp_path, real_tables("hpc"))
+    assert_passes(tmp_path, {"privacy.epsilon": 3, "seed": seed})
+
+
 @BOTH
 @pytest.mark.parametrize(
     ("column", "change"),

@@ -47,8 +47,8 @@ class Evidence:
     """The others' sum of the terms in each class, or times their standardised number."""
     counts: Array
     """The records in each of those."""
-    noise: float = 0.0
-    """The deviation of the noise on each entry of the totals."""
+    noise: float | Array = 0.0
+    """The deviation of the noise on each entry of the totals, or on those of each term."""
 
     def pairs(self) -> list[tuple[int, int]]:
         """Returns the pairs of classes that look most as if they were swapped."""
@@ -101,7 +101,7 @@ class Evidence:
         # The site's own scatter stands in for that of the others' rows.
         left = terms - np.outer(weights, own) / (weights @ weights)
         variance = (left @ own).var() * self.rows_a_unit * np.abs(factors).sum()
-        variance += self.noise**2 * (own @ own) * (factors @ factors)
+        variance += np.square(self.noise * own).sum() * (factors @ factors)
         elsewhere = -(own @ others) / np.sqrt(variance + 1e-30)
         if min(here, elsewhere) < LIKELY:
             return Opposition(0, r)

@@ -248,11 +248,13 @@ class NoisyOthers(Others):
         for sent, others, noise in steps:
             change = rows * (own_gradient(sent) - first)
             estimates.append(sent["bound"] * others[:-1] - change)
-            noises.append(sent["bound"] * noise)
-            doubts.append(len(steps) * np.square(DOUBT * change).mean())  # they do not average out
+            noises.append([sent["bound"] * noise])
+            # By term, since a site may be far from the rest in one. Doubts do not average out.
+            doubts.append(len(steps) * np.square(DOUBT * change).mean(1))
         weights = 1 / (np.square(noises) + doubts)
-        totals = np.average(estimates, 0, weights).T
-        noise = float(np.linalg.norm(weights * noises) / weights.sum())
+        weights /= weights.sum(0)
+        totals = np.einsum("st,stc->ct", weights, estimates)
+        noise = np.linalg.norm(weights * noises, axis=0)[1:]
         # The terms add up to about 0 over all sites, which gives the others' mean.
         off_centre = OFF_CENTRE * max(each["noise"] for each in self.told()["survey"])
         noise = np.hypot(
