@@ -120,3 +120,20 @@ def test_a_run_is_refused_if_a_site_is_an_earlier_copy_of_another(tmp_path):
     with pytest.raises(fedkin.InputError, match="copy of 'north', with 24 of the same"):
         run_with(slice(24))
     assert len(run_with(slice(28, 60)).sites) == 2
+
+
+def test_under_another_name_a_copy_has_most_of_the_examples_and_their_labels(tmp_path):
+    rng = np.random.default_rng(0)
+    inputs, labels = rng.normal(size=(60, 4)), np.arange(60) % 2
+
+    def run_with(inputs_2024, labels_2024, first=inputs):
+        np.savez(tmp_path / "north.npz", x=first[:50], y=labels[:50])
+        np.savez(tmp_path / "north 2024.npz", x=inputs_2024, y=labels_2024)
+        sites = fedkin.load_sites(tmp_path)
+        return fedkin.train(fedkin.FedAvg(), sites, model="linear", rounds=1, progress=False)
+
+    with pytest.raises(fedkin.InputError, match="'north 2024' is a copy of 'north', with 50"):
+        run_with(inputs, labels)
+    assert len(run_with(inputs, rng.permutation(labels)).sites) == 2  # one design, measured twice
+    flags = rng.integers(2, size=(2, 60, 4)).astype(float)
+    assert len(run_with(flags[0], labels, flags[1]).sites) == 2  # equal by chance

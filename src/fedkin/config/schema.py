@@ -210,8 +210,9 @@ class Config:
         now, own = self.as_table(), self.as_table(stated_only=True)
         changed: Values = {}
         stated = self.stated.keys() | plan.stated.keys()
-        if sections == SECTIONS and "precision" in plan.settings.keys() - stated:
-            runtime = self.runtime.model_dump() | {"precision": plan.settings["precision"]}
+        if sections == SECTIONS:
+            names = (Runtime.model_fields.keys() & plan.settings.keys()) - stated - set(FREE)
+            runtime = self.runtime.model_dump() | {name: plan.settings[name] for name in names}
             changed["runtime"] = build(Runtime, runtime, "")
         for name in sections:
             if name != "policy" and name not in now:

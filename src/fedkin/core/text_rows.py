@@ -15,6 +15,8 @@ LONGEST = 16_384
 """The bytes of a text that count: about 2,700 words of English."""
 SHAPE = (LONGEST, 1)
 """That of one text. No vector, image or signal has it."""
+BYTES_A_TOKEN = 3.5
+"""A usual figure, for foreseeing an encoder's work."""
 BRIEF_BYTES, BRIEF_WORDS = 24, 3
 
 

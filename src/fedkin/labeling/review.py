@@ -11,6 +11,7 @@ from pathlib import Path
 from fedkin.core.releases import is_unnamed
 from fedkin.core.state import Values
 from fedkin.core.text import printable
+from fedkin.core.threads import on_free_cores
 from fedkin.data.label_sets import NONE_APPLIES, label_sets, require_label_names
 from fedkin.data.names import EMPTY, NO_LABEL, tidy, value_key
 from fedkin.data.normal import is_normal
@@ -65,9 +66,12 @@ class Review:
     def work(self) -> None:
         """Answers the remaining examples, and trains whenever it is asked, until `stop`."""
         while not self._is_stopped:
-            if self._training.is_running:
-                self._train()
-            elif next(self._loading, None) is None:
+            with on_free_cores():
+                if self._training.is_running:
+                    self._train()
+                    continue
+                is_answered = next(self._loading, None) is None
+            if is_answered:
                 self._is_asked.wait()
                 self._is_asked.clear()
 

@@ -7,13 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedkin.core.text_rows import are_texts
+from fedkin.core.text_rows import BYTES_A_TOKEN, are_texts
 from fedkin.models.huggingface import PATCH
 from fedkin.models.layers import takes_channels_last, to_channels_last
 
 CHUNK_VALUES = 1 << 18
 COSTLY_PARAMETERS = 5_000_000
-LONG_PRODUCTS, PIXELS_A_TOKEN, BYTES_A_TOKEN = 750e9, PATCH**2, 4
+LONG_PRODUCTS = 750e9
 KNOWN_PACKAGES = ("torch.nn.", "fedkin.", "transformers.")
 
 
@@ -41,7 +41,7 @@ def is_long(encoder: nn.Module, inputs: Tensor) -> bool:
     weights = sum(layer.weight.numel() for layer in layers)
     if are_texts(inputs.shape[1:]):
         return weights * int(inputs.count_nonzero()) / BYTES_A_TOKEN > LONG_PRODUCTS
-    return weights * len(inputs) * math.prod(inputs.shape[2:]) / PIXELS_A_TOKEN > LONG_PRODUCTS
+    return weights * len(inputs) * math.prod(inputs.shape[2:]) / PATCH**2 > LONG_PRODUCTS
 
 
 def is_costly(encoder: nn.Module) -> bool:

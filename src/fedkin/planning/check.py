@@ -55,8 +55,7 @@ def check(config: Config) -> Iterator[str]:
     federation = loading.federation_for(config)
     decoding = (time.perf_counter() - started) * bool(federation.spec.size)  # a run finds it cached
     yield from _data(federation)
-    loading.require_two_classes(config, federation)
-    loading.refuse_a_copied_site(config, federation)
+    loading.refuse_misleading_data(config, federation)
     start = RunPlan.of(config, federation, config.model)
     yield from _plan(start, time.time() - psutil.Process().create_time() - decoding)
     yield from _releases(start)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fedkin.core import devices
 from fedkin.core.text import in_words
 from fedkin.data.readers.images.folders import USUAL_SIZE
 from fedkin.errors import InputError
@@ -25,8 +26,8 @@ MOST_ENLARGED = 1.5
 """Thin marks gain from more patches, even where those bring no more pixels."""
 USUAL_SIDE = 112
 """Smaller images are enlarged to this, so that they are cut into enough patches."""
-QUICKER = 0.8
-"""An image and its smaller view in int8, against the image alone in float32."""
+PASSES_IF_COARSE, PASSES_IN_FLOAT32 = 0.8, 1.3
+"""The time for an image and its smaller view, against the image alone in float32."""
 SECONDS_A_PIXEL, DEFAULTS_BYTES = 3.6e-6, 88e6
 """What the default takes on one core, and the size of its weights. Others cost in proportion."""
 ATTENTION_PATCHES = 2304
@@ -124,9 +125,10 @@ def _published(model: Model, images: Images, has_gpu: bool, is_named: bool) -> C
         return Choice(model, None, f"{reason} It sees {own_side} pixels a side, as it was trained.")
 
     cost = SECONDS_A_PIXEL * times_the_default(model) / cores(has_gpu)
+    is_coarse = has_gpu or devices.has_int8(torch.device("cpu"))  # any with bfloat16 has int8
+    passes = 1 if images.grids else PASSES_IF_COARSE if is_coarse else PASSES_IN_FLOAT32
 
     def seconds(side: int) -> float:
-        passes = 1 if images.grids else QUICKER
         return passes * images.count * side**2 * cost * max(1, _work(side) / _work(SIDES[-1]))
 
     useful, need = _useful_sides(images)

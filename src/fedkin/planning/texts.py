@@ -12,7 +12,7 @@ from itertools import groupby
 import numpy as np
 
 from fedkin.core.text import in_words
-from fedkin.core.text_rows import SHAPE, as_rows
+from fedkin.core.text_rows import BYTES_A_TOKEN, SHAPE, as_rows
 from fedkin.data.names import column_key
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.records import Records
@@ -55,7 +55,7 @@ OTHER_WORDS = frozenset(
 """The commonest words of other languages that are written in Latin letters."""
 MOST_FOREIGN = 0.1
 """The share of a site's texts that may be in other languages, for an English encoder."""
-SECONDS_A_STEP, BYTES_A_TOKEN = 4.5e-10, 3.5
+SECONDS_A_STEP = 4.5e-10
 """What one core takes for each token, layer and squared width."""
 log = logging.getLogger("fedkin")
 

@@ -1,14 +1,16 @@
 """From a run's settings to its sites' data, and what to tell about that data."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from fedkin.config import Config
 from fedkin.core.state import Values
 from fedkin.core.text import printable
 from fedkin.data import Federation
 from fedkin.data.findings import Finding, with_places
+from fedkin.data.inputs import InputSpec
 from fedkin.data.names import column_key
+from fedkin.data.normal import one_class
 from fedkin.data.readers.locations import UNREAD
 from fedkin.data.readers.options import ReadOptions
 from fedkin.data.readers.sources import read_source
@@ -44,6 +46,12 @@ def reading_for(config: Config) -> ReadOptions:
         given = {"clip": False} | given
     known = {key: value for key, value in given.items() if key in ReadOptions.model_fields}
     return ReadOptions(**known).decoded_by(config.decoder)
+
+
+def require_two_classes(spec: InputSpec, labeled: Sequence[int]) -> None:
+    """Refuses images of one class, on which any model would be right every time."""
+    if spec.size and len(labeled) == 1:
+        raise one_class(spec.classes[labeled[0]])
 
 
 def announce(federation: Federation) -> None:

@@ -58,8 +58,7 @@ def run_job(
             inputs.announce(federation)
         if processes.size > 1 and config.privacy.secrets:
             raise InputError("privacy.secrets needs one process. Run without torchrun.")
-        loading.require_two_classes(config, federation)
-        loading.refuse_a_copied_site(config, federation)
+        loading.refuse_misleading_data(config, federation)
         plan = RunPlan.of(config, federation, model)
         if parent:
             plan = parent.continued(plan)

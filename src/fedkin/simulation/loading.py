@@ -13,10 +13,8 @@ from fedkin.config import Config
 from fedkin.core.ledger import Ledger
 from fedkin.data import Federation
 from fedkin.data.dataset import Dataset, records_of
-from fedkin.data.identities import content_digests
 from fedkin.data.modalities import modality_in
-from fedkin.data.normal import one_class
-from fedkin.data.readers.locations import named_as_copies
+from fedkin.data.readers.copied_sites import refuse_a_copy
 from fedkin.data.readers.sources import read_sites, read_source
 from fedkin.data.splits.inherited import UNKNOWN_SPLIT, StoredSplit
 from fedkin.data.splits.splitting import Split
@@ -24,7 +22,7 @@ from fedkin.data.vectors import cells_of_vectors
 from fedkin.errors import InputError
 from fedkin.local.federating import Terms, federate, handshake_with
 from fedkin.runs.deciding import decided, with_rule
-from fedkin.runs.inputs import reading_for, with_public
+from fedkin.runs.inputs import reading_for, require_two_classes, with_public
 from fedkin.runs.metadata import ModelMetadata
 from fedkin.runs.parent import Parent
 from fedkin.simulation.sources import Source, federation_of
@@ -57,30 +55,18 @@ def federation_for(
     return with_public(config, federate(given, split, reading, seed, terms, root))
 
 
-def require_two_classes(config: Config, federation: Federation) -> None:
-    """Refuses images of one class, on which any model would be right every time."""
+def refuse_misleading_data(config: Config, federation: Federation) -> None:
+    """Refuses data on which a new run's scores would say nothing, or would be too good."""
+    if not config.personalize:
+        return
     spec = federation.spec
-    if config.personalize and spec.classes and not spec.answers:
+    if spec.classes and not spec.answers:
         raise InputError("No label applies to any labeled example, so there is nothing to learn.")
-    if config.personalize and not config.stored and spec.size and spec.options.task == "classes":
-        trained = federation.labels[federation.rows("labeled")].unique()
-        if len(trained) == 1:
-            raise one_class(federation.classes[int(trained)])
-
-
-def refuse_a_copied_site(config: Config, federation: Federation) -> None:
-    """Each of the two would be scored on examples that the shared model learnt from the other."""
-    read = {rows.name: records for records, rows in federation.load_info.files}
-    for names in named_as_copies(read) if config.personalize and not config.stored else ():
-        pair = [read[name] for name in names]
-        first, second = (set(own.digests or content_digests(own.store, own.rows)) for own in pair)
-        # Equal rows count once, or two tables of a few categories would pass for copies.
-        if (shared := len(first & second)) > min(map(len, pair)) / 2:
-            raise InputError(
-                f"The site '{names[1]}' is a copy of '{names[0]}', with {shared:,} of the same "
-                "examples, so the scores of both would be too good. Move it out of the sites' "
-                "folder."
-            )
+    if config.stored:
+        return
+    if spec.options.task == "classes":
+        require_two_classes(spec, federation.labels[federation.rows("labeled")].unique().tolist())
+    refuse_a_copy({rows.name: records for records, rows in federation.load_info.files})
 
 
 def child_federation(config: Config, parent: Parent) -> Federation:

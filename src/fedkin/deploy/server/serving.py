@@ -9,7 +9,6 @@ from fedkin.agreement.site import example_counts
 from fedkin.core.calls import ENDING
 from fedkin.core.state import Values
 from fedkin.data.modalities.base import Modality
-from fedkin.data.normal import one_class
 from fedkin.deploy.protocol.messages import as_tensor
 from fedkin.deploy.server import secure_server
 from fedkin.deploy.server.backend import RemoteBackend
@@ -62,10 +61,9 @@ def _program(recorder: Recorder, dispatcher: Dispatcher, parent: Parent | None) 
     agreement, why_not_secure = _agree(recorder, dispatcher, parent)
     recorder.record()
     inputs.announce(agreement.federation)
-    spec = agreement.spec  # only in an exact run does it have the sites' classes
-    is_new = config.personalize and not config.stored
-    if is_new and spec.size and spec.options.task == "classes" and len(spec.classes) == 1:
-        raise one_class(spec.classes[0])
+    if config.personalize and not config.stored and config.data.task == "classes":
+        # Only in an exact run does the server know the sites' classes.
+        inputs.require_two_classes(agreement.spec, range(len(agreement.spec.classes)))
     federation = inputs.with_public(config, agreement.federation)
     if parent:
         plan = parent.continued(RunPlan.unchecked(config, federation, parent.model(config)))
