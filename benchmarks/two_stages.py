@@ -1,8 +1,8 @@
 """What each stage adds when labels are few: python benchmarks/two_stages.py [DATA] [SEEDS]
 
-Twenty sites hold three classes each, and 15 labels. Pretraining is the recipe fedsc-mnist's, at
-the best of three rates on MNIST's validation data. Training alone takes the best of three in each
-run.
+Twenty sites hold three classes each, and 15 labels. Pretraining is the recipe fedsc-mnist's, whose
+rate did better than 0.1 and 1 on MNIST's validation data. Training alone takes the best of three in
+each run.
 """
 
 import statistics
@@ -30,7 +30,7 @@ def alone_and_federated(sites: fedkin.Federation, model: object, seed: int) -> l
 
 
 def main(name: str = "mnist", seeds: str = "3") -> None:
-    recipe, rows = read_config("fedsc-mnist", {"pretrain.lr": 0.1}), []
+    recipe, rows = read_config("fedsc-mnist", {}), []
     method, rounds = recipe.pretrain.method, recipe.pretrain.rounds
     data = fedkin.load(name, size=recipe.data.size)
     for seed in range(int(seeds)):

@@ -13,6 +13,7 @@ import torch
 import fedkin
 from fedkin.config import read_config
 from fedkin.errors import InputError
+from fedkin.models.sentences import SentenceEncoder
 from fedkin.models.words import WIDTH, hashed_words
 from fedkin.planning.check import check
 from notes import SITES, notes, save_sentence_encoder, write_files, write_job, write_rows
@@ -44,6 +45,21 @@ def finished(tmp_path_factory):
         run(folder, **{"report.html": False})
     write_rows(folder / "new.csv", [row | {"ticket": f"t{at}"} for at, row in enumerate(NEW)])
     return folder
+
+
+def test_a_run_with_noise_embeds_nothing_longer_than_the_sites_texts(tmp_path, monkeypatch):
+    lengths, windows = [], SentenceEncoder.windows
+
+    def noting(encoder, texts):
+        lengths.extend(map(len, texts))
+        return windows(encoder, texts)
+
+    monkeypatch.setattr(SentenceEncoder, "windows", noting)
+    run(write_job(tmp_path), **{"privacy.epsilon": 8, "report.html": False})
+    longest = max(
+        len(line) for path in tmp_path.glob("sites/*.csv") for line in path.read_text().splitlines()
+    )
+    assert 0 < max(lengths) < longest
 
 
 def predicted(finished, source, **options):

@@ -15,6 +15,7 @@ from fedkin.core import Key
 from fedkin.core.releases import ANY_FIELD, Protection
 from fedkin.core.state import digest
 from fedkin.core.text import some
+from fedkin.core.text_rows import BRIEF_BYTES, are_texts
 from fedkin.data import Federation
 from fedkin.data.dataset import Rows
 from fedkin.data.federation import SiteRows
@@ -186,6 +187,8 @@ def _refuse_coupled_records(network: nn.Module, shape: tuple[int, ...]) -> None:
     like = next(network.parameters())
     inputs = torch.from_numpy(Key("coupling").generator().normal(size=(4, *shape))).to(like)
     changed = torch.cat([inputs[:3], 5 + inputs[3:]])
+    if are_texts(shape):  # noise of the full length would take as long as hundreds of real texts
+        inputs[:, BRIEF_BYTES:] = changed[:, BRIEF_BYTES:] = 0
     if not torch.allclose(network.eval()(inputs)[:3], network(changed)[:3], atol=1e-5):
         raise InputError(
             "In eval mode this model's output for one example depends on the others, or on chance, "
