@@ -35,6 +35,7 @@ privacy.secure = false
 model = {{ name = "mlp", width = {width} }}
 personalize = {{ method = "fedavg", rounds = {rounds}, local_steps = 1, batch_size = 2, lr = 1e-5 }}
 """
+POLICY = "\n[policy]\nexact = true\nsecure = false\n"
 Start = Callable[..., subprocess.Popen]
 
 
@@ -89,6 +90,8 @@ def with_real_sites(folder: Path, values: int) -> float:
     with processes(folder) as start:
         for site in SITES:
             SiteDirectory.create(folder / site, address, server.folder / "ca.crt")
+            own = folder / site / "site.toml"
+            own.write_text(own.read_text().replace("\n[policy]\n", POLICY))
             server.add_sites([(site, folder / site / "site.pub")])
             inputs = rng.standard_normal((8, FEATURES), np.float32)
             np.savez(folder / f"sites/{site}.npz", inputs=inputs, labels=np.arange(8) % 2)
