@@ -147,8 +147,8 @@ def test_sites_that_disagree_on_the_words_get_their_contexts_heads():
 
 def in_unknown_words(site, rows):
     """The encoder reads both words as one token, so only their hashes tell the class."""
-    words, plain = {"heart": "сердце", "lung": "лёгкое"}, notes([*site.encode()], 2 * len(rows))[::2]
-    pairs = zip(rows, plain, strict=True)
+    words = {"heart": "сердце", "lung": "лёгкое"}
+    pairs = zip(rows, notes([*site.encode()], 2 * len(rows))[::2], strict=True)
     return [row | {"note": f"{words[row['label']]} {text['note']}"} for row, text in pairs]
 
 
