@@ -62,6 +62,13 @@ def test_a_run_with_noise_embeds_nothing_longer_than_the_sites_texts(tmp_path, m
     assert 0 < max(lengths) < longest
 
 
+def test_sites_with_the_same_few_brief_texts_are_no_copies(tmp_path):
+    def in_brief(site, rows):
+        return [row | {"note": f"{row['label']} pain"} for row in rows]
+
+    assert run(write_job(tmp_path, in_brief), **{"report.html": False}).sites == sorted(SITES)
+
+
 def predicted(finished, source, **options):
     return fedkin.predict(finished / "run", source, site="north", probabilities=True, **options)
 

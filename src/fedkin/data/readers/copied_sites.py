@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from fedkin.data.identities import content_digests
 from fedkin.data.readers.locations import named_as_copies
 from fedkin.data.readers.records import Records
 from fedkin.errors import InputError
@@ -53,5 +52,5 @@ def _distinct_hashes(records: Records) -> NDArray[np.int64]:
     return np.unique(np.fromiter(map(hash, examples), np.int64))
 
 
-def _contents(records: Records) -> list[str] | list[bytes]:
-    return records.digests or content_digests(records.store, records.rows)
+def _contents(records: Records) -> list[bytes]:
+    return records.contents(np.arange(len(records)))

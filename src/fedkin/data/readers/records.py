@@ -160,7 +160,7 @@ class Records:
     ) -> "Records":
         """Gives each example that has a label its target, and its stratum as its class."""
         if task.is_multilabel:
-            strata = principals(targets, classes, self._contents)
+            strata = principals(targets, classes, self.contents)
         else:
             strata = task.stratum_of(targets)
         indices = np.where([bool(label) for label in self.labels], strata, -1).astype(np.int64)
@@ -185,7 +185,8 @@ class Records:
             return []
         return [self.classes[1 + at] for at in np.flatnonzero(np.isnan(self.targets).all(0))]
 
-    def _contents(self, positions: NDArray[np.int64]) -> list[bytes]:
+    def contents(self, positions: NDArray[np.int64]) -> list[bytes]:
+        """Returns equal names for equal examples, which `digests` does not for brief texts."""
         if self.digests and not self.are_texts:
             return [self.digests[at].encode() for at in positions]
         return content_digests(self.store, self.rows[positions])
