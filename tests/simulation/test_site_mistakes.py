@@ -93,6 +93,20 @@ def test_a_wild_site_that_distorts_the_totals_is_still_the_one(tmp_path, setting
 
 
 @pytest.mark.parametrize(
+    ("sizes", "seed"), [((300, 300, 300), 98), ((300, 300, 300), 1910), ((100, 600, 100), 8)]
+)
+def test_noise_in_the_wild_sites_own_range_puts_no_blame_on_the_others(tmp_path, sizes, seed):
+    """In these draws, a tenth of the others' values seem to be as large as the wild site's."""
+    write_tables(tmp_path, changed(clinics(sizes), "north", "marker", lambda x: 1000 * x))
+    assert named_in(stop_of(tmp_path, {"seed": seed, "personalize.trees": 0})) == ["north"]
+
+
+def test_of_two_camps_of_one_size_neither_is_singled_out(tmp_path):
+    write_tables(tmp_path, changed(clinics([250] * 4), "north west", "marker", lambda x: 1000 * x))
+    assert stop_of(tmp_path, DEFAULT).startswith("At some of 'east', 'north', 'south', 'west', ")
+
+
+@pytest.mark.parametrize(
     "settings",
     [
         {"privacy.secure": False},

@@ -130,9 +130,11 @@ class SiteChecks:
             half = sum(self._sizes.values()) / 2
             likely = [site for site in lone if are_most or self._size_of(site) <= half]
             wild = max(likely or lone, key=self._size_of)
-            for site, objection in lone.items():
-                if site == wild or self._agreement(site, wild) > -0.1:
-                    yield (site,), objection
+            named = [s for s, each in objections.items() if not self._misled(s, each.grade, wild)]
+            camp = tuple(site for site in named if objections[site].grade < 4)
+            yield from (((site,), objections[site]) for site in named if site not in camp)
+            if camp:
+                yield camp, first
         elif dissenter := self._lone_dissenter(asking, lone):
             yield (dissenter,), lone[dissenter]
 
@@ -149,7 +151,11 @@ class SiteChecks:
 
     def _explains(self, wild: str, grades: Mapping[str, int]) -> bool:
         others = [s for s in grades if s != wild and self._size_of(s) > ALLY * self._size_of(wild)]
-        return all(self._agreement(site, wild) <= MOST_AGREEMENT[grades[site]] for site in others)
+        return all(self._misled(site, grades[site], wild) for site in others)
+
+    def _misled(self, site: str, grade: int, wild: str) -> bool:
+        """Tells whether another, wild site weighs enough to make a sound one object so."""
+        return site != wild and self._agreement(site, wild) <= MOST_AGREEMENT[grade]
 
     def _agreement(self, sound: str, wild: str) -> float:
         """What a sound site sees in the others' totals, from 1 for agreement to -1."""
@@ -172,6 +178,8 @@ class SiteChecks:
         where, than = f"At {some(sites, 10)}", "the other sites"
         if is_pair:
             where, than = f"At {some(sites[:1])}", some(sites[1:])
+        elif len(sites) == len(self._sizes):  # camps of about one size
+            where = f"At some of {some(sites, 10)}"
         found = {
             "unit": f"seems to be in another unit than at {than}. Convert it in the file",
             "codes": f"has other codes than at {than}. Change them in the file, or in data.recode",

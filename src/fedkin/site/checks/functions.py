@@ -84,8 +84,8 @@ class Checked:
                 yield Objection(kind="codes", column=key), f"it has {some(np.unique(numbers))}"
             elif units.is_lone_unit(own, theirs, key is None):
                 yield Objection(kind="unit", column=key), _sizes(own, theirs)
-            elif units.is_in_a_camp(own, theirs):
-                yield Objection(kind="unit", column=key, grade=1), _sizes(own, theirs)
+            elif grade := units.camp_grade(own, theirs):
+                yield Objection(kind="unit", column=key, grade=grade), _sizes(own, theirs)
         if others.task.has_classes and (figures := self._other_codes()):
             yield Objection(kind="codes"), figures
         elif (evidence := others.evidence()) is None:

@@ -31,6 +31,8 @@ SMALL_FACTORS, SPREAD_OF_SMALL = (2.205, 2.54), 2.3
 WIDER, SAME_SHAPE = 1.4, 1.9
 REMOTE, REMOTE_SHARE = 50, 0.4
 """A site is in a camp with another unit if this share of all values is that many times off."""
+OUTNUMBERED = 3
+"""If the others have this many remote values to each in the site's range, those may be noise."""
 
 
 @dataclass(frozen=True)
@@ -96,13 +98,21 @@ def is_lone_unit(own: Magnitudes, others: Magnitudes, is_target: bool) -> bool:
     return bool(is_stretched and (is_narrow or is_usual))
 
 
-def is_in_a_camp(own: Magnitudes, others: Magnitudes) -> bool:
-    """Tells whether much of the column is of quite another size, though some sites' may not be."""
+def camp_grade(own: Magnitudes, others: Magnitudes) -> int:
+    """Returns 1 if much of the column is of quite another size, 2 if also little is near, or 0.
+
+    Noise can move an outer decile of the others' into the site's own range. `is_lone_unit` then
+    misses a site that is alone, and grade 2 still tells it from the sound ones.
+    """
     if not _can_be_compared(own, others):
-        return False
+        return 0
     low, _, high = own.quantiles
     sides = (others.values > 0) & (others.values < low / REMOTE), others.values > high * REMOTE
-    return any(others.counts[s].sum() > REMOTE_SHARE * (own.size + others.size) for s in sides)
+    remote = max(others.counts[side].sum() for side in sides)
+    near = others.counts[(low <= others.values) & (others.values <= high)].sum()
+    if remote > max(others.size / 2, OUTNUMBERED * near):
+        return 2
+    return int(remote > REMOTE_SHARE * (own.size + others.size))
 
 
 def has_other_codes(numbers: Array, others: Magnitudes) -> bool:
