@@ -1,9 +1,11 @@
 import gc
 import logging
 import os
+import random
 import shutil
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -63,6 +65,15 @@ def offline(monkeypatch, tmp_path_factory, request):
     monkeypatch.setenv("FEDKIN_CACHE", lent or str(tmp_path_factory.getbasetemp() / "cache"))
     for name, entry in built_in.CATALOG.items():
         monkeypatch.setitem(built_in.CATALOG, name, replace(entry, address="offline://"))
+
+
+@pytest.fixture(autouse=True)
+def repeatable_noise(monkeypatch, request):
+    """A site's secrets differ from each other, but not from one run of a test to the next."""
+    draws = random.Random(request.node.nodeid)
+    monkeypatch.setattr(
+        "fedkin.privacy.account.secrets", SimpleNamespace(token_bytes=draws.randbytes)
+    )
 
 
 @pytest.fixture

@@ -126,7 +126,9 @@ def release_of(tmp_path, monkeypatch):
 
     for mechanism in (GaussianMechanism, DurableGaussianMechanism):
         monkeypatch.setattr(mechanism, "release", stop)
-    monkeypatch.setattr("secrets.token_bytes", lambda count: bytes(range(count)))
+    monkeypatch.setattr(
+        "fedkin.privacy.account.secrets.token_bytes", lambda count: bytes(range(count))
+    )
     agree, first = server.agree_on_columns, []
 
     def agree_as_at_first(*arguments):
@@ -218,7 +220,7 @@ def test_a_sites_secret_decides_its_draws(release_of, monkeypatch):
     case, rng = Case(write_arrays, is_real=True), np.random.default_rng(0)
     records = [case.record(rng, []) for _ in range(20)]
     first, _ = release_of(case, records)
-    monkeypatch.setattr("secrets.token_bytes", bytes)
+    monkeypatch.setattr("fedkin.privacy.account.secrets.token_bytes", bytes)
     assert (release_of(case, records)[0] - first).norm() > MU / 20
 
 
