@@ -101,6 +101,14 @@ def test_noise_in_the_wild_sites_own_range_puts_no_blame_on_the_others(tmp_path,
     assert named_in(stop_of(tmp_path, {"seed": seed, "personalize.trees": 0})) == ["north"]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_sound_site_is_not_named_if_the_wild_one_is_most_of_what_it_sees(tmp_path, seed):
+    tables = clinics((200, 90, 60))
+    write_tables(tmp_path, tables)
+    write_tables(tmp_path, changed(tables, "north", *MISTAKES["yes and no"][1:3]))
+    assert named_in(stop_of(tmp_path, {"seed": seed, "personalize.trees": 0})) == ["north"]
+
+
 def test_of_two_camps_of_one_size_neither_is_singled_out(tmp_path):
     write_tables(tmp_path, changed(clinics([250] * 4), "north west", "marker", lambda x: 1000 * x))
     assert stop_of(tmp_path, DEFAULT).startswith("At some of 'east', 'north', 'south', 'west', ")

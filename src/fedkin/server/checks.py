@@ -30,6 +30,8 @@ from fedkin.tasks import TASKS
 MOST_AGREEMENT = {1: 0.3, 2: 0.25, 3: 0.1, 4: -0.25}
 """By the grade of a sound site's objection: the most by which its sound peers can outweigh a wild
 one, as a share of them all. Sites differ in how much a row tells, so this can be above 0."""
+MOST_IF_ALONE, MOST_IN_A_CAMP = -0.1, 0.3
+"""The same for an objection to units or codes, from a site that seems alone or one of a camp."""
 ALLY = 0.15
 """A site with less than this share of another's rows makes no group with it."""
 MOST_LISTED = 5
@@ -130,11 +132,18 @@ class SiteChecks:
             half = sum(self._sizes.values()) / 2
             likely = [site for site in lone if are_most or self._size_of(site) <= half]
             wild = max(likely or lone, key=self._size_of)
-            named = [s for s, each in objections.items() if not self._misled(s, each.grade, wild)]
-            camp = tuple(site for site in named if objections[site].grade < 4)
-            yield from (((site,), objections[site]) for site in named if site not in camp)
-            if camp:
-                yield camp, first
+            camp = []
+            for site, objection in objections.items():
+                is_alone = objection.grade == 4
+                most = MOST_IF_ALONE if is_alone else MOST_IN_A_CAMP
+                if site != wild and self._agreement(site, wild) <= most:
+                    continue
+                if is_alone:
+                    yield (site,), objection
+                else:
+                    camp.append(site)
+            if camp:  # one conflict, so that one entry in checks.real settles it
+                yield tuple(camp), first
         elif dissenter := self._lone_dissenter(asking, lone):
             yield (dissenter,), lone[dissenter]
 
@@ -151,11 +160,7 @@ class SiteChecks:
 
     def _explains(self, wild: str, grades: Mapping[str, int]) -> bool:
         others = [s for s in grades if s != wild and self._size_of(s) > ALLY * self._size_of(wild)]
-        return all(self._misled(site, grades[site], wild) for site in others)
-
-    def _misled(self, site: str, grade: int, wild: str) -> bool:
-        """Tells whether another, wild site weighs enough to make a sound one object so."""
-        return site != wild and self._agreement(site, wild) <= MOST_AGREEMENT[grade]
+        return all(self._agreement(site, wild) <= MOST_AGREEMENT[grades[site]] for site in others)
 
     def _agreement(self, sound: str, wild: str) -> float:
         """What a sound site sees in the others' totals, from 1 for agreement to -1."""
