@@ -69,11 +69,12 @@ def offline(monkeypatch, tmp_path_factory, request):
 
 @pytest.fixture(autouse=True)
 def repeatable_noise(monkeypatch, request):
-    """A site's secrets differ from each other, but not from one run of a test to the next."""
+    """Sites' secrets and keys differ from each other, but not between runs of a test."""
     draws = random.Random(request.node.nodeid)
     monkeypatch.setattr(
         "fedkin.privacy.account.secrets", SimpleNamespace(token_bytes=draws.randbytes)
     )
+    monkeypatch.setattr("fedkin.privacy.masks.new_key", lambda: draws.randbytes(32))
 
 
 @pytest.fixture

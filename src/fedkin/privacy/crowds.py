@@ -282,7 +282,7 @@ class SiteCrowds:
         return min(self.table.classes[tag]) == self._site
 
     def tag_of(self, name: str) -> str:
-        return self._tag(f"class/{name}", CLASS_DIGITS)
+        return self._tag(f"class/{name}")[:CLASS_DIGITS]
 
     @cached_property
     def table(self) -> CrowdTable:
@@ -430,10 +430,14 @@ class SiteCrowds:
             return {}
         units: dict[str, dict[int, str]] = defaultdict(dict)
         for at in np.flatnonzero(self._is_new("classes")).tolist():
-            tag, own = self._tag(members.names[at], RECORD_DIGITS), units[members.classes[at]]
+            tag, own = self._tag(members.names[at]), units[members.classes[at]]
             own[members.groups[at]] = min(tag, own.get(members.groups[at], tag))
-        # The least tags, so that sites with the same records show the same ones.
-        tags = {self.tag_of(n): "".join(sorted(own.values())[:least]) for n, own in units.items()}
+        # The least tags, so that sites with the same records show the same ones. Only their last
+        # digits, since in a large class the first are near 0, so they collide and tell its size.
+        tags = {
+            self.tag_of(name): "".join(tag[-RECORD_DIGITS:] for tag in sorted(own.values())[:least])
+            for name, own in units.items()
+        }
         return dict(sorted(tags.items()))
 
     @cached_property
@@ -443,8 +447,8 @@ class SiteCrowds:
         units = {members.groups[at] for at in np.flatnonzero(self._is_new("products")).tolist()}
         return len(units) - len(units) % members.step
 
-    def _tag(self, text: str, digits: int) -> str:
-        return hmac.digest(self._terms.key, text.encode(), "sha256").hex()[:digits]
+    def _tag(self, text: str) -> str:
+        return hmac.digest(self._terms.key, text.encode(), "sha256").hex()
 
 
 def _split(tags: str) -> list[str]:
